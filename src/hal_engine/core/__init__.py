@@ -1,0 +1,1 @@
+"""Types and decisions. Nothing in here does I/O."""

@@ -1,0 +1,62 @@
+"""The errors that reach users. Their text is always safe to show: it never quotes another exception."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "INVALID_FORMAT",
+    "INVALID_MESSAGE",
+    "UNAUTHORIZED",
+    "FORBIDDEN",
+    "NOT_FOUND",
+    "TOO_LARGE",
+    "TOO_MANY_REQUESTS",
+    "BUSY",
+    "BUDGET_EXCEEDED",
+    "RATE_LIMITED",
+    "SERVICE_UNAVAILABLE",
+    "TIMEOUT",
+    "UPSTREAM_ERROR",
+    "SERVER_ERROR",
+]
+
+
+class HalError(Exception):
+    """A refusal or failure, with the code that the wire protocol gives it."""
+
+    def __init__(self, code: ErrorCode, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.code: ErrorCode = code
+        self.message = message
+        self.retry_after = retry_after
+        """Seconds after which trying again makes sense, if known."""
+
+
+class ProviderError(HalError):
+    """A model call failed. `message` goes to clients; `detail` goes only to the server's log."""
+
+    def __init__(
+        self,
+        code: ErrorCode,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        retryable: bool = False,
+        detail: str = "",
+    ) -> None:
+        super().__init__(code, message, retry_after=retry_after)
+        self.retryable = retryable
+        self.detail = detail
+
+
+class OutcomeUnknown(HalError):
+    """The store failed during a write, which may or may not have been kept."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "SERVICE_UNAVAILABLE",
+            "The session store did not confirm the write. It is safe to send it again with the same id.",
+        )
+
+
+class ConfigError(ValueError):
+    """A setting or a tool's declaration is wrong. Raised at start-up, with the cause and the remedy."""

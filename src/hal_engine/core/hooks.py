@@ -1,0 +1,96 @@
+"""Hooks, and the events that they receive."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from hal_engine.core.messages import Usage
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolResult
+from hal_engine.core.user import User
+
+E = TypeVar("E")
+R = TypeVar("R")
+Callback = Callable[[E], R | Awaitable[R]]
+"""A function of one event. A plain one runs in a thread."""
+
+TurnStatus = Literal["done", "stopped", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionEvent:
+    user: User
+    session_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TurnEvent:
+    user: User
+    session_id: str
+    turn_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class InputEvent(TurnEvent):
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class PromptEvent(TurnEvent):
+    system_prompt: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEvent(TurnEvent):
+    call_id: str
+    name: str
+    arguments: JsonObject
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResultEvent(ToolCallEvent):
+    result: ToolResult
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseEvent(TurnEvent):
+    text: str
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorEvent(TurnEvent):
+    error: Exception
+
+
+@dataclass(frozen=True, slots=True)
+class RecoveryEvent(TurnEvent):
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class TurnEndEvent(TurnEvent):
+    status: TurnStatus
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hooks:
+    """A `before_` hook that raises fails what it precedes. Any other is logged and passed over."""
+
+    before_turn: Callback[TurnEvent, object] | None = None
+    before_user_input: Callback[InputEvent, str | None] | None = None
+    """May return the text that the model reads in place of the user's."""
+    after_user_input: Callback[InputEvent, object] | None = None
+    before_model_response: Callback[PromptEvent, str | None] | None = None
+    """Runs before each model call. May return the system prompt to use for it."""
+    before_tool_call: Callback[ToolCallEvent, JsonObject | ToolResult | None] | None = None
+    """May return other arguments, or a result in place of the tool's. An error result declines the call."""
+    after_tool_call: Callback[ToolResultEvent, object] | None = None
+    on_tool_budget_exhausted: Callback[TurnEvent, str | None] | None = None
+    """The model had its last call and still gave no answer. May return a closing sentence."""
+    after_model_response: Callback[ResponseEvent, object] | None = None
+    """Runs after each model call that completed."""
+    on_error: Callback[ErrorEvent, object] | None = None
+    on_recovery: Callback[RecoveryEvent, object] | None = None
+    after_turn: Callback[TurnEndEvent, object] | None = None

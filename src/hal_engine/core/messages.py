@@ -1,0 +1,116 @@
+"""The conversation as a model sees it, the same for every vendor."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hal_engine.core.text import JsonObject, parse_json
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """Immutable, and stored without the fields that hold their default."""
+
+
+class Echo(Value, frozen=True):
+    """Something that a vendor wants back with a part, such as a signature. Other vendors ignore it."""
+
+    vendor: str
+    data: JsonObject
+
+
+class Text(Value, frozen=True, tag="text"):
+    text: str
+    echo: Echo | None = None
+
+
+class Thinking(Value, frozen=True, tag="thinking"):
+    text: str
+    echo: Echo | None = None
+
+
+class ToolCall(Value, frozen=True, tag="tool_call"):
+    name: str
+    arguments: JsonObject = {}
+    id: str = ""
+    """The vendor's id. In a request it is never empty, and no other call has it."""
+    problem: str | None = None
+    """Why the model's arguments could not be read. Such a call is answered, not run."""
+    echo: Echo | None = None
+
+    @classmethod
+    def parse(cls, name: str, arguments: str, id: str = "", echo: Echo | None = None) -> "ToolCall":
+        """A call whose arguments arrived as JSON text, which may be empty or broken."""
+        try:
+            parsed = parse_json(arguments.strip() or "{}")
+        except ValueError as error:
+            return cls(name, {}, id, f"they are not valid JSON ({error})", echo)
+        if not isinstance(parsed, dict):
+            return cls(name, {}, id, "they are not a JSON object", echo)
+        return cls(name, parsed, id, None, echo)
+
+
+Part = Text | Thinking | ToolCall
+
+
+class ToolOutput(Value, frozen=True):
+    id: str
+    """The `id` of the `ToolCall` that this answers."""
+    name: str
+    content: str
+    is_error: bool = False
+
+
+class UserMessage(Value, frozen=True, tag="user"):
+    content: str
+    id: str = ""
+
+
+class AssistantMessage(Value, frozen=True, tag="assistant"):
+    parts: tuple[Part, ...]
+    """In the order that they were streamed. At least one is a call or a text that is not blank."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class ToolMessage(Value, frozen=True, tag="tool"):
+    outputs: tuple[ToolOutput, ...]
+    """One for each call of the message before, in the same order."""
+
+
+Message = UserMessage | AssistantMessage | ToolMessage
+
+
+class Usage(Value, frozen=True, omit_defaults=False, rename="camel"):
+    """Tokens. Cached tokens are part of the input, and reasoning tokens part of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
+    """The vendor never reported some of these, as when a stream is stopped."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self.estimated or other.estimated,
+        )
+
+
+FinishReason = Literal["stop", "length", "refusal"]
+"""`stop` also covers a reply that ends in tool calls."""

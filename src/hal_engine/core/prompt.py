@@ -1,0 +1,72 @@
+"""Builds the system prompt."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Position = Literal["start", "after_identity", "after_context", "after_tools", "end"]
+
+VARIABLE = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
+DEFAULT_TOOL_PREAMBLE = "You can call tools. Use them as follows."
+
+
+@dataclass(frozen=True, slots=True)
+class Overlay:
+    """An extra section of the prompt."""
+
+    content: str
+    position: Position = "end"
+    stable: bool = True
+    """False for text that differs between calls. It goes after all the rest, so that caches still hit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    identity: str = ""
+    domain_context: str = ""
+    response_guidelines: str = ""
+    tool_preamble: str = DEFAULT_TOOL_PREAMBLE
+    overlays: Sequence[Overlay] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    language: str = ""
+    system: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SystemPrompt:
+    text: str
+    stable_chars: int
+
+
+def build_prompt(
+    prompt: Prompt, tool_instructions: Mapping[str, str], added: Iterable[Overlay] = ()
+) -> SystemPrompt:
+    """Variables are filled in the host's own text only: `added` may hold text from users or documents."""
+    if prompt.system is not None:
+        return SystemPrompt(prompt.system, len(prompt.system))
+
+    def fill(text: str) -> str:
+        return VARIABLE.sub(lambda match: prompt.variables.get(match[1], match[0]), text)
+
+    overlays = [*(Overlay(fill(o.content), o.position, o.stable) for o in prompt.overlays), *added]
+    tools = "\n".join(f"- {name}: {text}" for name, text in tool_instructions.items())
+    language = prompt.language and f"Think and answer in {prompt.language}, unless asked for another language."
+    sections: dict[Position, list[str]] = {
+        "start": [],
+        "after_identity": [fill(prompt.identity)],
+        "after_context": [fill(prompt.domain_context)],
+        "after_tools": [tools and f"{fill(prompt.tool_preamble)}\n{tools}"],
+        "end": [fill(prompt.response_guidelines), language],
+    }
+    changing: list[str] = []
+    for position, texts in sections.items():
+        for overlay in overlays:
+            if overlay.position == position:
+                (texts if overlay.stable else changing).append(overlay.content)
+    stable = _join(text for texts in sections.values() for text in texts)
+    return SystemPrompt(_join([stable, *changing]), len(stable))
+
+
+def _join(texts: Iterable[str]) -> str:
+    return "\n\n".join(text.strip() for text in texts if text.strip())

@@ -1,0 +1,52 @@
+"""Text and JSON from outside, made fit to store and send."""
+
+import json
+import math
+from typing import Any, TypeVar, cast
+
+JsonObject = dict[str, Any]
+T = TypeVar("T")
+
+MAX_JSON_DEPTH = 64
+
+
+def mend(text: str) -> str:
+    """Join surrogate pairs, and replace a lone half with U+FFFD, which UTF-8 cannot hold otherwise."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def mend_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
+    """Mend every string in a JSON value. Raises ValueError if it nests too deep or is not finite."""
+    if isinstance(value, str):
+        return cast(T, mend(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("a number is not finite")
+    if not isinstance(value, dict | list | tuple):
+        return value
+    if depth == 0:
+        raise ValueError(f"it nests deeper than {MAX_JSON_DEPTH} levels")
+    if isinstance(value, dict):
+        return cast(T, {mend_json(key): mend_json(item, depth - 1) for key, item in value.items()})
+    return cast(T, [mend_json(item, depth - 1) for item in value])
+
+
+def parse_json(source: str | bytes) -> object:
+    """Parse and mend untrusted JSON. Raises ValueError with a cause that is safe to show."""
+    try:
+        return mend_json(json.loads(source))
+    except RecursionError:
+        raise ValueError(f"it nests deeper than {MAX_JSON_DEPTH} levels") from None
+
+
+def one_line(text: str, limit: int) -> str:
+    """The start of a text as a label: no line breaks, and no U+0000, which some databases refuse."""
+    return " ".join(text.lstrip()[: limit * 4].replace("\0", " ").split())[:limit]
+
+
+def cap(text: str, limit: int) -> str:
+    """Cut a text to `limit` characters, and tell its reader so."""
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[Truncated: these are the first {limit} of {len(text)} characters.]"

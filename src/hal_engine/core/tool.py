@@ -1,0 +1,43 @@
+"""What a tool receives and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from hal_engine.core.user import User
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    user: User
+    session_id: str
+    call_id: str
+    """Unique, and the same on every retry and after a crash: use it as an idempotency key."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The request headers named in `transport.forward_headers`, in lower case. Never stored."""
+    state: object = None
+    """The `state` given to `create_hal_engine()`, such as a database pool."""
+    progress: Callable[[str], None] = field(default=lambda text: None, repr=False)
+    """Show a line of progress to whoever is watching. Safe to call from any thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    result: object
+    """What the model reads. Anything but a string is sent as JSON."""
+    _: KW_ONLY
+    display: str | None = None
+    """Shown to the user as an assistant entry."""
+    client_messages: Sequence[Mapping[str, object]] = ()
+    """Frames of your own, each with a `type`, for the clients that are watching."""
+    suppress_response: bool = False
+    """Hide what the model says in this turn, before and after the call."""
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Returned by a tool to wait for the user, whose answer becomes the call's result."""
+
+    text: str
+    options: Sequence[str] = ()
+    multiple: bool = False

@@ -1,0 +1,28 @@
+"""Who is calling."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    id: str
+    tenant: str | None = None
+    scopes: Collection[str] = ()
+    claims: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """Never stored, so a turn that continues in another process finds them empty."""
+    expires_at: float | datetime | None = None
+    """When the credential ends, as a datetime or Unix seconds. Open sockets are closed then."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, str) or not self.id:
+            raise ValueError("User.id must be a non-empty string.")
+        if isinstance(self.scopes, str):
+            raise ValueError("User.scopes must be a list of strings, not one string.")
+
+    @property
+    def owner(self) -> str:
+        """Tenant and id as one ASCII key that no other user shares."""
+        return json.dumps([self.tenant, self.id], separators=(",", ":"))

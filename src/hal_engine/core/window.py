@@ -1,0 +1,81 @@
+"""Fits a history into a model's context window."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, ToolMessage, UserMessage
+from hal_engine.core.provider import Request
+from hal_engine.core.text import cap
+
+_MESSAGE_OVERHEAD = 4
+_SHORTEST_OUTPUT = 200
+
+
+def text_tokens(text: str) -> int:
+    """An estimate on the high side, for any tokenizer: a token for every three bytes of UTF-8."""
+    return (len(text) if text.isascii() else len(text.encode(errors="replace"))) // 3 + 1
+
+
+def part_tokens(part: Part) -> int:
+    if isinstance(part, ToolCall):
+        return len(msgspec.json.encode((part.name, part.arguments))) // 3 + _MESSAGE_OVERHEAD
+    return text_tokens(part.text)
+
+
+def message_tokens(message: Message) -> int:
+    if isinstance(message, UserMessage):
+        return _MESSAGE_OVERHEAD + text_tokens(message.content)
+    if isinstance(message, AssistantMessage):
+        return _MESSAGE_OVERHEAD + sum(map(part_tokens, message.parts))
+    return sum(_MESSAGE_OVERHEAD + text_tokens(output.content) for output in message.outputs)
+
+
+def request_tokens(request: Request) -> int:
+    return _preamble_tokens(request) + sum(map(message_tokens, request.messages))
+
+
+def latest(history: tuple[Message, ...], max_messages: int) -> tuple[Message, ...]:
+    """The last messages, cut before a user's message so that no call loses its result.
+
+    The last user message and all that follows it are kept, however many they are.
+    """
+    cut = max(len(history) - max_messages, 0)
+    for position in (*range(cut, len(history)), *reversed(range(cut))):
+        if isinstance(history[position], UserMessage):
+            return history[position:]
+    return ()
+
+
+def fit(request: Request, max_tokens: int) -> Request:
+    """Drop the oldest exchanges until the request fits. If the newest is too large, cut its tool output."""
+    room = max_tokens - _preamble_tokens(request)
+    used = fitting = 0
+    for message in reversed(request.messages):
+        used += message_tokens(message)
+        if used > room:
+            break
+        fitting += 1
+    else:
+        return request
+    messages = latest(request.messages, fitting)
+    return replace(request, messages=messages if len(messages) <= fitting else _shorten(messages, room))
+
+
+def _preamble_tokens(request: Request) -> int:
+    return text_tokens(request.system) + len(msgspec.json.encode(request.tools)) // 3
+
+
+def _shorten(messages: Sequence[Message], room: int) -> tuple[Message, ...]:
+    outputs = [output for m in messages if isinstance(m, ToolMessage) for output in m.outputs]
+    limit = max((len(output.content) for output in outputs), default=0)
+    shortened = tuple(messages)
+    while limit > _SHORTEST_OUTPUT and sum(map(message_tokens, shortened)) > room:
+        limit = max(limit * 3 // 4, _SHORTEST_OUTPUT)
+        shortened = tuple(_cap_outputs(m, limit) if isinstance(m, ToolMessage) else m for m in messages)
+    return shortened
+
+
+def _cap_outputs(message: ToolMessage, limit: int) -> ToolMessage:
+    return ToolMessage(tuple(replace(out, content=cap(out.content, limit)) for out in message.outputs))

@@ -1,0 +1,1 @@
+"""Runs turns: writes session logs, calls the model and tools, and feeds watchers."""

@@ -1,0 +1,1 @@
+"""Optional features, built on the same seam as the plugins of users."""
