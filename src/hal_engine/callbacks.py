@@ -1,0 +1,42 @@
+"""Calls the user's functions without letting them block the event loop."""
+
+import inspect
+import logging
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, cast
+
+import anyio.to_thread
+
+from hal_engine.core.hooks import Callback
+
+E = TypeVar("E")
+R = TypeVar("R")
+
+logger = logging.getLogger("hal_engine")
+
+
+async def call(function: Callable[..., R | Awaitable[R]], *arguments: object) -> R:
+    """Await an async function, or run a plain one in a thread, which cancellation leaves to finish."""
+    if inspect.iscoroutinefunction(function):
+        return cast(R, await function(*arguments))
+    # No shared limiter: one user's blocked calls must not take the threads that another's need.
+    result = await anyio.to_thread.run_sync(
+        function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+    )
+    return await result if inspect.isawaitable(result) else result
+
+
+async def notify(name: str, callback: Callback[E, object] | None, event: E) -> None:
+    """Call a function whose failure must not matter to the caller."""
+    if callback:
+        try:
+            await call(callback, event)
+        except Exception as error:
+            log_failure(name, error)
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Log an exception's type and stack. Its text is left out: it may hold a credential or a message."""
+    stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("%s raised %s\n%s", what, type(error).__name__, stack)

@@ -1,0 +1,36 @@
+"""The seam through which everything optional arrives, built in or the user's own."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from hal_engine.core.hooks import Callback, InputEvent, ToolCallEvent
+from hal_engine.core.prompt import Overlay
+from hal_engine.core.provider import Provider
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolResult
+from hal_engine.tools.registry import ToolRegistry
+
+Verdict = Literal["allow", "ask", "deny"]
+ToolWrapper = Callable[[ToolCallEvent, Callable[[], Awaitable[ToolResult]]], Awaitable[ToolResult]]
+
+
+@dataclass(frozen=True, slots=True)
+class Plugin:
+    name: str
+    _: KW_ONLY
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] | None = None
+    """Entered before the first turn and left after the last, both in one task."""
+    tools: ToolRegistry | None = None
+    """Read anew for each model call, so it may gain tools while the engine runs."""
+    prompt: Callback[InputEvent, str | Sequence[Overlay] | None] | None = None
+    """Prompt sections for a model call. A string goes last, after the cache-stable text."""
+    policy: Callback[ToolCallEvent, Verdict | None] | None = None
+    """Among all policies, deny beats ask beats allow. One that raises denies."""
+    wrap_model: Callable[[Provider], Provider] | None = None
+    """Called once, at start-up. The first plugin's wrapper is the outermost."""
+    wrap_tool: ToolWrapper | None = None
+    """Receives the call and a function that runs it."""
+    observe: Callable[[str, JsonObject], None] | None = None
+    """Receives a session's id and each record that this process stores. It must not block."""

@@ -1,0 +1,125 @@
+"""Tools and their registry."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, TypeVar, Unpack, overload
+
+from pydantic import NonNegativeInt, PositiveFloat, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.hooks import Callback, ToolCallEvent
+from hal_engine.core.provider import ToolSpec
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolContext
+from hal_engine.tools.schema import Signature, describe, schema_check
+
+F = TypeVar("F", bound=Callable[..., object])
+Danger = Literal["none", "read", "write", "execute"]
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every vendor accepts.
+
+
+class ToolOptions(TypedDict, total=False):
+    needs_approval: bool | Callback[ToolCallEvent, bool] | None
+    danger: Danger
+    idempotent: bool
+    timeout_seconds: PositiveFloat | None
+    retries: NonNegativeInt
+    prompt_instructions: str
+    example_prompts: Sequence[str]
+
+
+_OPTIONS = TypeAdapter(ToolOptions)
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    spec: ToolSpec
+    check: Callable[[JsonObject], str | None]
+    """Says what is wrong with the arguments, if anything."""
+    bind: Callable[[JsonObject, ToolContext], Callable[[], object]]
+    """The user's function, with valid arguments filled in."""
+    needs_approval: bool | Callback[ToolCallEvent, bool] | None = None
+    """None leaves it to `danger`: tools that write or execute ask first."""
+    danger: Danger = "none"
+    idempotent: bool = False
+    timeout_seconds: float | None = None
+    retries: int = 0
+    prompt_instructions: str = ""
+    example_prompts: Sequence[str] = ()
+
+
+class ToolRegistry:
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools.values())
+
+    @overload
+    def tool(self, function: F, /) -> F: ...
+    @overload
+    def tool(
+        self, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+    ) -> Callable[[F], F]: ...
+    def tool(
+        self,
+        function: F | None = None,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> F | Callable[[F], F]:
+        """Register a function. Its annotations give the schema, and its docstring the descriptions."""
+
+        def register(function: F) -> F:
+            signature = Signature(function)
+            spec = ToolSpec(name or function.__name__, description or signature.description, signature.schema)
+            self._add(spec, signature.check, signature.bind, options)
+            return function
+
+        return register(function) if function else register
+
+    def register(
+        self,
+        *,
+        name: str,
+        description: str,
+        input_schema: JsonObject,
+        handler: Callable[[JsonObject, ToolContext], object],
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        """Register a tool by its JSON Schema."""
+        try:
+            inspect.signature(handler).bind("arguments", "context")
+        except TypeError:
+            raise ConfigError(f"Tool {name}: the handler must take (arguments, context).") from None
+        check = schema_check(input_schema, f"Tool {name}: input_schema")
+        if input_schema.get("type") != "object":
+            raise ConfigError(f'Tool {name}: input_schema must have "type": "object".')
+        spec = ToolSpec(name, description, input_schema)
+        self._add(spec, check, lambda arguments, context: partial(handler, arguments, context), options)
+
+    def _add(
+        self,
+        spec: ToolSpec,
+        check: Callable[[JsonObject], str | None],
+        bind: Callable[[JsonObject, ToolContext], Callable[[], object]],
+        options: ToolOptions,
+    ) -> None:
+        if not _NAME.fullmatch(spec.name):
+            raise ConfigError(
+                f"Tool {spec.name!r}: a name is up to 64 letters, digits, _ and -, and starts with a letter or _."
+            )
+        if spec.name in self._tools:
+            raise ConfigError(f"Tool {spec.name} is already registered. Give one of them another name.")
+        try:
+            _OPTIONS.validate_python(options, strict=True, extra="forbid")
+        except ValidationError as error:
+            raise ConfigError(f"Tool {spec.name}: {describe(error)}") from None
+        self._tools[spec.name] = Tool(spec, check, bind, **options)

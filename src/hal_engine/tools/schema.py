@@ -1,0 +1,114 @@
+"""Checks values against a JSON Schema, and derives one from a function."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, get_args, get_type_hints
+
+import docstring_parser
+import jsonschema
+import msgspec
+import referencing
+import referencing.exceptions
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from referencing.jsonschema import DRAFT202012
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolContext
+
+_PROBLEMS_SHOWN = 5
+
+
+def schema_check(schema: JsonObject, label: str) -> Callable[[object], str | None]:
+    """A function that says what is wrong with a value. References never leave the schema."""
+    if not isinstance(schema, dict):
+        raise ConfigError(f"{label} must be a JSON Schema, as a dict.")
+    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    root = referencing.Resource.from_contents(schema, DRAFT202012)
+    try:
+        dialect.check_schema(schema)
+        resolver = referencing.Registry[Any]().resolver_with_root(root)
+        for reference in _references(root):
+            resolver.lookup(reference)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(f"{label} is not a valid JSON Schema: {error.json_path}: {error.message}") from None
+    except referencing.exceptions.Unresolvable as error:
+        raise ConfigError(f"{label} refers to {error.ref}, which is not inside it.") from None
+    validator = dialect(schema, registry=referencing.Registry())
+
+    def check(value: Any) -> str | None:
+        errors = islice(validator.iter_errors(value), _PROBLEMS_SHOWN)
+        return "; ".join(f"{error.json_path}: {error.message[:300]}" for error in errors) or None
+
+    return check
+
+
+def _references(resource: referencing.Resource[Any]) -> Iterator[str]:
+    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
+        yield resource.contents["$ref"]
+    for inner in resource.subresources():
+        yield from _references(inner)
+
+
+def describe(error: ValidationError) -> str:
+    problems = error.errors()[:_PROBLEMS_SHOWN]
+    return "; ".join(f"{'.'.join(map(str, problem['loc'])) or '$'}: {problem['msg']}" for problem in problems)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles repeat the names, and cost tokens on every call."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class Signature:
+    """A typed function, seen as a tool."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+        self._context_names: list[str] = []
+        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        self.description = (docstring.description or "").strip()
+        try:
+            fields = self._fields({param.arg_name: param.description for param in docstring.params})
+            self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+            self.schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
+        except (PydanticUserError, NameError, TypeError) as error:
+            cause = str(error).splitlines()[0]
+            raise ConfigError(f"Tool {function.__name__}: no schema can be derived: {cause}") from None
+        del self.schema["title"]
+
+    def _fields(self, descriptions: dict[str, str | None]) -> dict[str, Any]:
+        hints = get_type_hints(self._function, include_extras=True)
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self._function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"{parameter} cannot be passed by name")
+            if name not in hints:
+                raise TypeError(f"{name} needs a type annotation")
+            if ToolContext in (hints[name], *get_args(hints[name])):
+                self._context_names.append(name)
+                continue
+            described: dict[str, Any] = {"description": descriptions[name]} if descriptions.get(name) else {}
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # The prefix lets a parameter share its name with an attribute of BaseModel, such as `json`.
+            fields[f"argument_{name}"] = (Annotated[hints[name], Field(alias=name, **described)], default)
+        return fields
+
+    def _parse(self, arguments: JsonObject) -> dict[str, object]:
+        parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
+        return {name.removeprefix("argument_"): value for name, value in parsed}
+
+    def check(self, arguments: JsonObject) -> str | None:
+        try:
+            self._parse(arguments)
+        except ValidationError as error:
+            return describe(error)
+        return None
+
+    def bind(self, arguments: JsonObject, context: ToolContext) -> Callable[[], object]:
+        return partial(self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context))
