@@ -1,0 +1,152 @@
+"""Splits streamed text into thinking and answer, by its `<think>` and `<thinking>` tags."""
+
+import re
+
+from hal_engine.core.messages import Text, Thinking
+
+_OPENING = ("<think>", "<thinking>")
+_CLOSING = ("</think>", "</thinking>")
+_LONGEST_TAG = len("</thinking>")
+_MAX_LEADING_SPACE = 64
+
+_find_special = re.compile(r"[<`~\n]").search
+_MARKDOWN_TOKEN = re.compile(r"\n|`+|~+|[^\n`~]+")
+_QUOTE_MARGIN = " \t\r>"
+_LIST_MARGIN = _QUOTE_MARGIN + "-*+.)0123456789"
+_SHORTEST_FENCE = 3
+
+
+class ThinkingParser:
+    """Parses one reply. How its text is cut into chunks never changes the result.
+
+    A tag in Markdown code is text. With `leading_only`, so is any tag that does not start the reply.
+    All that is ever held back is what may become a tag, and a little whitespace before a leading one.
+    """
+
+    def __init__(self, *, starts_in_thinking: bool = False, leading_only: bool = False) -> None:
+        self._thinking = starts_in_thinking
+        self._leading_only = leading_only
+        self._at_start = True
+        self._after_tag = starts_in_thinking
+        self._held = ""
+        self._code = _Code()
+        self._in_prose = False
+
+    def passes(self, text: str) -> bool:
+        """Whether `text` is plain answer that changes nothing here, and so need not be fed."""
+        return self._in_prose and not _find_special(text)
+
+    def feed(self, text: str) -> list[Text | Thinking]:
+        text, self._held = self._held + text, ""
+        if self._at_start:
+            text = self._begin(text)
+        pieces: list[Text | Thinking] = []
+        while text := text.lstrip() if self._after_tag else text:
+            self._after_tag = False
+            kind = Thinking if self._thinking else Text
+            before, text = self._split(text)
+            if before:
+                pieces.append(kind(before))
+        self._in_prose = self._code.settled and not (self._thinking or self._after_tag or self._held)
+        return pieces
+
+    def flush(self) -> list[Text | Thinking]:
+        """Release what is held back, because no tag can complete it now."""
+        held, self._held = self._held.lstrip() if self._after_tag else self._held, ""
+        if not held:
+            return []
+        self._at_start = self._after_tag = False
+        return [Thinking(held) if self._thinking else Text(held)]
+
+    def saw_native_thinking(self) -> None:
+        """A server that sends thinking apart has taken it out of the text, so that starts as answer."""
+        if self._at_start:
+            self._thinking = False
+
+    def _begin(self, text: str) -> str:
+        rest = text.lstrip()
+        if len(text) - len(rest) <= _MAX_LEADING_SPACE:
+            for tag in _OPENING:
+                if rest.startswith(tag):
+                    self._at_start, self._thinking, self._after_tag = False, True, True
+                    return rest[len(tag) :]
+                if tag.startswith(rest):
+                    self._held = text
+                    return ""
+        self._at_start = False
+        return text
+
+    def _split(self, text: str) -> tuple[str, str]:
+        """The text before the next tag and the text after it. Enters or leaves thinking at that tag."""
+        tags = _CLOSING if self._thinking else () if self._leading_only else _OPENING
+        start = 0
+        while (found := text.find("<", start)) >= 0:
+            if not self._thinking:
+                self._code.scan(text[start : found + 1])
+            start = found + 1
+            if self._code.is_open:
+                continue
+            candidate = text[found : found + _LONGEST_TAG]
+            for tag in tags:
+                if candidate.startswith(tag):
+                    self._thinking, self._after_tag, self._code = not self._thinking, True, _Code()
+                    return text[:found], text[found + len(tag) :]
+                if tag.startswith(candidate):
+                    self._held = candidate
+                    return text[:found], ""
+        if not self._thinking:
+            self._code.scan(text[start:])
+        return text, ""
+
+
+class _Code:
+    """Follows Markdown far enough to tell whether the text so far ends inside code."""
+
+    def __init__(self) -> None:
+        self._fence = ""
+        self._inline = 0
+        self._in_margin = True
+        self._mark = ""
+        self._run = 0
+        self._line_fence = ""
+        """Marks that open or close a fenced block, unless the rest of their line says otherwise."""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._fence or self._inline or self._line_fence)
+
+    @property
+    def settled(self) -> bool:
+        """Only a mark or a line break can change anything."""
+        return not (self._in_margin or self._run or self._line_fence)
+
+    def scan(self, text: str) -> None:
+        for token in _MARKDOWN_TOKEN.findall(text):
+            if self._run and token[0] != self._mark:
+                self._end_run()
+            if token[0] in "`~":
+                self._mark = token[0]
+                self._run += len(token)
+            elif token == "\n":
+                self._end_line()
+            elif token.strip(_QUOTE_MARGIN if self._fence else _LIST_MARGIN):
+                self._in_margin = False
+                if self._fence:
+                    self._line_fence = ""
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, 0
+        if self._in_margin and run >= _SHORTEST_FENCE:
+            self._line_fence = self._mark * run
+        elif self._fence or self._line_fence[:1] == self._mark == "`":
+            self._line_fence = ""
+        if self._mark == "`" and self._inline in (0, run):
+            self._inline = run - self._inline
+        self._in_margin = False
+
+    def _end_line(self) -> None:
+        if not self._fence:
+            self._fence = self._line_fence
+        elif self._line_fence.startswith(self._fence):
+            self._fence = ""
+        self._line_fence, self._inline, self._in_margin = "", 0, True

@@ -1,0 +1,96 @@
+"""Providers that wrap providers."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+
+from hal_engine.callbacks import call
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.messages import Text, Thinking, Usage
+from hal_engine.core.provider import Chunk, Provider, Request
+from hal_engine.core.thinking import ThinkingParser
+from hal_engine.core.window import fit
+
+_USUAL_REPLY_TOKENS = 4096
+
+
+async def close(*providers: Provider) -> None:
+    """Close those that hold connections. One that fails does not keep the others open."""
+    async with AsyncExitStack() as stack:
+        for provider in providers:
+            if aclose := getattr(provider, "aclose", None):
+                stack.push_async_callback(call, aclose)
+
+
+class Routed:
+    """Sends a request to the route that it names, or else to the default."""
+
+    def __init__(self, default: Provider, routes: Mapping[str, Provider]) -> None:
+        self._default = default
+        self._routes = routes
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        if request.route is None:
+            return self._default.stream(request)
+        if request.route not in self._routes:
+            names = ", ".join(self._routes) or "none"
+            raise ProviderError("INVALID_MESSAGE", f"No route has that name. The routes are: {names}.")
+        return self._routes[request.route].stream(request)
+
+    async def aclose(self) -> None:
+        await close(self._default, *self._routes.values())
+
+
+class Fitted:
+    """Trims a request to the model's context window, less room for the reply."""
+
+    def __init__(self, inner: Provider, context_window: int, max_tokens: int | None = None) -> None:
+        self._inner = inner
+        self._room = context_window - (max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4))
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        return self._inner.stream(fit(request, self._room))
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+class TagThinking:
+    """Turns the text between thinking tags into `Thinking` chunks."""
+
+    def __init__(self, inner: Provider, *, starts_in_thinking: bool = False) -> None:
+        self._inner = inner
+        self._starts_in_thinking = starts_in_thinking
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        parser = ThinkingParser(
+            starts_in_thinking=self._starts_in_thinking, leading_only=request.output_schema is not None
+        )
+        async with self._inner.stream(request) as chunks, aclosing(_parse(chunks, parser)) as parsed:
+            yield parsed
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+async def _parse(chunks: AsyncIterator[Chunk], parser: ThinkingParser) -> AsyncGenerator[Chunk]:
+    failure = None
+    try:
+        async for chunk in chunks:
+            if type(chunk) is Text and chunk.echo is None:
+                if not parser.passes(chunk.text):
+                    for piece in parser.feed(chunk.text):
+                        yield piece
+                    continue
+            elif type(chunk) is not Usage:  # Some servers report usage with every token, even inside a tag.
+                for piece in parser.flush():
+                    yield piece
+                if type(chunk) is Thinking:
+                    parser.saw_native_thinking()
+            yield chunk
+    except Exception as error:
+        failure = error
+    for piece in parser.flush():
+        yield piece
+    if failure is not None:
+        raise failure
