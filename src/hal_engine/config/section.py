@@ -14,4 +14,6 @@ class Section(BaseModel):
         validate_by_name=True,
         arbitrary_types_allowed=True,
         hide_input_in_errors=True,
+        allow_inf_nan=False,
+        loc_by_alias=False,
     )

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 from starlette.requests import HTTPConnection
+from starlette.routing import Router
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
@@ -115,7 +116,8 @@ class TransportSettings(Section):
     port: Port = Field(default_factory=lambda: os.environ.get("PORT") or 8086, validate_default=True)
     base_path: str = "/hal"
     cors_origin: list[str] = Field(
-        default_factory=lambda: os.environ.get("CORS_ORIGIN") or "http://localhost:3000", validate_default=True
+        default_factory=lambda: os.environ.get("CORS_ORIGIN") or "http://localhost:3000",
+        validate_default=True,
     )
     heartbeat_seconds: PositiveFloat = 30
     connect_message: str = "Connected to HAL Engine"
@@ -132,6 +134,14 @@ class TransportSettings(Section):
     @classmethod
     def _one_leading_slash(cls, path: str) -> str:
         return f"/{path.strip('/')}".rstrip("/")
+
+    @field_validator("additional_routes", "root_routes")
+    @classmethod
+    def _are_routers(cls, routes: object) -> object:
+        routers = routes if isinstance(routes, list | tuple) else [routes]
+        if routes is not None and not all(isinstance(router, Router) for router in routers):
+            raise ValueError("give an APIRouter, or a list of them")
+        return routes
 
     @field_validator("cors_origin", mode="before")
     @classmethod

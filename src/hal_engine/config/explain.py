@@ -1,0 +1,90 @@
+"""Words a bad setting for its author: the key, the cause and the remedy. Values may be secret, so never those."""
+
+import re
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+from pydantic.alias_generators import to_snake
+from pydantic_core import ErrorDetails
+
+from hal_engine.core.errors import ConfigError
+
+_FORMS = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "int_parsing": "a whole number",
+    "int_from_float": "a whole number",
+    "float_type": "a number",
+    "float_parsing": "a number",
+    "bool_type": "true or false",
+    "bool_parsing": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping of settings",
+    "callable_type": "a function",
+    "is_subclass_of": "a subclass of {class}",
+    "is_instance_of": "a {class} object",
+    "literal_error": "{expected}",
+}
+
+
+def join(key: str, part: object) -> str:
+    """The path of a part of `key`, as in `auth.tokens[0].user`."""
+    if isinstance(part, int):
+        return f"{key}[{part}]"
+    return f"{key}.{part}" if key else str(part)
+
+
+def nearest(word: str, known: Collection[str]) -> str | None:
+    return next(iter(get_close_matches(to_snake(word), known, n=1, cutoff=0.7)), None)
+
+
+def unknown_key(key: str, given: object, known: Collection[str], *, may_be_secret: bool) -> ConfigError:
+    # A missing space, as in `{api_key:abc}`, makes the value a part of the key.
+    name = re.split(r"[:=\n]", str(given))[0][:60]
+    if name in known:
+        return ConfigError(f"{join(key, name)} needs a colon and a space before its value.")
+    if match := nearest(name, known):
+        return ConfigError(f"{join(key, name)} is not a setting. Did you mean {match}?")
+    subject = f"A key of {key}" if may_be_secret else join(key, name)
+    return ConfigError(f"{subject} is not a setting. The settings here are: {', '.join(known)}.")
+
+
+def invalid(key: str, error: ValidationError, values: Mapping[str, object]) -> ConfigError:
+    """Explain the first bad field. Pydantic reports it once for each member of its union."""
+    details = error.errors(include_url=False)
+    field = details[0]["loc"][:1]
+    located = [(_path(key, detail, values), detail) for detail in details if detail["loc"][:1] == field]
+    path = max((path for path, _ in located), key=len)
+    causes = [detail for place, detail in located if place == path]
+    if field and field[0] not in values and causes[0]["type"] != "missing":
+        path += " (read from the environment)"
+    return ConfigError(f"{path}{_cause(causes)}".removeprefix(": "))
+
+
+def _path(key: str, detail: ErrorDetails, value: object) -> str:
+    """Follow the location through the value, which leaves out the names of union members."""
+    for depth, part in enumerate(detail["loc"]):
+        if isinstance(value, Mapping) and (depth == 0 or part in value):
+            key, value = join(key, part), value.get(part)
+        elif isinstance(value, list) and isinstance(part, int):
+            key, value = join(key, part), value[part]
+    return key
+
+
+def _cause(details: list[ErrorDetails]) -> str:
+    for detail in details:
+        if detail["type"] == "missing":
+            return " is required."
+        if detail["type"] in ("string_too_short", "too_short") and not detail["input"]:
+            return " must not be empty."
+        if detail["msg"].startswith("Input should") and detail["type"] not in _FORMS:
+            return f" must{detail['msg'].removeprefix('Input should')}."
+        if detail["type"] not in _FORMS:
+            return f": {detail['msg'].removeprefix('Value error, ').rstrip('.')}."
+    forms = dict.fromkeys(_FORMS[detail["type"]].format_map(detail.get("ctx", {})) for detail in details)
+    cause = f" must be {' or '.join(forms)}."
+    given = details[0]["input"]
+    match = isinstance(given, str) and nearest(given[:60], re.findall(r"'([^']+)'", cause))
+    return f"{cause} Did you mean {match}?" if match else cause

@@ -1,0 +1,147 @@
+"""Turns mappings, from Python or from a file, into typed settings. Each field's type says how."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from datetime import date
+from typing import Literal, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.alias_generators import to_camel
+
+from hal_engine.config.annotations import Expected
+from hal_engine.config.explain import invalid, join, unknown_key
+from hal_engine.config.section import Section
+from hal_engine.config.settings import Settings
+from hal_engine.config.shorthands import expand
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.hooks import Hooks
+
+S = TypeVar("S", bound=Section)
+Resolver = Callable[[object, Expected], object]
+"""Gives a value the meaning that it has in a file. Raises ValueError with a cause that is safe to show."""
+
+
+def parse_settings(values: Mapping[str, object]) -> Settings:
+    """Raises ConfigError, which names the key and the cause. A key set to None takes its default."""
+    return parse_section(Settings, values, "")
+
+
+def parse_section(section: type[S], value: object, key: str, resolve: Resolver | None = None) -> S:
+    """Read a mapping, a shorthand or a ready `section`. Errors call it `key`."""
+    return _Parser(resolve).section(section, value, key)
+
+
+class _Parser:
+    def __init__(self, resolve: Resolver | None) -> None:
+        self._resolve = resolve
+
+    def section(self, section: type[S], value: object, key: str) -> S:
+        given = _explained(key, lambda: expand(section, value))
+        if isinstance(given, section):
+            return given
+        if not isinstance(given, Mapping):
+            example = next(iter(section.model_fields))
+            raise ConfigError(f"{key or 'The top level'} must be a mapping of settings, such as {example}.")
+        if not section.__pydantic_complete__:
+            section.model_rebuild()
+        known = section.model_fields
+        values = self._fields(
+            {name: field.annotation for name, field in known.items()},
+            given,
+            key,
+            # `{TOKEN: USER}` is a natural mistake, and it puts a secret in a key.
+            may_be_secret=any(field.is_required() and not field.repr for field in known.values()),
+        )
+        for name, field in known.items():
+            # Such a default reads the environment, so it can be wrong too.
+            if name not in values and (default := Expected(field.default_factory).section):
+                values[name] = self.section(default, {}, join(key, name))
+        try:
+            return section.model_validate(values)
+        except ValidationError as error:
+            raise invalid(key, error, values) from None
+
+    def _fields(
+        self,
+        known: Mapping[str, object],
+        given: Mapping[object, object],
+        key: str,
+        may_be_secret: bool = False,
+    ) -> dict[str, object]:
+        names = {spelling: name for name in known for spelling in (name, to_camel(name))}
+        spelt: dict[str, object] = {}
+        values: dict[str, object] = {}
+        for spelling, value in given.items():
+            name = names.get(str(spelling))
+            if name is None:
+                raise unknown_key(key, spelling, known, may_be_secret=may_be_secret)
+            if name in spelt:
+                raise ConfigError(
+                    f"{join(key, name)} is given twice, as {spelt[name]} and {spelling}. Keep one."
+                )
+            spelt[name] = spelling
+            expected = Expected(known[name])
+            if value is not None or type(None) in expected:
+                values[name] = self._value(value, expected, join(key, name))
+        return values
+
+    def _value(self, value: object, expected: Expected, key: str) -> object:
+        if resolve := self._resolve:
+            written = value
+            value = _explained(key, lambda: resolve(written, expected))
+            if value is not written:
+                # What a variable or an import gave is final: it is not searched for more of them.
+                return _Parser(None)._value(value, expected, key)
+        elif object in expected:
+            return value
+        if Literal[False] in expected and (switch := _as_switch(value)) is not None:
+            if not switch:
+                return False
+            value = {} if expected.section else True
+        if isinstance(value, list | tuple) and (item := expected.item):
+            return [self._value(each, item, join(key, index)) for index, each in enumerate(value)]
+        if Hooks in expected and isinstance(value, Mapping):
+            return self._hooks(value, key)
+        if section := expected.section:
+            value = _explained(key, lambda: expand(section, value))
+            if isinstance(value, Mapping):
+                return self.section(section, value, key)
+        if isinstance(value, Mapping) and (entry := expected.entry):
+            return {
+                self._value(name, entry[0], key): self._value(each, entry[1], join(key, str(name)))
+                for name, each in value.items()
+            }
+        return _scalar(value, expected, key)
+
+    def _hooks(self, given: Mapping[object, object], key: str) -> Hooks:
+        hints = get_type_hints(Hooks)
+        hooks = self._fields({field.name: hints[field.name] for field in fields(Hooks)}, given, key)
+        for name, hook in hooks.items():
+            if hook is not None and not callable(hook):
+                raise ConfigError(f"{join(key, name)} must be a function.")
+        return Hooks(**hooks)  # type: ignore[arg-type]
+
+
+def _scalar(value: object, expected: Expected, key: str) -> object:
+    if isinstance(value, bool):
+        if bool not in expected and (int in expected or float in expected):
+            raise ConfigError(f"{key} must be {'text or ' * (str in expected)}a number, not true or false.")
+    elif isinstance(value, int | float | date) and str in expected and type(value) not in expected:
+        return str(value)
+    return value
+
+
+def _as_switch(value: object) -> bool | None:
+    if not isinstance(value, bool | str):
+        return None
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        return None
+
+
+def _explained(key: str, read: Callable[[], object]) -> object:
+    try:
+        return read()
+    except ValueError as error:
+        raise ConfigError(f"{key}: {str(error).rstrip('.')}.") from error.__cause__

@@ -1,0 +1,30 @@
+"""The short ways to write a section."""
+
+from dataclasses import asdict
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.section import Section
+from hal_engine.config.settings import AuthSettings, OverlaySettings, UserSettings
+from hal_engine.core.prompt import Overlay
+from hal_engine.core.user import User
+
+
+def expand(section: type[Section], value: object) -> object:
+    """The mapping that a shorthand stands for. Any other value is returned as it is."""
+    match value:
+        case str() if section is ProviderSettings:
+            kind, _, model = value.strip().partition(":")
+            return {"type": kind, "model": model.strip() or None}
+        case str() if section is OverlaySettings:
+            return {"content": value}
+        case Overlay() if section is OverlaySettings:
+            return asdict(value)
+        case str() | int() if section is UserSettings:
+            return {"id": value}
+        case User() if section is UserSettings:
+            if value.expires_at is not None or value.claims:
+                raise ValueError("a static token's user has no claims or expires_at: use an authenticator")
+            return {"id": value.id, "tenant": value.tenant, "scopes": list(value.scopes)}
+        case _ if section is AuthSettings and callable(value):
+            return {"ws": value, "http": value}
+    return value
