@@ -1,0 +1,128 @@
+"""A store in one SQLite file, which several processes on one machine may share."""
+
+import os
+import sqlite3
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.store import Head, Page
+from hal_engine.stores.sqlite_file import connect
+from hal_engine.stores.sqlite_thread import SqliteThread
+
+_COLUMNS = "id, kind, owner, length, created_at, updated_at, title, preview, entry_count, checkpoint, wake_at"
+_head_values = attrgetter(*_COLUMNS.split(", "))
+
+_CREATE_HEAD = f"INSERT INTO heads ({_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (id) DO NOTHING"
+_REPLACE_HEAD = """
+    UPDATE heads SET kind = ?2, owner = ?3, length = ?4, created_at = ?5, updated_at = ?6, title = ?7,
+        preview = ?8, entry_count = ?9, checkpoint = ?10, wake_at = ?11
+    WHERE id = ?1 AND length = ?12
+"""
+
+
+class _Threads(NamedTuple):
+    writer: SqliteThread
+    reader: SqliteThread
+
+
+class SqliteStore:
+    """Use it in `async with`, which raises ConfigError if the file cannot be used.
+
+    An append that has returned survives the death of the process. With `synchronous="normal"`, a power
+    cut may undo the latest appends, each one whole; "full" prevents that with a disk flush per commit.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, synchronous: str = "normal") -> None:
+        if synchronous.lower() not in ("normal", "full"):
+            raise ConfigError("session_store: synchronous must be normal or full.")
+        self._connect = partial(connect, Path(path).expanduser(), synchronous)
+        self._threads: _Threads | None = None
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._threads is not None:
+            raise RuntimeError("This SqliteStore is already open. Give each engine its own.")
+        threads = _Threads(
+            writer=SqliteThread(self._connect, "BEGIN IMMEDIATE"), reader=SqliteThread(self._connect, "BEGIN")
+        )
+        async with AsyncExitStack() as cleanup:
+            for thread in threads:
+                cleanup.push_async_callback(thread.stop)
+                await thread.start()
+            self._threads, self._cleanup = threads, cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._threads = None
+        await self._cleanup.aclose()
+
+    @property
+    def _open(self) -> _Threads:
+        if self._threads is None:
+            raise RuntimeError("This SqliteStore is not open. Start the engine, or use `async with store`.")
+        return self._threads
+
+    async def append(
+        self, session_id: str, expected_length: int, records: Sequence[bytes], head: Head
+    ) -> bool:
+        rows = [(session_id, position, data) for position, data in enumerate(records, expected_length)]
+        values = _head_values(head)
+
+        def write(db: sqlite3.Connection) -> bool:
+            if expected_length == 0:
+                accepted = db.execute(_CREATE_HEAD, values).rowcount == 1
+            else:
+                accepted = db.execute(_REPLACE_HEAD, (*values, expected_length)).rowcount == 1
+            if accepted:
+                db.executemany("INSERT INTO records VALUES (?,?,?)", rows)
+            return accepted
+
+        return await self._open.writer.run(write)
+
+    async def read(self, session_id: str, after: int, limit: int) -> Page | None:
+        def select(db: sqlite3.Connection) -> Page | None:
+            row = db.execute(f"SELECT {_COLUMNS} FROM heads WHERE id = ?", (session_id,)).fetchone()
+            if row is None:
+                return None
+            head = Head(*row)
+            count = min(limit, head.length - after)
+            if count <= 0:
+                return Page(head, [])
+            rows = db.execute(
+                "SELECT data FROM records WHERE id = ? AND position >= ? ORDER BY position LIMIT ?",
+                (session_id, after, count),
+            )
+            return Page(head, [data for (data,) in rows])
+
+        return await self._open.reader.run(select)
+
+    async def find(
+        self, kind: str, owner: str | None, before: tuple[float, str] | None, limit: int
+    ) -> Sequence[Head]:
+        query = f"SELECT {_COLUMNS} FROM heads WHERE kind = ?"
+        values: list[object] = [kind]
+        if owner is not None:
+            query += " AND owner = ?"
+            values.append(owner)
+        if before is not None:
+            query += " AND (updated_at, id) < (?, ?)"
+            values.extend(before)
+        query += " ORDER BY updated_at DESC, id DESC LIMIT ?"
+        values.append(limit)
+        return await self._open.reader.run(lambda db: [Head(*row) for row in db.execute(query, values)])
+
+    async def due(self, now: float, limit: int) -> Sequence[str]:
+        query = "SELECT id FROM heads WHERE wake_at <= ? ORDER BY wake_at LIMIT ?"
+        return await self._open.reader.run(lambda db: [row[0] for row in db.execute(query, (now, limit))])
+
+    async def delete(self, session_id: str) -> None:
+        def erase(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM records WHERE id = ?", (session_id,))
+            db.execute("DELETE FROM heads WHERE id = ?", (session_id,))
+
+        await self._open.writer.run(erase, erases=True)

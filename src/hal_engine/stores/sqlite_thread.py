@@ -1,0 +1,127 @@
+"""A thread that owns one SQLite connection and runs the jobs that are waiting as one transaction."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
+
+from hal_engine.core.errors import HalError
+from hal_engine.stores.sqlite_file import empty_wal
+
+T = TypeVar("T")
+
+MAX_WAITING = 50_000
+_MAX_GROUP = 256
+_SCRUB_RETRY_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Job:
+    work: Callable[[sqlite3.Connection], object]
+    future: asyncio.Future[Any]
+    erases: bool = False
+    result: object = None
+    error: Exception | None = None
+
+
+class SqliteThread:
+    """A group of jobs costs one commit and one wake-up of the event loop, where an executor pays per job."""
+
+    def __init__(self, connect: Callable[[], sqlite3.Connection], begin: str) -> None:
+        self._connect = connect
+        self._begin = begin
+        self._loop = asyncio.get_running_loop()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._opened = _Job(lambda _: None, self._loop.create_future())
+        self._scrub_at: float | None = None
+        # A daemon, so that a store that was never closed cannot keep the process alive.
+        self._thread = Thread(target=self._serve, name="hal-sqlite", daemon=True)
+
+    async def start(self) -> None:
+        self._thread.start()
+        await self._opened.future
+
+    async def stop(self) -> None:
+        """Finish the jobs already given, then close the connection."""
+        self._jobs.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def run(self, work: Callable[[sqlite3.Connection], T], *, erases: bool = False) -> asyncio.Future[T]:
+        """The result, once committed. Cancelling the future does not cancel the work.
+
+        `work` runs a second time if another job of its group fails.
+        """
+        if self._jobs.qsize() >= MAX_WAITING:
+            raise HalError("SERVICE_UNAVAILABLE", "The session store is overloaded.")
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._jobs.put(_Job(work, future, erases))
+        return future
+
+    def _serve(self) -> None:
+        try:
+            db = self._connect()
+        except Exception as error:
+            self._opened.error = error
+            return
+        finally:
+            self._report([self._opened])
+        with closing(db):
+            while (group := self._next_group()) is not None:
+                if group:
+                    self._commit(db, group)
+                self._scrub(db, group)
+                self._report(group)
+
+    def _next_group(self) -> list[_Job] | None:
+        """None means stop. An empty group gives a pending scrub its turn."""
+        group: list[_Job] = []
+        with suppress(Empty):
+            job = self._jobs.get(timeout=None if self._scrub_at is None else _SCRUB_RETRY_SECONDS)
+            while job is not None:
+                group.append(job)
+                if len(group) == _MAX_GROUP or self._jobs.empty():
+                    return group
+                job = self._jobs.get()
+            self._jobs.put(None)
+            return group or None
+        return group
+
+    def _commit(self, db: sqlite3.Connection, group: list[_Job]) -> None:
+        began = False
+        try:
+            db.execute(self._begin)
+            began = True
+            with db:
+                for job in group:
+                    job.result = job.work(db)
+        except Exception as error:
+            # Redoing a failed group one job at a time spares every healthy group a savepoint per job.
+            for job in group:
+                if began and len(group) > 1:
+                    self._commit(db, [job])
+                else:
+                    job.error = error
+
+    def _scrub(self, db: sqlite3.Connection, group: list[_Job]) -> None:
+        retry_is_due = self._scrub_at is not None and self._scrub_at <= time.monotonic()
+        if retry_is_due or any(job.erases for job in group):
+            self._scrub_at = None if empty_wal(db) else time.monotonic() + _SCRUB_RETRY_SECONDS
+
+    def _report(self, group: list[_Job]) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            self._loop.call_soon_threadsafe(_settle, group)
+
+
+def _settle(group: list[_Job]) -> None:
+    for job in group:
+        if job.future.cancelled():
+            continue
+        if job.error is None:
+            job.future.set_result(job.result)
+        else:
+            job.future.set_exception(job.error)
