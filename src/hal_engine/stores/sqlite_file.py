@@ -30,6 +30,7 @@ _SCHEMA = (
 def connect(path: Path, synchronous: str) -> sqlite3.Connection:
     """Open the file, creating it and its folder if need be. A file that is refused is left unchanged."""
     try:
+        path = path.expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as on_failure:
             db = sqlite3.connect(path, timeout=LOCK_TIMEOUT_MS / 1000, isolation_level=None)
@@ -39,9 +40,7 @@ def connect(path: Path, synchronous: str) -> sqlite3.Connection:
             _claim(db, path)
             _use_wal(db)
             on_failure.pop_all()
-    except (OSError, ValueError, sqlite3.Error) as error:
-        if isinstance(error, ConfigError):
-            raise
+    except (OSError, RuntimeError, sqlite3.Error) as error:
         raise ConfigError(
             f"session_store: cannot use {path}: {error}. "
             "It must be a HAL Engine database or a new file, and both it and its folder must be writable."

@@ -20,8 +20,8 @@ StoreCheck = Callable[[SessionStore], Coroutine[None, None, None]]
 _NOW = 1_800_000_000.0
 _ALL = 100_000
 # Text that collations, LIKE, key separators, Unicode normalisation or UTF-16 order would confuse.
-_ODD_NAMES = ("a", "A", "a ", "a:b", "a/b", "a%", "a_", "a*", "B", "{a}", "'\"\\;--", "\n", "1", "01")
-_ODD_NAMES += ("\u00e9", "e\u0301", "\uffee", "\U0001f600", "x" * 200)
+_ODD_NAMES = ["a", "A", "a ", "a:b", "a/b", "a%", "a_", "a*", "B", "{a}", "'\"\\;--", "\n", "1", "01"]
+_ODD_NAMES += ["\u00e9", "e\u0301", "\uffee", "\U0001f600", "x" * 200]
 
 
 def _expect(actual: object, expected: object, guarantee: str) -> None:
