@@ -1,4 +1,4 @@
-"""Words a bad setting for its author: the key, the cause and the remedy. Values may be secret, so never those."""
+"""Words a bad setting: the key, the cause and the remedy. Never the value, which may be a secret."""
 
 import re
 from collections.abc import Collection, Mapping

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -61,7 +62,7 @@ class PromptSettings(Section):
     def as_prompt(self) -> Prompt:
         overlays = [Overlay(**dict(overlay)) for overlay in self.overlays]
         variables = {name: str(value) for name, value in self.variables.items()}
-        return Prompt(**dict(self) | {"overlays": overlays, "variables": variables})
+        return replace(Prompt(**dict(self)), overlays=overlays, variables=variables)
 
 
 class UserSettings(Section):

@@ -1,0 +1,35 @@
+"""The `hal` command. Each command imports the engine only when it runs, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+from hal_engine.cli.check import check
+from hal_engine.cli.failure import one_line_errors
+from hal_engine.cli.serve import serve
+
+
+def main() -> None:
+    # Typer's own tracebacks can print local variables, and those hold credentials.
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for command in (serve, check):
+        app.command()(command)
+    with one_line_errors():
+        app(prog_name="hal")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hal {version('hal-engine')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """HAL Engine: a chat server whose conversations survive reloads, deploys and crashes."""

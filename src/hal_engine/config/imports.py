@@ -1,0 +1,62 @@
+"""Imports the code that `module:name` refers to."""
+
+import importlib
+import re
+import sys
+import traceback
+from functools import reduce
+from pathlib import Path
+
+from hal_engine.config.explain import nearest
+from hal_engine.core.errors import ConfigError
+
+REFERENCE = re.compile(r"[^\W\d][\w.-]*:[^\W\d][\w.]*")
+
+
+def is_beside(reference: str, directory: Path) -> bool:
+    """Whether the module of a reference is a file or a package in `directory`."""
+    path = directory.joinpath(*_module(reference).split("."))
+    return path.with_suffix(".py").is_file() or (path / "__init__.py").is_file()
+
+
+def import_reference(reference: str, directory: Path) -> object:
+    """Look in `directory` first, then among the installed packages. Raises ConfigError."""
+    module_name, name = _module(reference), reference.partition(":")[2]
+    # It stays on the path, because the user's code may import its neighbours later.
+    if str(directory) not in sys.path:
+        sys.path.insert(0, str(directory))
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"there is no module {module_name} in {directory}, and none installed."
+            ) from None
+        raise ConfigError(f"importing {module_name} failed{_describe(error, directory)}") from error
+    if is_beside(reference, directory) and not Path(vars(module).get("__file__") or "").is_relative_to(
+        directory
+    ):
+        raise ConfigError(f"another module is already called {module_name}. Rename yours.")
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        match = nearest(name, dir(module))
+        raise ConfigError(
+            f"{module_name} has no {name}." + (f" Did you mean {match}?" if match else "")
+        ) from None
+
+
+def _module(reference: str) -> str:
+    return reference.partition(":")[0].removesuffix(".py")
+
+
+def _describe(error: Exception, directory: Path) -> str:
+    """The failure on one line, placed at the last line of the user's own code that ran."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f" at {Path(frame.filename).name}:{frame.lineno}"
+        for frame in frames
+        if Path(frame.filename).is_relative_to(directory) and "site-packages" not in frame.filename
+    ]
+    return f"{''.join(own[-1:])}: {type(error).__name__}: {' '.join(str(error).split())}"
