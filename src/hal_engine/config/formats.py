@@ -64,16 +64,30 @@ def _read_json(data: bytes) -> object:
     try:
         return _checked(json.loads(data, object_pairs_hook=tuple, parse_float=_unquoted_float), "", 0)
     except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}."
-        ) from None
+        hint = _hint(error.doc, error.lineno)
+        if re.match(r",\s*[]}]", error.doc[error.doc.rfind(",", 0, error.pos + 1) :]):
+            hint = ". Remove the comma before the closing bracket"
+        elif error.doc.startswith(("//", "/*", "#"), error.pos):
+            hint = ". JSON has no comments; YAML and TOML do"
+        place = f"line {error.lineno}, column {error.colno}"
+        raise ConfigError(f"{place}: not valid JSON: {error.msg}{hint}.") from None
 
 
 def _read_toml(data: bytes) -> object:
+    text = data.decode("utf-8-sig")
     try:
-        return _checked(tomllib.loads(data.decode("utf-8-sig"), parse_float=_unquoted_float), "", 0)
+        return _checked(tomllib.loads(text, parse_float=_unquoted_float), "", 0)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"not valid TOML: {error}.") from None
+        line = re.search(r"at line (\d+)", str(error))
+        raise ConfigError(f"not valid TOML: {error}{_hint(text, int(line[1])) if line else ''}.") from None
+
+
+def _hint(text: str, line: int) -> str:
+    """Names what pasting from a web page leaves at a syntax error, which its author may not see."""
+    near = "\n".join(text.split("\n")[max(line - 2, 0) : line])
+    if "\N{NO-BREAK SPACE}" in near:
+        return ". Replace the no-break space on this line or the one above with a plain one"
+    return ". Remove the Markdown fence" if "```" in near else ""
 
 
 def _unquoted_float(text: str) -> Unquoted:
@@ -114,7 +128,9 @@ def _syntax_error(error: MarkedYAMLError, data: bytes) -> ConfigError:
     # A secret that starts with * or ! is read as an alias or a tag, and the library quotes those.
     problem = re.sub(r"(alias|handle) .*", r"\1", error.problem or error.context or "")
     line = b"".join(data.splitlines()[mark.line : mark.line + 1])
-    if b"\t" in line:
+    if hint := _hint(data.decode(errors="replace"), mark.line + 1):
+        problem += hint
+    elif b"\t" in line:
         problem += ". Indent with spaces, not tabs"
     elif b"${" in line:
         problem += '. Inside { } or [ ], write "${NAME}" in quotes'

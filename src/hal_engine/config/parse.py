@@ -1,5 +1,6 @@
 """Turns mappings, from Python or from a file, into typed settings. Each field's type says how."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from datetime import date
@@ -123,6 +124,8 @@ class _Parser:
 
 
 def _scalar(value: object, expected: Expected, key: str) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ConfigError(f"{key} must be a finite number.")
     if isinstance(value, bool):
         if bool not in expected and (int in expected or float in expected):
             raise ConfigError(f"{key} must be {'text or ' * (str in expected)}a number, not true or false.")
