@@ -54,7 +54,7 @@ class MockProvider:
             if isinstance(step, asyncio.Event):
                 await step.wait()
             elif callable(step):
-                await call(step)
+                await step()
             elif isinstance(step, Usage | Finish):
                 yield step
             else:

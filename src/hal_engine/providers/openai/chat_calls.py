@@ -1,0 +1,69 @@
+"""Puts tool calls together from their fragments."""
+
+import json
+from dataclasses import dataclass, field
+
+from hal_engine.core.messages import Echo, ToolCall
+from hal_engine.core.text import JsonObject, mend, mend_json
+from hal_engine.providers.failures import too_large
+from hal_engine.providers.openai.chat_events import CallFragment, Function
+
+MAX_CALLS = 256
+MAX_ARGUMENT_CHARS = 2_000_000
+
+
+@dataclass(slots=True)
+class _Draft:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra_content: JsonObject | None = None
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a fragment starts another call. Some servers give every call one index, or no id."""
+        if not (name and self.name):
+            return False
+        if id and self.id and id != self.id:
+            return True
+        return name != self.name or (arguments.startswith("{") and self._has_whole_arguments())
+
+    def _has_whole_arguments(self) -> bool:
+        ends_object = bool(self.arguments) and self.arguments[-1].rstrip().endswith("}")
+        return ends_object and not ToolCall.parse(self.name, "".join(self.arguments)).problem
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._drafts: list[_Draft] = []
+        self._open: dict[int | None, _Draft] = {}
+        self._size = 0
+
+    def add(self, fragment: CallFragment) -> None:
+        function = fragment.function or Function()
+        id, name = fragment.id or "", function.name or ""
+        given = function.arguments
+        arguments = json.dumps(given) if isinstance(given, dict) else given or ""
+        draft = self._open.get(fragment.index)
+        if draft is None or draft.is_followed_by(id, name, arguments):
+            draft = self._open[fragment.index] = _Draft()
+            self._drafts.append(draft)
+        draft.id, draft.name = draft.id or id, draft.name or name
+        draft.extra_content = draft.extra_content or mend_json(fragment.extra_content)
+        if arguments:
+            draft.arguments.append(arguments)
+            self._size += len(arguments)
+        if len(self._drafts) > MAX_CALLS:
+            raise too_large(f"more than {MAX_CALLS} tool calls at once")
+        if self._size > MAX_ARGUMENT_CHARS:
+            raise too_large(f"tool arguments of more than {MAX_ARGUMENT_CHARS} characters")
+
+    def finish(self, vendor: str, cut_off: bool) -> list[ToolCall]:
+        calls = []
+        for draft in self._drafts:
+            name, id = mend(draft.name), mend(draft.id)
+            echo = Echo(vendor, {"extra_content": draft.extra_content}) if draft.extra_content else None
+            if cut_off and draft is self._drafts[-1] and not draft.arguments:
+                calls.append(ToolCall(name, {}, id, "the reply reached its length limit before them", echo))
+            elif name or draft.arguments:
+                calls.append(ToolCall.parse(name, "".join(draft.arguments), id, echo))
+        return calls
