@@ -79,6 +79,13 @@ async def test_turns_share_a_connection_and_a_closed_provider_works_again(connec
     assert joined(await collect(provider)) == "c"
 
 
+async def test_a_request_that_meets_a_closing_connection_is_sent_again_but_not_for_ever(connect):
+    provider, vendor = await connect("a", [DROP], "b", *[[DROP]] * 4)
+    assert [joined(await collect(provider)) for _ in range(2)] == ["a", "b"]
+    assert (await failure(provider)).code == "SERVICE_UNAVAILABLE"
+    assert len(vendor.requests) == 6
+
+
 async def test_more_than_a_hundred_replies_stream_at_once(connect):
     provider, vendor = await connect(*[[delta(content="a"), asyncio.Event()]] * 110)
     async with AsyncExitStack() as stack:

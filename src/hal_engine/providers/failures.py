@@ -57,10 +57,15 @@ def refused(
     )
 
 
-def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
-    # Only the first cause can be trusted: the openai SDK calls even a refused connection a timeout.
+def first_cause(error: BaseException) -> BaseException:
+    """Only this can be trusted: the openai SDK calls even a refused connection a timeout."""
     while error.__cause__ and not isinstance(error, TimeoutError):
         error = error.__cause__
+    return error
+
+
+def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
+    error = first_cause(error)
     detail = type(error).__name__
     if isinstance(error, TimeoutError):
         return ProviderError("TIMEOUT", _TOO_SLOW, retryable=True, detail=detail)

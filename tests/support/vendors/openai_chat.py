@@ -143,7 +143,8 @@ class OpenAIChatServer:
 
     async def _stream(self, request, steps):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
+        if steps[:1] != [DROP]:
+            await response.prepare(request)
         for step in steps:
             if step is DROP:
                 request.transport.close()

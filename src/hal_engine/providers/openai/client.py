@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import cast
 
+import aiohttp
 import httpx2
 import msgspec
 import openai
@@ -20,6 +21,7 @@ from hal_engine.providers.keys import key_for
 # To aiohttp 0 means no cap, while None means its default of 100.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=30)
 _TIMEOUT = httpx2.Timeout(600, connect=10)
+_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
 _STATUS_OF_LABEL = {"invalid_request_error": 400, "rate_limit_exceeded": 429, "rate_limit_error": 429}
 
 
@@ -49,13 +51,7 @@ class Client:
         if self._sdk.is_closed():
             await self._reopen()
         try:
-            response = await self._sdk.post(
-                path,
-                cast_to=httpx2.Response,
-                content=msgspec.json.encode(body),
-                options={"headers": cast(dict[str, str], headers)},
-                stream=True,
-            )
+            response = await self._send(path, msgspec.json.encode(body), cast(dict[str, str], headers))
         except openai.APIStatusError as error:
             wait = failures.retry_after(error.response.headers)
             raise vendor_error(error.body, error.status_code, wait) from None
@@ -69,6 +65,19 @@ class Client:
 
     async def aclose(self) -> None:
         await self._sdk.close()
+
+    async def _send(
+        self, path: str, content: bytes, headers: dict[str, str], resends: int = 2
+    ) -> httpx2.Response:
+        try:
+            return await self._sdk.post(
+                path, cast_to=httpx2.Response, content=content, options={"headers": headers}, stream=True
+            )
+        except openai.APIConnectionError as error:
+            # A kept connection may be closing just as we use it. llama.cpp closes one after every stream.
+            if not (resends and isinstance(failures.first_cause(error), _HUNG_UP)):
+                raise
+        return await self._send(path, content, headers, resends - 1)
 
     def _open(self) -> openai.AsyncOpenAI:
         return openai.AsyncOpenAI(
