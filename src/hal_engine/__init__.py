@@ -1,0 +1,95 @@
+"""A chat server whose conversations survive reloads, deploys and crashes."""
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.settings import AuthSettings, OrchestratorSettings, PromptSettings, TransportSettings
+from hal_engine.core.errors import ConfigError, HalError, ProviderError
+from hal_engine.core.hooks import (
+    ConnectionEvent,
+    ErrorEvent,
+    Hooks,
+    InputEvent,
+    PromptEvent,
+    RecoveryEvent,
+    ResponseEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+    TurnEndEvent,
+    TurnEvent,
+)
+from hal_engine.core.messages import (
+    AssistantMessage,
+    Echo,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolMessage,
+    ToolOutput,
+    Usage,
+    UserMessage,
+)
+from hal_engine.core.prompt import Overlay
+from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
+from hal_engine.core.store import Head, Page, SessionStore
+from hal_engine.core.tool import Question, ToolContext, ToolResult
+from hal_engine.core.user import User
+from hal_engine.engine import Engine
+from hal_engine.factory import create_hal_engine
+from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.turn import Turn, TurnResult
+from hal_engine.providers import MockProvider
+from hal_engine.tools.plugin import Plugin
+from hal_engine.tools.registry import ToolRegistry
+from hal_engine.transport.auth import bearer_token
+
+__all__ = [
+    "AssistantMessage",
+    "AuthSettings",
+    "Chunk",
+    "ConfigError",
+    "ConnectionEvent",
+    "Echo",
+    "Engine",
+    "ErrorEvent",
+    "Finish",
+    "HalError",
+    "Head",
+    "Hooks",
+    "InputEvent",
+    "MockProvider",
+    "OrchestratorSettings",
+    "Overlay",
+    "Page",
+    "Plugin",
+    "PromptEvent",
+    "PromptSettings",
+    "Provider",
+    "ProviderError",
+    "ProviderSettings",
+    "Question",
+    "RecoveryEvent",
+    "Request",
+    "ResponseEvent",
+    "Session",
+    "SessionStore",
+    "Text",
+    "Thinking",
+    "ToolCall",
+    "ToolCallEvent",
+    "ToolContext",
+    "ToolMessage",
+    "ToolOutput",
+    "ToolRegistry",
+    "ToolResult",
+    "ToolResultEvent",
+    "ToolSpec",
+    "TransportSettings",
+    "Turn",
+    "TurnEndEvent",
+    "TurnEvent",
+    "TurnResult",
+    "Usage",
+    "User",
+    "UserMessage",
+    "bearer_token",
+    "create_hal_engine",
+]

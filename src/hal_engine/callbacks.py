@@ -1,5 +1,6 @@
 """Calls the user's functions without letting them block the event loop."""
 
+import asyncio
 import inspect
 import logging
 import traceback
@@ -18,13 +19,18 @@ logger = logging.getLogger("hal_engine")
 
 async def call(function: Callable[..., R | Awaitable[R]], *arguments: object) -> R:
     """Await an async function, or run a plain one in a thread, which cancellation leaves to finish."""
-    if inspect.iscoroutinefunction(function):
-        return cast(R, await function(*arguments))
-    # No shared limiter: one user's blocked calls must not take the threads that another's need.
-    result = await anyio.to_thread.run_sync(
-        function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-    )
-    return await result if inspect.isawaitable(result) else result
+    try:
+        if inspect.iscoroutinefunction(function):
+            return cast(R, await function(*arguments))
+        # No shared limiter: one user's blocked calls must not take the threads that another's need.
+        result = await anyio.to_thread.run_sync(
+            function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+        )
+        return await result if inspect.isawaitable(result) else result
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"The function raised {type(error).__name__}.") from error
 
 
 async def notify(name: str, callback: Callback[E, object] | None, event: E) -> None:

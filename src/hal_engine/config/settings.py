@@ -188,6 +188,10 @@ class OrchestratorSettings(Section):
     hooks: InstanceOf[Hooks] = Hooks()
 
 
+class ToolkitSettings(Section):
+    allow: list[Literal["ask_user"]] = []
+
+
 class Settings(Section):
     provider: ProviderSettings | InstanceOf[Provider] = ProviderSettings(type="mock")
     prompt: PromptSettings = PromptSettings()
@@ -199,4 +203,5 @@ class Settings(Section):
     on_connect: Callback[ConnectionEvent, object] | None = None
     on_disconnect: Callback[ConnectionEvent, object] | None = None
     plugins: list[InstanceOf[Plugin]] = []
+    toolkit: ToolkitSettings = ToolkitSettings()
     state: object = None

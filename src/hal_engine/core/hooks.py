@@ -50,6 +50,8 @@ class ToolCallEvent(TurnEvent):
 @dataclass(frozen=True, slots=True)
 class ToolResultEvent(ToolCallEvent):
     result: ToolResult
+    error: Exception | None = None
+    """What the tool raised. Its text reaches no client, model or log."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ class Hooks:
     """May return other arguments, or a result in place of the tool's. An error result declines the call."""
     after_tool_call: Callback[ToolResultEvent, object] | None = None
     on_tool_budget_exhausted: Callback[TurnEvent, str | None] | None = None
-    """The model had its last call and still gave no answer. May return a closing sentence."""
+    """Runs after the model's last call. May return a closing sentence, used if the model gave no answer."""
     after_model_response: Callback[ResponseEvent, object] | None = None
     """Runs after each model call that completed."""
     on_error: Callback[ErrorEvent, object] | None = None

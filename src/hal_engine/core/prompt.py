@@ -51,7 +51,9 @@ def build_prompt(
 
     overlays = [*(Overlay(fill(o.content), o.position, o.stable) for o in prompt.overlays), *added]
     tools = "\n".join(f"- {name}: {text}" for name, text in tool_instructions.items())
-    language = prompt.language and f"Think and answer in {prompt.language}, unless asked for another language."
+    language = (
+        prompt.language and f"Think and answer in {prompt.language}, unless asked for another language."
+    )
     sections: dict[Position, list[str]] = {
         "start": [],
         "after_identity": [fill(prompt.identity)],

@@ -26,3 +26,8 @@ class User:
     def owner(self) -> str:
         """Tenant and id as one ASCII key that no other user shares."""
         return json.dumps([self.tenant, self.id], separators=(",", ":"))
+
+    @classmethod
+    def from_owner(cls, owner: str) -> "User":
+        tenant, id = json.loads(owner)
+        return cls(id, tenant)

@@ -64,7 +64,7 @@ class ToolRegistry:
     def tool(self, function: F, /) -> F: ...
     @overload
     def tool(
-        self, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
+        self, /, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
     ) -> Callable[[F], F]: ...
     def tool(
         self,
@@ -114,7 +114,7 @@ class ToolRegistry:
     ) -> None:
         if not _NAME.fullmatch(spec.name):
             raise ConfigError(
-                f"Tool {spec.name!r}: a name is up to 64 letters, digits, _ and -, and starts with a letter or _."
+                f"Tool {spec.name!r}: use up to 64 letters, digits, _ and -, starting with a letter or _."
             )
         if spec.name in self._tools:
             raise ConfigError(f"Tool {spec.name} is already registered. Give one of them another name.")

@@ -111,4 +111,6 @@ class Signature:
         return None
 
     def bind(self, arguments: JsonObject, context: ToolContext) -> Callable[[], object]:
-        return partial(self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context))
+        return partial(
+            self._function, **self._parse(arguments), **dict.fromkeys(self._context_names, context)
+        )

@@ -1,0 +1,123 @@
+"""What a user can ask of a session. Each command gives the records to append, or refuses."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.messages import Value
+from hal_engine.core.state import State
+from hal_engine.core.steps import end_turn
+
+IfBusy = Literal["queue", "reject", "interject", "replace"]
+
+MAX_ENTRIES = 50_000
+
+
+class Receipt(Value, frozen=True):
+    """Where an accepted message stands."""
+
+    message_id: str
+    turn_id: str
+    position: int
+    """Its turn starts at or after this position of the log."""
+    ending: r.Ending | None = None
+
+
+def receipt(state: State, message_id: str) -> Receipt | None:
+    turn = state.turn
+    if turn and any(message.id == message_id for message in turn.inputs):
+        return Receipt(message_id, turn.id, turn.position)
+    for message in state.queue:
+        if message.id == message_id:
+            turn_id = turn.id if turn and message.interjects else message.turn_id
+            return Receipt(message_id, turn_id, turn.position if turn else state.length)
+    for ending in state.endings:
+        if ending.message_id == message_id:
+            return Receipt(message_id, ending.turn_id, ending.position, ending)
+    return None
+
+
+def send(state: State, now: float, message: r.Input, if_busy: IfBusy, max_queued: int) -> list[r.Record]:
+    if receipt(state, message.id):
+        return []
+    if state.entry_count >= MAX_ENTRIES:
+        raise HalError("TOO_LARGE", f"This conversation has {MAX_ENTRIES} entries. Start a new one.")
+    turn = state.turn
+    if turn is None and not state.queue:
+        return [r.Started(now, state.entry_count, message)]
+    if turn and turn.parked and not turn.stopping and if_busy != "replace":
+        return _reply_to_parked(turn.parked, now, message)
+    if if_busy == "reject":
+        raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
+    if len(state.queue) >= max_queued:
+        raise HalError("BUSY", f"{max_queued} messages are already waiting. Wait for their answers.")
+    if if_busy == "replace":
+        return [*stop(state, now), r.Queued(now, message)]
+    return [r.Queued(now, replace(message, interjects=if_busy == "interject"))]
+
+
+def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> list[r.Record]:
+    """Answers the first question and withdraws the rest, so that a client without buttons is not stuck."""
+    question = next((call for call in parked if call.question), None)
+    withdrawn = "The user wrote a new message instead of responding, so this call was not made."
+    results: list[r.Record] = [
+        r.ToolFinished(now, call.call_id, call.index, "done", message.content)
+        if call is question
+        else r.ToolFinished(now, call.call_id, call.index, "denied", withdrawn)
+        for call in parked
+    ]
+    return [*results, r.Queued(now, replace(message, interjects=True, is_answer=question is not None))]
+
+
+def stop(state: State, now: float, message_id: str | None = None) -> list[r.Record]:
+    """Stop the running turn, or only the given message's, which may still be queued."""
+    for message in state.queue:
+        if message.id == message_id:
+            return [_unqueue(message, now)]
+    turn = state.turn
+    if turn is None or turn.stopping or (message_id and all(m.id != message_id for m in turn.inputs)):
+        return []
+    return [r.StopAsked(now)]
+
+
+def decide(state: State, now: float, call_id: str, verdict: r.Decision, reason: str) -> list[r.Record]:
+    parked = _parked(state, now, call_id)
+    if parked.question:
+        raise HalError("INVALID_MESSAGE", "That tool call waits for an answer, not for a decision.")
+    decision = r.Decided(now, call_id, parked.index, verdict, reason)
+    if verdict != "deny":
+        return [decision]
+    return [
+        decision,
+        r.ToolFinished(now, call_id, parked.index, "denied", f"The user declined. {reason}".strip()),
+    ]
+
+
+def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> list[r.Record]:
+    parked = _parked(state, now, call_id)
+    if not parked.question:
+        raise HalError("INVALID_MESSAGE", "That tool call waits for a decision, not for an answer.")
+    if len(choices) > 1 and not parked.question.multiple:
+        raise HalError("INVALID_MESSAGE", "That question takes one answer.")
+    return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices))]
+
+
+def erase(state: State, now: float) -> list[r.Record]:
+    return [*end_turn(state, now, "stopped"), *(_unqueue(m, now) for m in state.queue), r.Erased(now)]
+
+
+def _unqueue(message: r.Input, now: float) -> r.Finished:
+    return r.Finished(now, message.turn_id, (message.id,), "stopped")
+
+
+def _parked(state: State, now: float, call_id: str) -> r.Parked:
+    for parked in state.turn.parked if state.turn and not state.turn.stopping else ():
+        if parked.call_id == call_id and parked.until > now:
+            return parked
+    raise HalError(
+        "INVALID_MESSAGE",
+        "No tool call with that id is waiting here. It may have been settled, or have expired.",
+    )

@@ -1,0 +1,102 @@
+"""The conversation as a client sees it: a list of entries."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec.structs import replace
+
+from hal_engine.core import records as r
+from hal_engine.core.messages import Text, Thinking, ToolCall, Value
+from hal_engine.core.text import JsonObject
+
+
+class Wire(Value, frozen=True, rename="camel"):
+    """Sent or received as JSON with camelCase keys."""
+
+
+class UserEntry(Wire, frozen=True):
+    role: Literal["user"]
+    content: str
+    timestamp: str
+    message_id: str
+
+
+class TextEntry(Wire, frozen=True):
+    role: r.Role
+    content: str
+    timestamp: str
+    is_streaming: bool
+    truncated: bool = False
+
+
+class ToolEntry(Wire, frozen=True):
+    role: Literal["tool"]
+    tool_name: str
+    tool_input: JsonObject
+    timestamp: str
+    tool_call_id: str
+    status: r.ToolStatus
+
+
+Entry = UserEntry | TextEntry | ToolEntry
+
+
+def iso(seconds: float) -> str:
+    """A time as JavaScript writes it."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def call_id(turn_id: str, index: int) -> str:
+    """Ours, because a vendor's ids may repeat, and a decision or an idempotency key must fit one call."""
+    return f"{turn_id}-{index}"
+
+
+def role_of(part: Text | Thinking) -> r.Role:
+    return "assistant" if isinstance(part, Text) else "thinking"
+
+
+def layout(reply: r.Replied) -> tuple[list[r.Line], list[tuple[int, ToolCall]]]:
+    """Gives a reply's parts their indices: first each text that is not blank, then each call."""
+    texts = [part for part in reply.parts if not isinstance(part, ToolCall) and part.text.strip()]
+    calls = [part for part in reply.parts if isinstance(part, ToolCall)]
+    lines = [
+        r.Line(i, reply.started_at, role_of(part), part.text) for i, part in enumerate(texts, reply.index)
+    ]
+    return lines, list(enumerate(calls, reply.index + len(lines)))
+
+
+def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
+    """The entries that a record adds or replaces. None stands for one that clients never get."""
+    match record:
+        case r.Started(at, index, message) | r.Joined(at, index, message):
+            yield index, UserEntry("user", message.content, iso(at), message.id)
+        case r.Shown(_, lines):
+            for line in lines:
+                yield line.index, TextEntry(line.role, line.content, iso(line.at), False)
+        case r.Replied():
+            texts, calls = layout(record)
+            timestamp = iso(record.started_at)
+            for line in texts:
+                cut = record.reason in ("length", "cut") and line is texts[-1]
+                yield (
+                    line.index,
+                    None if record.hidden else TextEntry(line.role, line.content, timestamp, False, cut),
+                )
+            for index, call in calls:
+                id = call_id(record.turn_id, index)
+                yield index, ToolEntry("tool", call.name, call.arguments, timestamp, id, "running")
+
+
+def status_of(record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished) -> r.ToolStatus:
+    if isinstance(record, r.Parked):
+        return "awaiting_answer" if record.question else "awaiting_approval"
+    return record.status if isinstance(record, r.ToolFinished) else "running"
+
+
+def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
+    """Bring a session's entries, by index, up to date with one more record."""
+    if not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
+        entries.update(entries_of(record))
+    elif isinstance(entry := entries.get(record.index), ToolEntry):
+        entries[record.index] = replace(entry, status=status_of(record))

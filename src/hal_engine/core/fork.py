@@ -1,0 +1,46 @@
+"""Makes the log of a new session from the start of another."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from hal_engine.core import records as r
+from hal_engine.core.entries import layout
+from hal_engine.core.messages import Part, ToolCall
+from hal_engine.core.state import State, apply
+from hal_engine.core.steps import end_turn
+
+
+def fork(records: Iterable[r.Record], index: int, now: float) -> list[r.Record]:
+    """The records behind the entries before `index`. Claims, queues and approvals are left behind."""
+    kept: list[r.Record] = []
+    state = State()
+    for original in records:
+        if record := _before(original, index, state):
+            kept.append(record)
+            state = apply(state, record)
+    return kept + end_turn(state, now, "stopped")
+
+
+def _before(record: r.Record, index: int, state: State) -> r.Record | None:
+    match record:
+        case r.Started() | r.Joined() | r.ToolStarted() | r.ToolFinished() if record.index < index:
+            return record
+        case r.Replied() if record.index < index:
+            return replace(record, parts=_first_parts(record, index))
+        case r.Shown() if lines := tuple(line for line in record.lines if line.index < index):
+            return replace(record, lines=lines)
+        case r.Screened() if state.turn and any(m.id == record.message_id for m in state.turn.inputs):
+            return record
+        case r.Finished() if state.turn and state.turn.id == record.turn_id:
+            return replace(record, message_ids=tuple(message.id for message in state.turn.inputs))
+    return None
+
+
+def _first_parts(reply: r.Replied, index: int) -> tuple[Part, ...]:
+    texts, calls = layout(reply)
+    room = index - reply.index
+    if room >= len(texts) + len(calls):
+        return reply.parts
+    visible = [part for part in reply.parts if not isinstance(part, ToolCall) and part.text.strip()]
+    return (*visible, *(call for _, call in calls))[:room]

@@ -1,0 +1,142 @@
+"""What the server sends to clients."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import msgspec
+
+from hal_engine.core import records as r
+from hal_engine.core.entries import Entry, Wire, iso
+from hal_engine.core.errors import ErrorCode, HalError
+from hal_engine.core.hooks import TurnStatus
+from hal_engine.core.messages import Usage
+from hal_engine.core.store import Head
+from hal_engine.core.text import JsonObject
+
+
+class _Frame(Wire, frozen=True, tag_field="type"):
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class EntryUpsert(_Frame, frozen=True, tag="entry_upsert"):
+    index: int
+    entry: Entry
+
+
+class EntryDelta(_Frame, frozen=True, tag="entry_delta"):
+    index: int
+    delta: str
+
+
+class EntryCommit(_Frame, frozen=True, tag="entry_commit"):
+    index: int
+
+
+class EntrySkip(_Frame, frozen=True, tag="entry_skip"):
+    index: int
+
+
+class ToolStatus(_Frame, frozen=True, tag="tool_status"):
+    index: int
+    tool_call_id: str
+    status: r.ToolStatus
+    progress: str | None = None
+    tool_input: JsonObject | None = None
+    """The arguments that an approval is for. A hook may have changed those of the entry."""
+    question: str | None = None
+    options: Sequence[str] | None = None
+    multiple: bool | None = None
+    expires_at: str | None = None
+
+
+class MessageQueued(_Frame, frozen=True, tag="message_queued"):
+    message_id: str
+
+
+class Error(_Frame, frozen=True, tag="error"):
+    code: ErrorCode
+    message: str
+    retry_after_ms: int | None = None
+
+    @classmethod
+    def of(cls, cause: HalError | r.Failure) -> "Error":
+        wait = cause.retry_after
+        return cls(cause.code, cause.message, None if wait is None else round(wait * 1000))
+
+
+class StreamEnd(_Frame, frozen=True, tag="stream_end"):
+    status: TurnStatus | Literal["rejected"]
+    turn_id: str | None = None
+    message_id: str | None = None
+    usage: Usage | None = None
+
+
+class LastTurn(Wire, frozen=True):
+    status: TurnStatus
+    turn_id: str
+    message_id: str
+    error: Error | None = None
+
+
+class Connected(_Frame, frozen=True, tag="connected"):
+    session_id: str
+    message: str
+    example_prompts: Sequence[str]
+    resumed: bool
+    busy: bool
+    queued: Sequence[str]
+    entry_count: int | None = None
+    last_turn: LastTurn | None = None
+
+
+class Pong(_Frame, frozen=True, tag="pong"):
+    timestamp: int | float | str
+
+
+class Conversation(Wire, frozen=True):
+    session_id: str
+    created_at: str
+    updated_at: str
+    entry_count: int
+    preview: str
+    title: str
+
+    @classmethod
+    def of(cls, head: Head) -> "Conversation":
+        return cls(
+            head.id, iso(head.created_at), iso(head.updated_at), head.entry_count, head.preview, head.title
+        )
+
+
+class ConversationList(_Frame, frozen=True, tag="conversation_list"):
+    conversations: Sequence[Conversation]
+
+
+class ClientMessage(_Frame, frozen=True, tag="client_message"):
+    """A tool's own frame. On the wire it is `content` alone."""
+
+    content: JsonObject
+
+
+TurnFrame = (
+    EntryUpsert
+    | EntryDelta
+    | EntryCommit
+    | EntrySkip
+    | ToolStatus
+    | MessageQueued
+    | Error
+    | StreamEnd
+    | ClientMessage
+)
+Frame = TurnFrame | Connected | Pong | ConversationList
+
+RESERVED_TYPES = frozenset(
+    frame.__struct_config__.tag for frame in get_args(Frame) if frame is not ClientMessage
+)
+
+
+def encode_frame(frame: Frame) -> str:
+    return msgspec.json.encode(frame.content if type(frame) is ClientMessage else frame).decode()

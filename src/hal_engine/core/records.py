@@ -1,0 +1,249 @@
+"""What a session's log holds. These types are the stored format.
+
+A new field needs a default, and a new meaning needs a new kind. Records name the entry indices that
+they fill, so that any stretch of a log can be shown without reading what came before it.
+"""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from hal_engine.core.errors import ErrorCode
+from hal_engine.core.hooks import TurnStatus
+from hal_engine.core.messages import FinishReason, Part, Usage, Value
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import Question
+
+FORMAT = 1
+
+Role = Literal["assistant", "thinking"]
+Outcome = Literal["done", "failed", "denied", "interrupted"]
+ToolStatus = Literal["running", "awaiting_approval", "awaiting_answer"] | Outcome
+Decision = Literal["allow", "deny", "allow_and_remember"]
+
+
+class Input(Value, frozen=True):
+    """A user's message, with all that any process needs to answer it."""
+
+    id: str
+    turn_id: str
+    """The id of its turn, unless it joins another."""
+    content: str
+    scopes: tuple[str, ...] = ()
+    prompt: JsonObject | None = None
+    route: str | None = None
+    interjects: bool = False
+    is_answer: bool = False
+    """The model reads it as the result of the question that it answered."""
+
+
+class Failure(Value, frozen=True):
+    code: ErrorCode
+    message: str
+    retry_after: float | None = None
+
+
+class Line(Value, frozen=True):
+    """A finished text entry that is no part of a model's reply."""
+
+    index: int
+    at: float
+    role: Role = "assistant"
+    content: str = ""
+
+
+class Ending(Value, frozen=True):
+    message_id: str
+    turn_id: str
+    status: TurnStatus
+    position: int
+    """Where in the log its turn starts."""
+    usage: Usage = Usage()
+    failure: Failure | None = None
+
+
+class Facts(Value, frozen=True):
+    """All that an idle session knows, apart from its history."""
+
+    created_at: float = 0
+    title: str = ""
+    preview: str = ""
+    entry_count: int = 0
+    message_count: int = 0
+    claim_count: int = 0
+    endings: tuple[Ending, ...] = ()
+    """The latest, so that a message sent again is known."""
+    allowed: tuple[str, ...] = ()
+    """Tools that the user allowed for the rest of the session."""
+    interrupted: tuple[str, ...] = ()
+    """Fingerprints of calls with an unknown outcome, which only the user may have repeated."""
+    marks: tuple[tuple[int, int], ...] = ((0, 0),)
+    """Position and message count of each checkpoint that the history reaches back to."""
+
+
+class _Record(Value, frozen=True, tag_field="kind", tag=str.lower):
+    at: float
+
+
+class Created(_Record, frozen=True):
+    format: int
+
+
+class Queued(_Record, frozen=True):
+    input: Input
+
+
+class Started(_Record, frozen=True):
+    index: int
+    input: Input
+
+
+class Joined(_Record, frozen=True):
+    """A message becomes part of the running turn."""
+
+    index: int
+    input: Input
+
+
+class Screened(_Record, frozen=True):
+    """The input hooks have seen a message. `content` is what the model reads instead, if they changed it."""
+
+    message_id: str
+    content: str | None = None
+
+
+class Claimed(_Record, frozen=True):
+    """A runner takes the session, or with the same number renews its hold."""
+
+    number: int
+    runner: str
+    until: float
+
+
+class Released(_Record, frozen=True):
+    pass
+
+
+class Reserved(_Record, frozen=True):
+    """Clients may have seen a draft at any index below `slots`, so each must be filled."""
+
+    slots: int
+
+
+class Replied(_Record, frozen=True):
+    turn_id: str
+    claim: int
+    index: int
+    started_at: float
+    parts: tuple[Part, ...]
+    usage: Usage
+    reason: FinishReason | Literal["cut"] = "stop"
+    hidden: bool = False
+    first_chunk_at: float | None = None
+
+
+class _CallRecord(_Record, frozen=True):
+    call_id: str
+    index: int
+
+
+class Parked(_CallRecord, frozen=True):
+    """A call waits for the answer to `question`, or else for approval of these arguments."""
+
+    arguments: JsonObject
+    until: float
+    question: Question | None = None
+
+
+class Decided(_CallRecord, frozen=True):
+    verdict: Decision
+    reason: str = ""
+
+
+class ToolStarted(_CallRecord, frozen=True, tag="tool_started"):
+    arguments: JsonObject
+
+
+class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
+    status: Outcome
+    content: str
+    suppress: bool = False
+    client_messages: tuple[JsonObject, ...] = ()
+
+
+class Shown(_Record, frozen=True):
+    """Adds or replaces entries: a tool's own answer, or blanks in place of withdrawn text."""
+
+    lines: tuple[Line, ...]
+
+
+class StopAsked(_Record, frozen=True, tag="stop_asked"):
+    pass
+
+
+class Finished(_Record, frozen=True):
+    turn_id: str
+    message_ids: tuple[str, ...]
+    status: TurnStatus
+    usage: Usage = Usage()
+    failure: Failure | None = None
+
+
+class Renamed(_Record, frozen=True):
+    title: str
+
+
+class Erased(_Record, frozen=True):
+    pass
+
+
+class Checkpoint(_Record, frozen=True):
+    facts: Facts
+
+
+class Unknown(Value, frozen=True):
+    """Written by a later release. It stays in the log, and is passed over."""
+
+    kind: str
+    at: float
+
+
+_Known = (
+    Created
+    | Queued
+    | Started
+    | Joined
+    | Screened
+    | Claimed
+    | Released
+    | Reserved
+    | Replied
+    | Parked
+    | Decided
+    | ToolStarted
+    | ToolFinished
+    | Shown
+    | StopAsked
+    | Finished
+    | Renamed
+    | Erased
+    | Checkpoint
+)
+Record = _Known | Unknown
+
+_KINDS = frozenset(record.__struct_config__.tag for record in get_args(_Known))
+_DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(_Known)
+
+
+def encode(record: Record) -> bytes:
+    return msgspec.json.encode(record)
+
+
+def decode(data: bytes) -> Record:
+    try:
+        return _DECODER.decode(data)
+    except msgspec.ValidationError:
+        unknown = msgspec.json.decode(data, type=Unknown)
+        if unknown.kind in _KINDS:
+            raise
+        return unknown

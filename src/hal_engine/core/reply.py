@@ -1,0 +1,130 @@
+"""Gathers a model's chunks into the parts of one reply."""
+
+import uuid
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from hal_engine.core.entries import role_of
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.messages import FinishReason, Part, Text, Thinking, ToolCall, Usage
+from hal_engine.core.provider import Chunk, Finish, Request
+from hal_engine.core.text import mend, mend_json, one_line
+from hal_engine.core.view import Draft
+from hal_engine.core.window import part_tokens, request_tokens
+
+MAX_REPLY_CHARS = 4_000_000
+MAX_REPLY_PARTS = 1_000
+
+
+def cut_short() -> ProviderError:
+    return ProviderError("UPSTREAM_ERROR", "The model's stream ended before its reply did.", retryable=True)
+
+
+class Reply:
+    """Its drafts are what clients see live, and each is the start of the entry that is stored later."""
+
+    def __init__(self, claim: int = 0, index: int = 0, started_at: float = 0) -> None:
+        self.claim, self.index, self.started_at = claim, index, started_at
+        self.drafts: list[Draft] = []
+        """One for each text that is not blank."""
+        self.reason: FinishReason | None = None
+        self._parts: list[Part] = []
+        self._kind: type[Text | Thinking] | None = None
+        self._open = Draft(claim, index, "assistant", started_at)
+        self._is_blank = True
+        self._half = ""
+        self._chars = 0
+        self._request: Request | None = None
+        self._reported: Usage | None = None
+        self._settled = Usage()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._request is not None
+
+    def begin(self, request: Request) -> None:
+        """A model call starts. A second one continues the same text."""
+        self._settled, self._request, self._reported, self.reason = self.usage(), request, None, None
+
+    def add(self, chunk: Chunk) -> None:
+        if self._chars > MAX_REPLY_CHARS or len(self._parts) > MAX_REPLY_PARTS:
+            limit = f"{MAX_REPLY_CHARS} characters or {MAX_REPLY_PARTS} parts"
+            raise ProviderError("UPSTREAM_ERROR", f"The model's reply passed {limit}.")
+        if isinstance(chunk, (Text, Thinking)):
+            if chunk.text or chunk.echo:
+                self._add_text(chunk)
+        elif isinstance(chunk, ToolCall):
+            self._close()
+            name = one_line(mend(chunk.name), 64)
+            self._parts.append(replace(chunk, name=name, arguments=mend_json(chunk.arguments)))
+        elif isinstance(chunk, Finish):
+            self.reason = chunk.reason
+        else:
+            self._reported = chunk
+
+    def _add_text(self, chunk: Text | Thinking) -> None:
+        if type(chunk) is not self._kind:
+            self._close()
+            self._kind, self._is_blank = type(chunk), True
+            self._open = Draft(self.claim, self.index + len(self.drafts), role_of(chunk), self.started_at)
+        text = chunk.text
+        if self._half or not text.isascii():
+            text, self._half = self._half + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._half = text[:-1], text[-1]
+            text = mend(text)
+        self._write(text)
+        if chunk.echo:
+            self._close(chunk)
+
+    def _write(self, text: str) -> None:
+        self._open.write(text)
+        if self._is_blank and text.strip():
+            self._is_blank = False
+            self.drafts.append(self._open)
+        self._chars += len(text)
+
+    def _close(self, last: Text | Thinking | None = None) -> None:
+        if kind := self._kind:
+            self._kind = None
+            self._write(mend(self._half))
+            self._half = ""
+            self._parts.append(kind(self._open.read(), last.echo if last else None))
+
+    def parts(self) -> list[Part]:
+        """So far. Adding more chunks afterwards still extends the open text."""
+        return [*self._parts, self._kind(self._open.read())] if self._kind else list(self._parts)
+
+    def finish(self, taken_ids: Iterable[str], *, keep_calls: bool) -> tuple[Part, ...]:
+        """The final parts, in which each call has an id that no other has."""
+        self._close()
+        if not any(isinstance(part, ToolCall) for part in self._parts):
+            return tuple(self._parts)
+        taken = {"", *taken_ids}
+        parts: list[Part] = []
+        for part in self._parts:
+            if isinstance(part, ToolCall):
+                if not keep_calls:
+                    continue
+                part = replace(
+                    part, id=f"call_{uuid.uuid4().hex[:24]}" if part.id in taken else mend(part.id)
+                )
+                taken.add(part.id)
+            parts.append(part)
+        return tuple(parts)
+
+    def usage(self) -> Usage:
+        """What the vendor reported, with an estimate for what it had no chance to."""
+        if self._request is None:
+            return self._settled
+        reported = self._reported or Usage()
+        if self._reported and self.reason:
+            return self._settled + reported
+        output = sum(map(part_tokens, self.parts())) - self._settled.output_tokens
+        return self._settled + replace(
+            reported,
+            input_tokens=reported.input_tokens or request_tokens(self._request),
+            output_tokens=max(reported.output_tokens, output),
+            estimated=True,
+        )

@@ -1,0 +1,242 @@
+"""A session's state, and the fold that makes it from the log."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from hal_engine.core import records as r
+from hal_engine.core.entries import call_id, layout
+from hal_engine.core.messages import (
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    ToolOutput,
+    Usage,
+    UserMessage,
+    Value,
+)
+from hal_engine.core.text import JsonObject, one_line
+
+LABEL_CHARS = 120
+ENDINGS_KEPT = 100
+INTERRUPTED_KEPT = 100
+
+
+class Call(Value, frozen=True):
+    id: str
+    index: int
+    number: int
+    """Counts the calls of its turn, from 1."""
+    request: ToolCall
+    arguments: JsonObject
+    """The request's, or what a hook made of them."""
+    status: Literal["new", "parked", "approved", "started", "finished"] = "new"
+    parked: r.Parked | None = None
+    output: ToolOutput | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        data = msgspec.json.encode((self.request.name, self.request.arguments), order="sorted")
+        return hashlib.sha256(data).hexdigest()[:16]
+
+
+class Turn(Value, frozen=True):
+    id: str
+    position: int
+    clock_started: float
+    """When it started, moved on by any time in which it had no runner."""
+    inputs: tuple[r.Input, ...]
+    unscreened: tuple[r.Input, ...]
+    calls: tuple[Call, ...] = ()
+    """Those of the last reply, until all have finished."""
+    spoken: tuple[r.Line, ...] = ()
+    """A blank for each text entry that the model has shown, in case a tool withdraws them."""
+    usage: Usage = Usage()
+    released_at: float | None = None
+    rounds: int = 0
+    call_count: int = 0
+    recoveries: int = 0
+    answered: bool = False
+    suppressed: bool = False
+    stopping: bool = False
+
+    @property
+    def parked(self) -> list[r.Parked]:
+        return [call.parked for call in self.calls if call.parked]
+
+
+class State(r.Facts, frozen=True):
+    length: int = 0
+    updated_at: float = 0
+    history: tuple[Message, ...] = ()
+    turn: Turn | None = None
+    queue: tuple[r.Input, ...] = ()
+    claim: r.Claimed | None = None
+    reserved: int = 0
+    erased: bool = False
+
+    def held_by(self, claim: int) -> bool:
+        return self.claim is not None and self.claim.number == claim
+
+    @property
+    def is_waiting(self) -> bool:
+        """Nothing will happen until a person acts, or their time runs out."""
+        return self.claim is None and self.turn is not None and bool(self.turn.parked)
+
+
+def fold(state: State, records: Iterable[r.Record]) -> State:
+    for record in records:
+        state = apply(state, record)
+    return state
+
+
+def apply(state: State, record: r.Record) -> State:
+    return replace(_change(state, record), length=state.length + 1, updated_at=record.at)
+
+
+def _change(state: State, record: r.Record) -> State:
+    match record:
+        case r.Claimed():
+            return _claim(state, record)
+        case r.Released(at):
+            return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
+        case r.Started(at, index, message):
+            turn = Turn(message.turn_id, state.length, at, (message,), (message,))
+            return _hear(replace(state, turn=turn), index, message)
+        case r.Finished():
+            return _finish(state, record)
+        case r.Queued(_, message):
+            return replace(state, queue=(*state.queue, message))
+        case r.Shown(_, lines):
+            return replace(state, entry_count=max(state.entry_count, *(line.index + 1 for line in lines)))
+        case r.Created(at):
+            return replace(state, created_at=at)
+        case r.Renamed(_, title):
+            return replace(state, title=title)
+        case r.Erased():
+            return State(created_at=state.created_at, erased=True)
+        case r.Checkpoint(_, facts):
+            kept = facts.message_count - facts.marks[0][1]
+            return replace(state, **asdict(facts), history=state.history[-kept:] if kept else ())
+    return _change_turn(state, state.turn, record) if state.turn else state
+
+
+def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
+    match record:
+        case r.Replied():
+            return _reply(state, turn, record)
+        case r.Parked() | r.Decided() | r.ToolStarted() | r.ToolFinished():
+            return _change_call(state, turn, record)
+        case r.Reserved(_, slots):
+            return replace(state, reserved=max(state.reserved, slots))
+        case r.StopAsked():
+            return replace(state, turn=replace(turn, stopping=True))
+        case r.Joined(_, index, message):
+            inputs, unscreened = (*turn.inputs, message), (*turn.unscreened, message)
+            turn = replace(turn, inputs=inputs, unscreened=unscreened, answered=False, suppressed=False)
+            return _hear(replace(state, turn=replace(turn, spoken=(), rounds=0)), index, message)
+        case r.Screened(_, message_id, content):
+            history = tuple(
+                replace(m, content=content)
+                if content and isinstance(m, UserMessage) and m.id == message_id
+                else m
+                for m in state.history
+            )
+            return replace(state, history=history, turn=replace(turn, unscreened=turn.unscreened[1:]))
+    return state
+
+
+def _claim(state: State, claim: r.Claimed) -> State:
+    turn, reserved = state.turn, state.reserved
+    if turn and not state.held_by(claim.number):
+        if not turn.calls and not turn.suppressed:
+            # The last runner may have shown a first draft, for which it needed no reservation.
+            reserved = max(reserved, state.entry_count + 1)
+        turn = replace(
+            turn,
+            recoveries=turn.recoveries + (state.claim is not None),
+            clock_started=turn.clock_started + max(claim.at - (turn.released_at or state.updated_at), 0),
+            released_at=None,
+        )
+    return replace(state, claim=claim, claim_count=claim.number, turn=turn, reserved=reserved)
+
+
+def _hear(state: State, index: int, message: r.Input) -> State:
+    preview = state.preview or one_line(message.content, LABEL_CHARS)
+    queue = tuple(waiting for waiting in state.queue if waiting.id != message.id)
+    state = replace(state, entry_count=index + 1, queue=queue, preview=preview)
+    return state if message.is_answer else _remember(state, UserMessage(message.content, message.id))
+
+
+def _remember(state: State, message: Message) -> State:
+    return replace(state, history=(*state.history, message), message_count=state.message_count + 1)
+
+
+def _reply(state: State, turn: Turn, reply: r.Replied) -> State:
+    texts, requests = layout(reply)
+    calls = tuple(
+        Call(call_id(reply.turn_id, index), index, number, request, request.arguments)
+        for number, (index, request) in enumerate(requests, turn.call_count + 1)
+    )
+    turn = replace(
+        turn,
+        calls=calls,
+        spoken=(*turn.spoken, *(replace(line, content="") for line in texts if not reply.hidden)),
+        unscreened=(),
+        usage=turn.usage + reply.usage,
+        rounds=turn.rounds + bool(calls),
+        call_count=turn.call_count + len(calls),
+        answered=not calls,
+    )
+    state = replace(state, turn=turn, entry_count=reply.index + len(texts) + len(calls))
+    said_something = calls or any(line.role == "assistant" for line in texts)
+    return _remember(state, AssistantMessage(reply.parts)) if said_something else state
+
+
+def _change_call(
+    state: State, turn: Turn, record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished
+) -> State:
+    call = next(call for call in turn.calls if call.id == record.call_id)
+    match record:
+        case r.Parked():
+            call = replace(call, status="parked", parked=record, arguments=record.arguments)
+        case r.Decided(verdict="deny"):
+            return state  # Its result is the next record.
+        case r.Decided():
+            call = replace(call, status="approved", parked=None)
+            state = replace(state, interrupted=tuple(f for f in state.interrupted if f != call.fingerprint))
+            if record.verdict == "allow_and_remember" and call.request.name not in state.allowed:
+                state = replace(state, allowed=(*state.allowed, call.request.name))
+        case r.ToolStarted():
+            call = replace(call, status="started", arguments=record.arguments)
+        case r.ToolFinished():
+            output = ToolOutput(call.request.id, call.request.name, record.content, record.status != "done")
+            call = replace(call, status="finished", parked=None, output=output)
+            if record.suppress:
+                turn = replace(turn, suppressed=True, spoken=())
+            if record.status == "interrupted":
+                state = replace(state, interrupted=(*state.interrupted, call.fingerprint)[-INTERRUPTED_KEPT:])
+    calls = tuple(call if other.id == call.id else other for other in turn.calls)
+    outputs = tuple(call.output for call in calls if call.output)
+    if len(outputs) < len(calls):
+        return replace(state, turn=replace(turn, calls=calls))
+    return _remember(replace(state, turn=replace(turn, calls=())), ToolMessage(outputs))
+
+
+def _finish(state: State, end: r.Finished) -> State:
+    """Ends the running turn, or a message that never left the queue."""
+    ran = state.turn if state.turn and state.turn.id == end.turn_id else None
+    position = ran.position if ran else state.length
+    endings = (
+        r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure) for id in end.message_ids
+    )
+    return replace(
+        state,
+        turn=None if ran else state.turn,
+        queue=tuple(waiting for waiting in state.queue if waiting.id not in end.message_ids),
+        endings=(*state.endings, *endings)[-ENDINGS_KEPT:],
+    )

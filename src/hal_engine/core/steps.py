@@ -1,0 +1,155 @@
+"""Decides what a session does next. Starting, resuming and recovering are all this one question."""
+
+import sys
+
+from msgspec.structs import replace
+
+from hal_engine.core import records as r
+from hal_engine.core.hooks import TurnStatus
+from hal_engine.core.messages import Value
+from hal_engine.core.state import Call, State, Turn, fold
+
+CHECKPOINT_EVERY = 200
+
+UNKNOWN_OUTCOME = (
+    "The call was interrupted, and its outcome is unknown: it may or may not have taken effect. "
+    "Check, or ask the user, before repeating it."
+)
+OUT_OF_TIME = r.Failure("TIMEOUT", "The turn reached its time limit.")
+OUT_OF_TOKENS = r.Failure("BUDGET_EXCEEDED", "The turn reached its token limit.")
+NOT_RECOVERED = r.Failure("SERVER_ERROR", "The server went down during this turn.")
+
+
+class Limits(Value, frozen=True):
+    max_tool_rounds: int
+    max_tool_calls: int
+    max_recoveries: int
+    max_messages: int
+    turn_seconds: float | None
+    turn_tokens: int | None
+    screens_input: bool
+    """There are hooks that must see each message before the model does."""
+    starts_turns: bool = True
+    """False while the process shuts down, which leaves queued messages to another."""
+
+
+class Write(Value, frozen=True):
+    """Bookkeeping, which needs nothing from outside."""
+
+    records: list[r.Record]
+
+
+class Screen(Value, frozen=True):
+    turn: Turn
+    message: r.Input
+
+
+class CallModel(Value, frozen=True):
+    turn: Turn
+    must_answer: bool
+
+
+class RunTools(Value, frozen=True):
+    turn: Turn
+    calls: list[Call]
+
+
+class Rest(Value, frozen=True):
+    """There is no turn, or it waits for a person."""
+
+
+Step = Write | Screen | CallModel | RunTools | Rest
+
+
+def next_step(state: State, limits: Limits, now: float) -> Step:
+    turn = state.turn
+    if turn is None:
+        if state.queue and limits.starts_turns:
+            return Write([r.Started(now, state.entry_count, state.queue[0])])
+        return Rest()
+    if limits.screens_input and turn.unscreened and turn.recoveries <= max(limits.max_recoveries, 1):
+        return Screen(turn, turn.unscreened[0])  # Even in a stopped turn: later ones send its message too.
+    interjection = next((message for message in state.queue if message.interjects), None)
+    if turn.stopping:
+        return Write(end_turn(state, now, "stopped"))
+    if turn.answered and not interjection:
+        return Write(end_turn(state, now, "done"))
+    if turn.recoveries > limits.max_recoveries:
+        return Write(end_turn(state, now, "failed", NOT_RECOVERED))
+    if state.claim and (limit := deadline(turn, limits)) and now >= limit:
+        return Write(end_turn(state, now, "failed", OUT_OF_TIME))
+    if expired := [parked for parked in turn.parked if parked.until <= now]:
+        note = "The user did not respond in time."
+        return Write([r.ToolFinished(now, p.call_id, p.index, "denied", note) for p in expired])
+    if turn.calls:
+        runnable = [call for call in turn.calls if call.status not in ("parked", "finished")]
+        return RunTools(turn, runnable) if runnable else Rest()
+    if interjection:
+        return Write([r.Joined(now, state.entry_count, interjection)])
+    if limits.turn_tokens and turn.usage.total_tokens >= limits.turn_tokens:
+        return Write(end_turn(state, now, "failed", OUT_OF_TOKENS))
+    return CallModel(turn, turn.rounds >= limits.max_tool_rounds or turn.call_count >= limits.max_tool_calls)
+
+
+def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
+    """All that a runner can write straight away, down to its release, so that one append carries it."""
+    records: list[r.Record] = []
+    while isinstance(step := next_step(state, limits, now), Write):
+        records += step.records
+        state = fold(state, step.records)
+    if isinstance(step, Rest):
+        records.append(r.Released(now))
+        if not state.turn and not state.queue and state.length - state.marks[-1][0] >= CHECKPOINT_EVERY:
+            records.append(_checkpoint(fold(state, records[-1:]), limits.max_messages, now))
+    return records
+
+
+def deadline(turn: Turn, limits: Limits) -> float | None:
+    return limits.turn_seconds and turn.clock_started + limits.turn_seconds
+
+
+def wake_at(state: State) -> float | None:
+    """When a sweeper should look at the session, if nothing else happens before then."""
+    if state.claim:
+        return state.claim.until
+    if state.turn and isinstance(next_step(state, _NO_LIMITS, state.updated_at), Rest):
+        return min(parked.until for parked in state.turn.parked)
+    return state.updated_at if state.turn or state.queue else None
+
+
+_NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, None, None, False)
+
+
+def end_turn(
+    state: State, now: float, status: TurnStatus, failure: r.Failure | None = None
+) -> list[r.Record]:
+    """Every call gets a result and every reserved slot an entry, whatever ends the turn."""
+    turn = state.turn
+    if turn is None:
+        return []
+    message_ids = tuple(message.id for message in turn.inputs)
+    return [
+        *(abandon(call, now) for call in turn.calls if call.status != "finished"),
+        *fill_slots(state.entry_count, state.reserved, now),
+        r.Finished(now, turn.id, message_ids, status, turn.usage, failure),
+    ]
+
+
+def abandon(call: Call, now: float) -> r.ToolFinished:
+    if call.status == "started":
+        return r.ToolFinished(now, call.id, call.index, "interrupted", UNKNOWN_OUTCOME)
+    return r.ToolFinished(now, call.id, call.index, "denied", "The turn ended before this call could run.")
+
+
+def fill_slots(start: int, reserved: int, now: float) -> list[r.Record]:
+    """Blanks over drafts that were lost in a crash, since a client cannot remove an entry."""
+    return [r.Shown(now, tuple(r.Line(i, now) for i in range(start, reserved)))] if reserved > start else []
+
+
+def _checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
+    """Holds no history. A load starts at an earlier checkpoint, far enough back to refill the window."""
+    marks = (*state.marks, (state.length, state.message_count))
+    while len(marks) > 1 and state.message_count - marks[1][1] >= max_messages:
+        marks = marks[1:]
+    facts = {name: getattr(state, name) for name in r.Facts.__struct_fields__}
+    return r.Checkpoint(now, replace(r.Facts(**facts), marks=marks))

@@ -1,0 +1,110 @@
+"""Turns records and drafts into the frames that one client still lacks."""
+
+from collections.abc import Iterator
+from io import StringIO
+
+from msgspec.structs import replace
+
+from hal_engine.core import frames as f
+from hal_engine.core import records as r
+from hal_engine.core.entries import TextEntry, entries_of, iso, status_of
+from hal_engine.core.messages import Value
+
+
+class Draft:
+    """An entry that a model is still writing. It is never stored."""
+
+    def __init__(self, claim: int, index: int, role: r.Role, at: float) -> None:
+        self.claim, self.index, self.role, self.at = claim, index, role, at
+        self.length = 0
+        self._text = StringIO(newline="")
+
+    def write(self, text: str) -> None:
+        self.length += self._text.write(text)
+
+    def read(self, offset: int = 0) -> str:
+        """All from `offset` on, at a cost that does not grow with what came before it."""
+        self._text.seek(offset)
+        return self._text.read()
+
+
+class _Sent(Value, frozen=True):
+    claim: int
+    length: int = 0
+    committed: bool = False
+
+
+class View:
+    """Remembers how much of each draft a client has. The frames' order is the same at any pace."""
+
+    def __init__(self) -> None:
+        self._sent: dict[int, _Sent] = {}
+
+    def of_drafts(self, drafts: list[Draft], *, whole: bool = False) -> Iterator[f.TurnFrame]:
+        """With `whole`, as on a rejoin, a draft opens with its text so far instead of empty."""
+        for draft in drafts:
+            sent = self._sent.get(draft.index)
+            if sent is None or sent.claim != draft.claim:
+                text = draft.read() if whole else ""
+                sent = _Sent(draft.claim, len(text))
+                yield f.EntryUpsert(draft.index, TextEntry(draft.role, text, iso(draft.at), True))
+            if sent.committed:
+                continue
+            if draft.length > sent.length:
+                yield f.EntryDelta(draft.index, draft.read(sent.length))
+            if is_complete := draft is not drafts[-1]:
+                yield f.EntryCommit(draft.index)
+            self._sent[draft.index] = _Sent(draft.claim, draft.length, is_complete)
+
+    def of_record(self, record: r.Record) -> Iterator[f.TurnFrame]:
+        match record:
+            case r.Replied():
+                yield from self._of_reply(record)
+            case r.Started() | r.Joined() | r.Shown():
+                for index, entry in entries_of(record):
+                    self._sent.pop(index, None)
+                    yield f.EntryUpsert(index, entry) if entry else f.EntrySkip(index)
+            case r.Queued(_, message):
+                yield f.MessageQueued(message.id)
+            case r.Parked():
+                yield waiting_frame(record)
+            case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():
+                yield f.ToolStatus(record.index, record.call_id, "running")
+            case r.ToolFinished():
+                yield f.ToolStatus(record.index, record.call_id, record.status)
+                yield from map(f.ClientMessage, record.client_messages)
+            case r.Finished():
+                if record.failure:
+                    yield f.Error.of(record.failure)
+                for message_id in record.message_ids:
+                    yield f.StreamEnd(record.status, record.turn_id, message_id, record.usage)
+
+    def _of_reply(self, reply: r.Replied) -> Iterator[f.TurnFrame]:
+        commit: list[f.TurnFrame] = []  # A text's commit comes before the next text, but after the calls.
+        for index, entry in entries_of(reply):
+            sent = self._sent.pop(index, None)
+            if not isinstance(entry, TextEntry):
+                yield f.EntryUpsert(index, entry) if entry else f.EntrySkip(index)
+                continue
+            yield from commit
+            if sent is None or sent.claim != reply.claim:
+                sent = _Sent(reply.claim)
+                yield f.EntryUpsert(index, TextEntry(entry.role, "", entry.timestamp, True))
+            if len(entry.content) > sent.length:
+                yield f.EntryDelta(index, entry.content[sent.length :])
+            if entry.truncated:
+                yield f.EntryUpsert(index, replace(entry, is_streaming=True))
+            commit = [] if sent.committed else [f.EntryCommit(index)]
+        yield from commit
+
+
+def waiting_frame(parked: r.Parked) -> f.ToolStatus:
+    frame = f.ToolStatus(parked.index, parked.call_id, status_of(parked), expires_at=iso(parked.until))
+    if question := parked.question:
+        return replace(frame, question=question.text, options=question.options, multiple=question.multiple)
+    return replace(frame, tool_input=parked.arguments)
+
+
+def ending_frames(ending: r.Ending) -> list[f.TurnFrame]:
+    end = f.StreamEnd(ending.status, ending.turn_id, ending.message_id, ending.usage)
+    return [f.Error.of(ending.failure), end] if ending.failure else [end]

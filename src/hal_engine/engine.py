@@ -1,0 +1,194 @@
+"""The engine: a life cycle around the orchestrator, with an app to serve it and methods to embed it."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Self, TypeVar, overload
+
+import uvicorn
+from pydantic import BaseModel
+from starlette.requests import HTTPConnection
+
+from hal_engine.config.settings import Settings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.messages import UserMessage
+from hal_engine.core.provider import Request
+from hal_engine.core.text import JsonObject, mend
+from hal_engine.core.user import User
+from hal_engine.life import Life
+from hal_engine.orchestrator.feed import Caller
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.session import Session, create_session
+from hal_engine.orchestrator.structured import generate_structured
+from hal_engine.orchestrator.sweeper import Sweeper
+from hal_engine.transport.app import FastAPI, create_app, current_user
+from hal_engine.transport.server import Server
+from hal_engine.transport.service import Service
+
+M = TypeVar("M", bound=BaseModel)
+Resource = Callable[[], AbstractAsyncContextManager[object]]
+
+
+class Engine:
+    """Made by `create_hal_engine()`. It opens on first use, and closes on `stop()` or after `async with`."""
+
+    def __init__(self, settings: Settings, orchestrator: Orchestrator, resources: Sequence[Resource]) -> None:
+        self.settings = settings
+        self._orchestrator = orchestrator
+        self._resources = resources
+        self._service = Service(settings, orchestrator, self._open)
+        self._app = create_app(self._service, self.lifespan)
+        self._server: Server | None = None
+        self._life: Life | None = None
+
+    @property
+    def app(self) -> FastAPI:
+        """Run it under any ASGI server, or mount it in your own app."""
+        if self.settings.auth is None:
+            raise ConfigError("Serving needs auth: an authenticator, {tokens: [...]} or {jwt: {...}}.")
+        return self._app
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For the `lifespan` of an app that mounts this one."""
+        await self._open()
+        try:
+            yield
+        finally:
+            await self._close()
+
+    async def current_user(self, connection: HTTPConnection) -> User:
+        """For `Depends()` in your own routes. Answers 401 when there is no user."""
+        return await current_user(self._service, connection)
+
+    def run(
+        self,
+        *,
+        host: str | None = None,
+        port: int | None = None,
+        on_listening: Callable[[str], None] | None = None,
+    ) -> None:
+        """Serve until SIGINT or SIGTERM, then stop gracefully. A second signal ends the process."""
+
+        async def serve() -> None:
+            signalled = _first_signal()
+            async with self:
+                await self.start(port, host=host)
+                (on_listening or _announce)(self.url)
+                await signalled.wait()
+
+        with asyncio.Runner(
+            loop_factory=uvicorn.Config(self.app, log_config=None).get_loop_factory()
+        ) as runner:
+            runner.run(serve())
+
+    async def start(self, port: int | None = None, *, host: str | None = None) -> int:
+        """Serve in the background. Returns the port."""
+        if self._server:
+            raise ConfigError(f"The engine is already serving at {self.url}.")
+        transport = self.settings.transport
+        self._server = Server(
+            self.app, transport, host or transport.host, transport.port if port is None else port
+        )
+        try:
+            await self._open()
+            await self._server.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self._server.port
+
+    @property
+    def url(self) -> str:
+        """Where `start()` is serving, with the base path."""
+        if self._server is None:
+            raise ConfigError("The engine is not serving. Call start() first.")
+        return self._server.url
+
+    async def stop(self) -> None:
+        """Let running turns finish within the grace period, hand back the rest, and close everything."""
+        server, self._server = self._server, None
+        if server:
+            await self._orchestrator.drain()  # While the sockets are still there to see the answers end.
+            await server.stop()
+        await self._close()
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
+
+    async def create_session(self, user: User) -> Session:
+        await self._open()
+        return (await create_session(self._orchestrator, Caller(user)))[0]
+
+    async def get_session(self, user: User, session_id: str) -> Session:
+        """Raises HalError if there is no such session, or if it is someone else's."""
+        await self._open()
+        async with self._orchestrator.open(user, session_id, refresh=True):
+            return Session(self._orchestrator, Caller(user), session_id)
+
+    @overload
+    async def generate_structured(
+        self, prompt: str, schema: type[M], *, system: str = "", user: User | None = None, retries: int = 2
+    ) -> M: ...
+    @overload
+    async def generate_structured(
+        self, prompt: str, schema: JsonObject, *, system: str = "", user: User | None = None, retries: int = 2
+    ) -> object: ...
+    async def generate_structured(
+        self,
+        prompt: str,
+        schema: JsonObject | type[BaseModel],
+        *,
+        system: str = "",
+        user: User | None = None,
+        retries: int = 2,
+    ) -> object:
+        """Ask the model for a value that fits a JSON Schema or a pydantic model. Raises ProviderError."""
+        await self._open()
+        request = Request((UserMessage(mend(prompt)),), system, len(system), user=user)
+        return await generate_structured(self._orchestrator.runtime.agent.provider, request, schema, retries)
+
+    async def _open(self) -> None:
+        if self._life is None or self._life.has_ended:
+            self._life = Life(self._running)
+        await self._life.begun()
+
+    async def _close(self) -> None:
+        if self._life:
+            await self._life.end()
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for resource in self._resources:
+                await stack.enter_async_context(resource())
+            stack.push_async_callback(self._service.aclose)
+            self._orchestrator.runtime.agent.tools()  # Names that clash fail here, not in a user's turn.
+            self._orchestrator.is_draining = False
+            await stack.enter_async_context(Sweeper(self._orchestrator).running())
+            stack.push_async_callback(self._orchestrator.drain)
+            yield
+
+
+def _first_signal() -> asyncio.Event:
+    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def handle(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(signalled.set)
+
+    for number in signals:
+        signal.signal(number, handle)
+    return signalled
+
+
+def _announce(url: str) -> None:
+    print(f"HAL Engine is serving at {url}", flush=True)

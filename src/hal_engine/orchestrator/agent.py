@@ -1,0 +1,57 @@
+"""Who answers: a prompt, a provider, tools and plugins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hal_engine.callbacks import call
+from hal_engine.config.parse import parse_section
+from hal_engine.config.settings import PromptSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.hooks import InputEvent
+from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
+from hal_engine.core.provider import Provider
+from hal_engine.core.text import JsonObject
+from hal_engine.tools.plugin import Plugin
+from hal_engine.tools.registry import Tool, ToolRegistry
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    prompt: PromptSettings
+    provider: Provider
+    registry: ToolRegistry
+    plugins: Sequence[Plugin]
+    routes: frozenset[str]
+    """The names by which a turn may choose another provider."""
+
+    def tools(self) -> dict[str, Tool]:
+        tools = {tool.spec.name: tool for tool in self.registry}
+        for plugin in self.plugins:
+            for tool in plugin.tools or ():
+                if tools.setdefault(tool.spec.name, tool) is not tool:
+                    raise ConfigError(
+                        f"Plugin {plugin.name} brings a tool {tool.spec.name}, a name already in use."
+                    )
+        return tools
+
+    def example_prompts(self) -> list[str]:
+        return [prompt for tool in self.tools().values() for prompt in tool.example_prompts]
+
+    async def system_prompt(self, event: InputEvent, override: JsonObject | None) -> SystemPrompt:
+        added: list[Overlay] = []
+        for plugin in self.plugins:
+            if plugin.prompt and (sections := await call(plugin.prompt, event)):
+                added += [Overlay(sections, stable=False)] if isinstance(sections, str) else sections
+        instructions = {
+            name: t.prompt_instructions for name, t in self.tools().items() if t.prompt_instructions
+        }
+        return build_prompt(
+            (self.prompt_with(override) if override else self.prompt).as_prompt(), instructions, added
+        )
+
+    def prompt_with(self, changes: JsonObject) -> PromptSettings:
+        """The prompt of one turn. Variables are merged, and a `system` on either side stands alone."""
+        if "system" not in changes and self.prompt.system is None:
+            variables = self.prompt.variables | changes.get("variables", {})
+            changes = self.prompt.model_dump(exclude_unset=True) | changes | {"variables": variables}
+        return parse_section(PromptSettings, changes, "prompt")

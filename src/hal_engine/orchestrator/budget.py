@@ -1,0 +1,42 @@
+"""Tokens per user per day. Each day's total is the last record of a small log, which all replicas share."""
+
+import hashlib
+import time
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.user import User
+from hal_engine.orchestrator.log import from_store
+
+_DAY = 86_400
+
+
+class DailyBudget:
+    def __init__(self, store: SessionStore, tokens: int) -> None:
+        self._store, self._tokens = store, tokens
+
+    async def check(self, user: User) -> None:
+        now = time.time()
+        _, spent = await self._read(_log_id(user, now))
+        if spent >= self._tokens:
+            message = "You have used today's tokens. They are renewed at midnight UTC."
+            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - now % _DAY)
+
+    async def spend(self, user: User, tokens: int) -> None:
+        now = time.time()
+        id = _log_id(user, now)
+        while tokens:
+            length, spent = await self._read(id)
+            head = Head(id, "budget", user.owner, length + 1, now, now, wake_at=now + _DAY)
+            if await from_store(self._store.append(id, length, [b"%d" % (spent + tokens)], head)):
+                return
+
+    async def _read(self, id: str) -> tuple[int, int]:
+        """The log's length, and the total that it ends with."""
+        page = await from_store(self._store.read(id, 0, 0))
+        last = page and await from_store(self._store.read(id, page.head.length - 1, 1))
+        return (page.head.length, int(last.records[0])) if page and last else (0, 0)
+
+
+def _log_id(user: User, now: float) -> str:
+    return f"budget-{int(now // _DAY)}-{hashlib.sha256(user.owner.encode()).hexdigest()[:32]}"

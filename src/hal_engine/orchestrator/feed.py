@@ -1,0 +1,118 @@
+"""A session as it is now: its log, plus the drafts and progress that are never stored."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from hal_engine.core import records as r
+from hal_engine.core.store import SessionStore
+from hal_engine.core.user import User
+from hal_engine.core.view import Draft
+from hal_engine.orchestrator.log import SessionLog
+
+Observer = Callable[[str, Sequence[r.Record]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """A user, with the parts of their request that tools may see but that are never stored."""
+
+    user: User
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+class Feed:
+    def __init__(self, store: SessionStore, session_id: str, window: float, observer: Observer) -> None:
+        self.id = session_id
+        self.log = SessionLog(store, session_id, self._log_changed)
+        self.drafts: list[Draft] = []
+        """Those of the running model call. The first has the index that follows the log's entries."""
+        self.progress: dict[str, str] = {}
+        self.caller: Caller | None = None
+        """Whoever last sent a command through this process."""
+        self.closing: dict[str, asyncio.Event] = {}
+        """Turns whose last hooks still run here."""
+        self.claims: set[int] = set()
+        """Those whose runners are alive in this process."""
+        self.holders = 0
+        self.is_closed = False
+        self.listeners: set[Callable[[], None]] = set()
+        """Called when the log moves on."""
+        self.watchers: set[Callable[[], None]] = set()
+        """Called when anything moves on, but for drafts at most once a window."""
+        self._observer = observer
+        self._window = window
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_grown = False
+
+    def grew(self) -> None:
+        """A draft or some progress has changed. The first change goes out at once, later ones together."""
+        if self._timer:
+            self._has_grown = True
+            return
+        self._wake()
+        if self._window:
+            self._timer = asyncio.get_running_loop().call_later(self._window, self._window_closed)
+
+    def close(self) -> None:
+        """The engine is stopping. Watchers get what is stored, and then an error."""
+        self.is_closed = True
+        self._wake()
+
+    def _window_closed(self) -> None:
+        self._timer = None
+        if self._has_grown:
+            self._has_grown = False
+            self.grew()
+
+    def _log_changed(self, records: Sequence[r.Record], written_here: bool) -> None:
+        state = self.log.state
+        if self.drafts and not (
+            state.held_by(self.drafts[0].claim) and self.drafts[0].index == state.entry_count
+        ):
+            self.drafts = []
+        if self.progress:
+            running = {
+                call.id for call in (state.turn.calls if state.turn else ()) if call.status == "started"
+            }
+            self.progress = {id: text for id, text in self.progress.items() if id in running}
+        if self._timer and not self.drafts:
+            self._timer.cancel()
+            self._timer, self._has_grown = None, False
+        for listener in self.listeners:
+            listener()
+        self._wake()
+        if written_here:
+            self._observer(self.id, records)
+
+    def _wake(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
+
+class Feeds:
+    """One feed for each session that something in this process holds, and none for any other."""
+
+    def __init__(self, store: SessionStore, window: float, observer: Observer) -> None:
+        self.open: dict[str, Feed] = {}
+        self._store, self._window, self._observer = store, window, observer
+
+    @contextmanager
+    def hold(self, session_id: str) -> Iterator[Feed]:
+        feed = self.open.get(session_id)
+        if feed is None:
+            feed = self.open[session_id] = Feed(self._store, session_id, self._window, self._observer)
+        self.retain(feed)
+        try:
+            yield feed
+        finally:
+            self.release(feed)
+
+    def retain(self, feed: Feed) -> None:
+        feed.holders += 1
+
+    def release(self, feed: Feed) -> None:
+        feed.holders -= 1
+        if not feed.holders:
+            del self.open[feed.id]

@@ -1,0 +1,139 @@
+"""One step of a turn: call the model, and show its reply as it comes."""
+
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from hal_engine.callbacks import call
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.hooks import InputEvent, PromptEvent, TurnEvent
+from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
+from hal_engine.core.provider import Request
+from hal_engine.core.reply import Reply, cut_short
+from hal_engine.core.steps import CallModel
+from hal_engine.core.window import fit, latest
+from hal_engine.orchestrator.run import Interrupted, Run
+
+_CONTINUE = "Your answer was cut off. Continue from exactly where it ended, and repeat nothing."
+_OUT_OF_CALLS = "I could not finish this within the number of tool calls that I am allowed."
+
+
+class ModelCall:
+    def __init__(self, run: Run, step: CallModel) -> None:
+        self._run, self._turn, self._must_answer = run, step.turn, step.must_answer
+        self._who = run.who(step.turn)
+        self._reply = Reply(run.claim, run.state.entry_count, time.time())
+        self._first_chunk_at: float | None = None
+        self._shown = 0
+
+    async def stream(self) -> None:
+        """Whatever this raises, the user's budget is charged for what the vendor has done."""
+        budget, user = self._run.runtime.budget, self._who[0]
+        error: BaseException | None = None
+        try:
+            async with self._run.interruptible(self._turn):
+                if budget:
+                    await budget.check(user)
+                await self._stream_to_the_end(await self._request())
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if budget and self._was_billed(error):
+                with suppress(HalError):  # Logged already, and no reason to lose the reply.
+                    await budget.spend(user, self._reply.usage().total_tokens)
+
+    def outcome(self, error: Exception | None) -> r.Replied | None:
+        """The reply as far as it came. Calls are kept only if they may run."""
+        if not self._was_billed(error):
+            return None
+        reply = self._reply
+        history = self._run.state.history
+        taken = (call.id for m in history if isinstance(m, AssistantMessage) for call in m.tool_calls)
+        return r.Replied(
+            at=time.time(),
+            turn_id=self._turn.id,
+            claim=reply.claim,
+            index=reply.index,
+            started_at=reply.started_at,
+            parts=reply.finish(taken, keep_calls=not error and not self._must_answer),
+            usage=reply.usage(),
+            reason=reply.reason or "cut",
+            hidden=self._turn.suppressed,
+            first_chunk_at=self._first_chunk_at,
+        )
+
+    def _was_billed(self, error: BaseException | None) -> bool:
+        """A vendor that fails before its first chunk has refused the call. One that we hang up on has not."""
+        refused = isinstance(error, Exception) and not isinstance(error, Interrupted)
+        return self._first_chunk_at is not None or (self._reply.has_begun and not refused)
+
+    async def _request(self) -> Request:
+        run, opening = self._run, self._turn.inputs[0]
+        messages = latest(run.state.history, run.settings.context.max_messages)
+        asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
+        prompt = await run.agent.system_prompt(InputEvent(*self._who, asked), opening.prompt)
+        system, stable_chars = prompt.text, prompt.stable_chars
+        if hook := run.hooks.before_model_response:
+            rewritten = await call(hook, PromptEvent(*self._who, system))
+            if rewritten is not None:
+                system, stable_chars = rewritten, stable_chars * rewritten.startswith(system[:stable_chars])
+        request = Request(
+            messages=messages,
+            system=system,
+            stable_chars=stable_chars,
+            tools=tuple(tool.spec for tool in run.agent.tools().values()),
+            must_answer=self._must_answer,
+            route=opening.route,
+            user=self._who[0],
+            session_id=run.feed.id,
+            turn_id=self._turn.id,
+        )
+        return fit(request, limit) if (limit := run.settings.context.max_tokens) else request
+
+    async def _stream_to_the_end(self, request: Request) -> None:
+        reply = self._reply
+        await self._stream_once(request)
+        for _ in range(self._run.settings.max_continuations):
+            so_far = AssistantMessage(tuple(reply.parts()))
+            if reply.reason != "length" or so_far.tool_calls or not so_far.text.strip():
+                break
+            await self._stream_once(
+                replace(request, messages=(*request.messages, so_far, UserMessage(_CONTINUE)))
+            )
+        if self._must_answer:
+            await self._close_without_tools()
+
+    async def _stream_once(self, request: Request) -> None:
+        reply, feed, is_visible = self._reply, self._run.feed, not self._turn.suppressed
+        reply.begin(request)
+        async with self._run.agent.provider.stream(request) as chunks:
+            async for chunk in chunks:
+                if self._first_chunk_at is None:
+                    self._first_chunk_at = time.time()
+                reply.add(chunk)
+                if is_visible and reply.drafts:
+                    if len(reply.drafts) > self._shown:
+                        await self._show_new_draft()
+                    feed.grew()
+        if reply.reason is None:
+            raise cut_short()
+
+    async def _show_new_draft(self) -> None:
+        """A successor must know how many slots to fill. It assumes the first; the log reserves any other."""
+        drafts = list(self._reply.drafts)
+        slots = drafts[-1].index + 1
+        if len(drafts) > 1 and slots > self._run.state.reserved:
+            await self._run.write(lambda state, now: [r.Reserved(now, slots)])
+        if self._run.state.held_by(self._run.claim):
+            self._run.feed.drafts, self._shown = drafts, len(drafts)
+
+    async def _close_without_tools(self) -> None:
+        hook = self._run.hooks.on_tool_budget_exhausted
+        sentence = await call(hook, TurnEvent(*self._who)) if hook else None
+        parts = self._reply.parts()
+        has_text = any(isinstance(part, Text) and part.text.strip() for part in parts)
+        if not has_text or (sentence and any(isinstance(part, ToolCall) for part in parts)):
+            self._reply.add(Text(sentence or _OUT_OF_CALLS))

@@ -1,0 +1,146 @@
+"""Guards sessions, takes commands for them, and gives a runner to each that has work."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from hal_engine.callbacks import log_failure
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.state import State, fold
+from hal_engine.core.steps import wake_at
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.user import User
+from hal_engine.orchestrator.feed import Feed, Feeds
+from hal_engine.orchestrator.log import SESSION, Decide, from_store, not_found
+from hal_engine.orchestrator.run import ClaimLost, Run, Runtime
+from hal_engine.orchestrator.runner import Runner
+
+_MAX_ID_CHARS = 128
+
+
+class Orchestrator:
+    def __init__(self, store: SessionStore, runtime: Runtime) -> None:
+        self.store, self.runtime = store, runtime
+        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, self._observe)
+        self.runs: dict[Run, asyncio.Task[None]] = {}
+        self._id = uuid.uuid4().hex[:12]
+
+    @property
+    def is_draining(self) -> bool:
+        return not self.runtime.limits.starts_turns
+
+    @is_draining.setter
+    def is_draining(self, value: bool) -> None:
+        self.runtime.limits = replace(self.runtime.limits, starts_turns=not value)
+
+    @contextmanager
+    def fresh(self, user: User) -> Iterator[Feed]:
+        """A new session, which is stored only once something is written to it."""
+        with self.feeds.hold(str(uuid.uuid4())) as feed:
+            feed.log.owner = user.owner
+            yield feed
+
+    @asynccontextmanager
+    async def open(self, user: User, session_id: str, *, refresh: bool = False) -> AsyncIterator[Feed]:
+        """The only way to an existing session, and so the one place that checks whose it is."""
+        if len(session_id) > _MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
+            raise not_found()
+        with self.feeds.hold(session_id) as feed:
+            if refresh or feed.log.owner is None:
+                await feed.log.refresh()
+            if feed.log.owner is None or feed.log.state.erased:
+                raise not_found()
+            if feed.log.owner != user.owner:
+                raise HalError("FORBIDDEN", "That chat belongs to someone else.")
+            yield feed
+
+    async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
+        return await from_store(self.store.find(SESSION, user.owner, before, limit))
+
+    async def submit(self, feed: Feed, command: Decide) -> Sequence[r.Record]:
+        """Append a command's records. If they leave work without a runner, claim it in the same append."""
+        claim: r.Claimed | None = None
+        recovered = False
+
+        def decide(state: State, now: float) -> Sequence[r.Record]:
+            nonlocal claim, recovered
+            records, claim, recovered = command(state, now), None, state.claim is not None
+            if self.is_draining or self._is_running_here(feed):
+                return records
+            due = wake_at(fold(state, records))
+            if due is None or due > now:
+                return records
+            claim = r.Claimed(now, state.claim_count + 1, self._id, now + self.runtime.settings.lease_seconds)
+            return [claim, *records]
+
+        length = feed.log.state.length
+        try:
+            records = await feed.log.write(decide)
+        except HalError as refusal:
+            # A refusal is only as good as the state behind it, and another process may have moved that on.
+            if refusal.code == "SERVICE_UNAVAILABLE" or not await feed.log.refresh():
+                raise
+            return await self.submit(feed, command)
+        if not records and feed.log.state.length == length and await feed.log.refresh():
+            return await self.submit(feed, command)
+        if claim:
+            self._start(Run(self.runtime, feed, claim.number), recovered)
+        return records
+
+    async def check_ready(self) -> None:
+        if self.is_draining:
+            raise HalError("SERVICE_UNAVAILABLE", "The server is shutting down.")
+        await from_store(self.store.read("ready", 0, 0))
+
+    async def drain(self) -> None:
+        """Start nothing new, give running turns the grace period, and hand the rest to the next process."""
+        self.is_draining = True
+        if self.runs:
+            await asyncio.wait(self.runs.values(), timeout=self.runtime.settings.shutdown_grace_seconds)
+        tasks = list(self.runs.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for feed in self.feeds.open.values():
+            feed.close()
+
+    def _is_running_here(self, feed: Feed) -> bool:
+        """Then a lease that lapsed, as during an outage of the store, is renewed and not taken over."""
+        claim = feed.log.state.claim
+        return claim is not None and claim.number in feed.claims
+
+    def _start(self, run: Run, recovered: bool) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            del self.runs[run]
+            run.feed.claims.discard(run.claim)
+            self.feeds.release(run.feed)
+
+        self.feeds.retain(run.feed)
+        run.feed.claims.add(run.claim)
+        self.runs[run] = asyncio.create_task(self._work(run, recovered), name=f"hal turn {run.feed.id}")
+        self.runs[run].add_done_callback(finished)
+
+    async def _work(self, run: Run, recovered: bool) -> None:
+        try:
+            await Runner(run).work(recovered)
+        except asyncio.CancelledError:
+            if self.is_draining:
+                with suppress(ClaimLost, HalError):
+                    await run.write(lambda state, now: [r.Released(now)], patient=False)
+            raise
+        except Exception as error:
+            log_failure("A runner", error)  # Its lease runs out, and the turn is recovered as after a crash.
+
+    def _observe(self, session_id: str, records: Sequence[r.Record]) -> None:
+        for plugin in self.runtime.agent.plugins:
+            if plugin.observe:
+                for record in records:
+                    try:
+                        plugin.observe(session_id, msgspec.to_builtins(record))
+                    except Exception as error:
+                        log_failure(f"The observer of plugin {plugin.name}", error)

@@ -1,0 +1,102 @@
+"""A runner's hold on a session, and all that its steps work with."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from hal_engine.config.settings import OrchestratorSettings
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.state import State, Turn
+from hal_engine.core.steps import Limits, deadline
+from hal_engine.core.user import User
+from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.budget import DailyBudget
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.log import Decide
+
+
+@dataclass(slots=True)
+class Runtime:
+    """What all the runners of one engine share."""
+
+    agent: Agent
+    settings: OrchestratorSettings
+    limits: Limits
+    budget: DailyBudget | None
+    host_state: object
+
+
+class ClaimLost(Exception):
+    """Another runner has the session now, or it was erased."""
+
+
+class Interrupted(Exception):
+    """The turn was stopped, ran out of time or changed hands while a step was waiting."""
+
+
+class Run:
+    def __init__(self, runtime: Runtime, feed: Feed, claim: int) -> None:
+        self.runtime, self.feed, self.claim = runtime, feed, claim
+        self.agent, self.settings, self.hooks = runtime.agent, runtime.settings, runtime.settings.hooks
+        self._scopes: set[asyncio.Timeout] = set()
+
+    @property
+    def state(self) -> State:
+        return self.feed.log.state
+
+    def who(self, turn: Turn) -> tuple[User, str, str]:
+        """The first three fields of every hook's event."""
+        assert self.feed.log.owner is not None
+        user = self.feed.caller.user if self.feed.caller else User.from_owner(self.feed.log.owner)
+        # A message that joins a turn brings its own scopes, and the turn keeps only those that all have.
+        scopes = tuple(
+            s for s in turn.inputs[0].scopes if all(s in message.scopes for message in turn.inputs)
+        )
+        return (user if tuple(user.scopes) == scopes else replace(user, scopes=scopes)), self.feed.id, turn.id
+
+    async def write(self, decide: Decide, *, patient: bool = True) -> Sequence[r.Record]:
+        """Append, unless the claim has been lost: this is the fence that keeps a stale runner out."""
+
+        def fenced(state: State, now: float) -> Sequence[r.Record]:
+            if not state.held_by(self.claim):
+                raise ClaimLost
+            return decide(state, now)
+
+        try:
+            return await self.feed.log.write(fenced, patient=patient)
+        except HalError:
+            if self.state.erased:
+                raise ClaimLost from None
+            raise
+
+    @property
+    def must_stop(self) -> bool:
+        turn = self.state.turn
+        return turn is None or turn.stopping or not self.state.held_by(self.claim)
+
+    @asynccontextmanager
+    async def interruptible(self, turn: Turn) -> AsyncIterator[None]:
+        """Cancel the block, and raise Interrupted, as soon as the turn must not go on."""
+        if self.must_stop:
+            raise Interrupted
+        limit = deadline(turn, self.runtime.limits)
+        scope = asyncio.timeout(limit and limit - time.time())
+        try:
+            async with scope:
+                self._scopes.add(scope)
+                yield
+        except TimeoutError:
+            if scope.expired():
+                raise Interrupted from None
+            raise
+        finally:
+            self._scopes.discard(scope)
+
+    def log_changed(self) -> None:
+        if self._scopes and self.must_stop:
+            for scope in self._scopes:
+                if not scope.expired():
+                    scope.reschedule(0)

@@ -1,0 +1,174 @@
+"""One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+from pydantic.alias_generators import to_snake
+
+from hal_engine.config.settings import PromptSettings
+from hal_engine.core import commands
+from hal_engine.core import records as r
+from hal_engine.core.commands import IfBusy
+from hal_engine.core.entries import Entry
+from hal_engine.core.errors import HalError
+from hal_engine.core.fork import fork
+from hal_engine.core.state import LABEL_CHARS, State
+from hal_engine.core.text import JsonObject, mend, mend_json, one_line
+from hal_engine.orchestrator.feed import Caller
+from hal_engine.orchestrator.log import Decide
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.turn import Turn, TurnResult
+from hal_engine.orchestrator.watcher import read_entries
+
+MAX_ID_CHARS = 128
+
+PromptOverride = PromptSettings | Mapping[str, object]
+
+
+class Session:
+    """Its methods refuse with `HalError`."""
+
+    def __init__(self, orchestrator: Orchestrator, caller: Caller, id: str) -> None:
+        self.id = id
+        self._orchestrator, self._caller = orchestrator, caller
+        self._settings = orchestrator.runtime.settings
+
+    async def run_turn(
+        self,
+        content: str,
+        *,
+        id: str | None = None,
+        if_busy: IfBusy | None = None,
+        prompt: PromptOverride | None = None,
+        provider: str | None = None,
+    ) -> TurnResult:
+        """Send a message, and wait until its turn has ended or needs a person."""
+        return await (
+            await self.start_turn(content, id=id, if_busy=if_busy, prompt=prompt, provider=provider)
+        )
+
+    async def start_turn(
+        self,
+        content: str,
+        *,
+        id: str | None = None,
+        if_busy: IfBusy | None = None,
+        prompt: PromptOverride | None = None,
+        provider: str | None = None,
+    ) -> Turn:
+        """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
+
+        `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
+        """
+        if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
+            raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
+        if if_busy is not None and if_busy not in get_args(IfBusy):
+            raise _invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
+        if provider is not None and provider not in (routes := self._orchestrator.runtime.agent.routes):
+            raise _invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
+        turn_id = uuid.uuid4().hex
+        message = r.Input(
+            id=mend(id or turn_id),
+            turn_id=turn_id,
+            content=self._text("content", content),
+            scopes=tuple(self._caller.user.scopes),
+            prompt=None if prompt is None else self._prompt_changes(prompt),
+            route=provider,
+        )
+        policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
+        state = await self._submit(lambda state, now: commands.send(state, now, message, policy, max_queued))
+        return self._turn(state, message.id)
+
+    async def stop(self) -> None:
+        """Stop the running turn, if there is one. Queued messages still get theirs."""
+        await self._submit(commands.stop)
+
+    async def decide(self, tool_call_id: str, verdict: r.Decision, reason: str = "") -> Turn:
+        """Allow or deny a call that waits for approval. Returns its turn, which goes on."""
+        if verdict not in get_args(r.Decision):
+            raise _invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
+        reason = reason.strip() and self._text("reason", reason)
+        return await self._resume(
+            lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
+        )
+
+    async def answer(self, tool_call_id: str, content: str | Sequence[str]) -> Turn:
+        """Answer a question, with a list if it allows several choices. Returns its turn, which goes on."""
+        choices = mend_json([content] if isinstance(content, str) else content)
+        self._text("content", "".join(choices))
+        return await self._resume(lambda state, now: commands.answer(state, now, tool_call_id, choices))
+
+    async def entries(self) -> list[Entry | None]:
+        """The stored entries, by index. None stands for a reply that a tool suppressed."""
+        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
+            return list((await read_entries(feed.log)).values())
+
+    async def fork(self, index: int) -> "Session":
+        """A new session with the entries before `index`. To edit or regenerate, fork and send."""
+        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
+            if not 0 <= index <= (count := feed.log.state.entry_count):
+                raise _invalid(f"index must be from 0 to {count}.")
+            records = [record async for record in feed.log.replay()]
+        with self._orchestrator.fresh(self._caller.user) as copy:
+            await copy.log.write(
+                lambda state, now: [r.Created(now, r.FORMAT), *fork(records, index, now), r.Released(now)]
+            )
+            return Session(self._orchestrator, self._caller, copy.id)
+
+    async def rename(self, title: str) -> None:
+        if not title.strip() or len(title) > LABEL_CHARS:
+            raise _invalid(f"title must have 1 to {LABEL_CHARS} characters.")
+        await self._submit(lambda state, now: [r.Renamed(now, one_line(mend(title), LABEL_CHARS))])
+
+    async def erase(self) -> None:
+        """End its turns and make it unreachable. The records are deleted some seconds later."""
+        async with self._orchestrator.open(self._caller.user, self.id) as feed:
+            await feed.log.write(commands.erase)
+
+    async def _submit(self, command: Decide) -> State:
+        async with self._orchestrator.open(self._caller.user, self.id) as feed:
+            feed.caller = self._caller
+            await self._orchestrator.submit(feed, command)
+            return feed.log.state
+
+    async def _resume(self, command: Decide) -> Turn:
+        waiting: list[State] = []
+
+        def remembering(state: State, now: float) -> Sequence[r.Record]:
+            waiting.append(state)
+            return command(state, now)
+
+        await self._submit(remembering)
+        assert waiting[-1].turn is not None
+        return self._turn(waiting[-1], waiting[-1].turn.inputs[0].id)
+
+    def _turn(self, state: State, message_id: str) -> Turn:
+        receipt = commands.receipt(state, message_id)
+        assert receipt is not None
+        return Turn(self._orchestrator, self._caller.user, self.id, receipt)
+
+    def _prompt_changes(self, prompt: PromptOverride) -> JsonObject:
+        given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
+        changes = {to_snake(key): value for key, value in given.items()}
+        return mend_json(
+            self._orchestrator.runtime.agent.prompt_with(changes).model_dump(include=set(changes))
+        )
+
+    def _text(self, name: str, text: str) -> str:
+        if len(text) > (limit := self._settings.max_message_chars):
+            raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
+        if not text.strip():
+            raise _invalid(f"{name} must not be blank.")
+        return mend(text)
+
+
+async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Session, float]:
+    """A stored, empty session, and its time of creation."""
+    with orchestrator.fresh(caller.user) as feed:
+        await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
+        return Session(orchestrator, caller, feed.id), feed.log.state.created_at
+
+
+def _invalid(message: str) -> HalError:
+    return HalError("INVALID_MESSAGE", message)

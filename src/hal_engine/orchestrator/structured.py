@@ -1,0 +1,66 @@
+"""One model call, outside any session, whose reply must fit a schema."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+from pydantic import BaseModel, ValidationError
+
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.messages import AssistantMessage, Text, UserMessage
+from hal_engine.core.provider import Provider, Request
+from hal_engine.core.reply import Reply, cut_short
+from hal_engine.core.text import JsonObject, parse_json
+from hal_engine.tools.schema import describe, schema_check
+
+
+async def generate_structured(
+    provider: Provider, request: Request, schema: JsonObject | type[BaseModel], retries: int
+) -> object:
+    """A reply that does not fit is sent back with what is wrong, up to `retries` times."""
+    parse = _parser(schema)
+    request = replace(
+        request, output_schema=schema if isinstance(schema, dict) else schema.model_json_schema()
+    )
+    for _ in range(retries + 1):
+        text = await _complete(provider, request)
+        try:
+            return parse(_unfenced(text))
+        except ValueError as error:
+            problem = describe(error) if isinstance(error, ValidationError) else str(error)
+        wrong = AssistantMessage((Text(text if text.strip() else "(nothing)"),))
+        again = UserMessage(f"That does not fit the schema: {problem}. Reply with the corrected JSON alone.")
+        request = replace(request, messages=(*request.messages, wrong, again))
+    raise ProviderError("UPSTREAM_ERROR", f"The model's reply does not fit the schema: {problem}")
+
+
+def _parser(schema: JsonObject | type[BaseModel]) -> Callable[[str], object]:
+    if not isinstance(schema, dict):
+        return schema.model_validate_json
+    check = schema_check(schema, "schema")
+
+    def parse(text: str) -> object:
+        value = parse_json(text)
+        if problem := check(value):
+            raise ValueError(problem)
+        return value
+
+    return parse
+
+
+def _unfenced(text: str) -> str:
+    """Models without a native JSON mode tend to put their reply in a code block."""
+    return text.strip().removeprefix("```json").strip("`")
+
+
+async def _complete(provider: Provider, request: Request) -> str:
+    reply = Reply()
+    async with provider.stream(request) as chunks:
+        async for chunk in chunks:
+            reply.add(chunk)
+    if reply.reason is None:
+        raise cut_short()
+    if reply.reason == "length":
+        raise ProviderError("UPSTREAM_ERROR", "The model's reply was cut off. Raise provider.max_tokens.")
+    if reply.reason == "refusal":
+        raise ProviderError("UPSTREAM_ERROR", "The model refused to answer.")
+    return AssistantMessage(reply.finish((), keep_calls=False)).text

@@ -1,0 +1,132 @@
+"""The work that time brings: leases, crashed turns, expiries, retention, and news from other processes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from hal_engine.callbacks import log_failure
+from hal_engine.core import commands
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.state import State
+from hal_engine.orchestrator.log import ERASED, SESSION, from_store
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.run import ClaimLost, Run
+
+_BATCH = 100
+_CLOCK_SKEW_SECONDS = 2
+_BACKOFF_SECONDS = 30
+_RETENTION_EVERY_SECONDS = 60
+
+
+class Sweeper:
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        self._orchestrator, self._store = orchestrator, orchestrator.store
+        self._settings = orchestrator.runtime.settings
+        self._polled_at = time.time()
+        self._broken: dict[str, float] = {}
+        """Sessions that could not be woken, and when to try again."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        settings = self._settings
+        loops = [
+            _every(settings.lease_seconds / 6, self._renew_leases),
+            _every(settings.poll_seconds, self._wake_due),
+            _every(settings.poll_seconds, self._poll),
+        ]
+        if days := settings.retention_days:
+            age = days * 86_400
+            loops.append(_every(min(_RETENTION_EVERY_SECONDS, age), partial(self._erase_older_than, age)))
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(loop) for loop in loops]
+            yield
+            for task in tasks:
+                task.cancel()
+
+    async def _renew_leases(self) -> None:
+        lease = self._settings.lease_seconds
+
+        def renewal(state: State, now: float) -> list[r.Record]:
+            return [replace(state.claim, at=now, until=now + lease)] if state.claim else []
+
+        async def renew(run: Run) -> None:
+            with suppress(ClaimLost):
+                await run.write(renewal, patient=False)
+
+        soon = time.time() + lease * 2 / 3
+        await _all(renew(run) for run in self._orchestrator.runs if (c := run.state.claim) and c.until < soon)
+
+    async def _wake_due(self) -> None:
+        now = time.time()
+        self._broken = {id: retry_at for id, retry_at in self._broken.items() if retry_at > now}
+        if not self._orchestrator.is_draining:
+            due = await from_store(self._store.due(now, _BATCH + len(self._broken)))
+            await _all(self._wake(id) for id in due if id not in self._broken)
+
+    async def _wake(self, id: str) -> None:
+        page = await from_store(self._store.read(id, 0, 0))
+        if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
+            return None
+        if page.head.kind != SESSION:
+            return await from_store(self._store.delete(id))  # For any other log, being due means being over.
+        with self._orchestrator.feeds.hold(id) as feed:
+            try:
+                await feed.log.refresh()
+                await self._orchestrator.submit(feed, lambda state, now: [])
+            except Exception as error:
+                if not (isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"):
+                    log_failure(f"Waking session {id}", error)
+                    self._broken[id] = time.time() + _BACKOFF_SECONDS
+
+    async def _poll(self) -> None:
+        """One query finds what has changed lately, however many idle sockets there are."""
+        feeds, started_at = self._orchestrator.feeds.open, time.time()
+        since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
+        # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.
+        stale = {feed for feed in feeds.values() if feed.log.state.turn and not feed.claims}
+        while feeds:
+            heads = await from_store(self._store.find(SESSION, None, before, _BATCH))
+            stale.update(
+                f for head in heads if (f := feeds.get(head.id)) and head.length > f.log.state.length
+            )
+            if len(heads) < _BATCH or heads[-1].updated_at < since:
+                break
+            before = heads[-1].updated_at, heads[-1].id
+        if feeds:
+            erased = await from_store(self._store.find(ERASED, None, None, _BATCH))
+            stale.update(feeds[head.id] for head in erased if head.id in feeds)
+        await _all(feed.log.refresh() for feed in stale)
+        self._polled_at = started_at
+
+    async def _erase_older_than(self, seconds: float) -> None:
+        cutoff = time.time() - seconds
+
+        def erase_if_still_old(state: State, now: float) -> list[r.Record]:
+            return commands.erase(state, now) if state.updated_at < cutoff else []
+
+        before = (cutoff, "")
+        while heads := await from_store(self._store.find(SESSION, None, before, _BATCH)):
+            for head in heads:
+                with self._orchestrator.feeds.hold(head.id) as feed, suppress(HalError):
+                    await feed.log.refresh()
+                    if feed.log.owner:
+                        await feed.log.write(erase_if_still_old)
+            before = heads[-1].updated_at, heads[-1].id
+
+
+async def _every(seconds: float, job: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await _all([job()])
+        await asyncio.sleep(seconds)
+
+
+async def _all(jobs: Iterable[Awaitable[object]]) -> None:
+    """Run side by side. A failure is logged and stops no other job, and the next round tries again."""
+    for outcome in await asyncio.gather(*jobs, return_exceptions=True):
+        if isinstance(outcome, Exception) and not isinstance(outcome, HalError):
+            log_failure("The sweeper", outcome)

@@ -1,0 +1,214 @@
+"""Takes one tool call through rewriting, validation, policy and execution to its result."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import tenacity
+
+from hal_engine.callbacks import call, log_failure, notify
+from hal_engine.core import records as r
+from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
+from hal_engine.core.state import Call, State, Turn
+from hal_engine.core.steps import abandon
+from hal_engine.core.text import mend, mend_json
+from hal_engine.core.tool import Question, ToolContext, ToolResult
+from hal_engine.orchestrator.run import Interrupted, Run
+from hal_engine.tools.policy import judge
+from hal_engine.tools.registry import Tool
+from hal_engine.tools.results import render, render_json
+
+MAX_PROGRESS_CHARS = 1_000
+
+
+class _Settled(Exception):
+    """The call has its result without running."""
+
+    def __init__(self, result: ToolResult, status: r.Outcome | None = None) -> None:
+        self.result, self.status = result, status
+
+
+class _TimedOut(Exception):
+    pass
+
+
+def _error(text: str) -> ToolResult:
+    return ToolResult(text, is_error=True)
+
+
+class ToolCallRun:
+    def __init__(self, run: Run, turn: Turn, call: Call) -> None:
+        self._run, self._turn, self._call = run, turn, call
+        self._who = run.who(turn)
+        self._arguments = call.arguments
+
+    @property
+    def _event(self) -> ToolCallEvent:
+        # A copy of the arguments, so that no callback can change the history by changing its own.
+        return ToolCallEvent(*self._who, self._call.id, self._call.request.name, mend_json(self._arguments))
+
+    async def advance(self) -> None:
+        """Ends with the call finished or parked, or raises Interrupted."""
+        run, call = self._run, self._call
+        known = run.agent.tools().get(call.request.name)
+        if call.status == "started" and not (known and known.idempotent):
+            await run.write(lambda state, now: [abandon(call, now)])
+            return None
+        try:
+            async with run.interruptible(self._turn), asyncio.timeout(run.settings.tool_timeout_seconds):
+                tool = await self._validate(known)
+                must_ask = await self._must_ask(tool)
+        except _Settled as settled:
+            return await self._finish(settled.result, settled.status)
+        except Interrupted:
+            raise
+        except Exception as error:
+            log_failure(f"A check before tool {call.request.name}", error)
+            return await self._finish(_error("The call could not be checked, and was not made."), error=error)
+        if must_ask:
+            return await self._park(None)
+        if await run.write(self._start):
+            await self._execute(tool)
+
+    async def _validate(self, tool: Tool | None) -> Tool:
+        request, run = self._call.request, self._run
+        if self._call.number > run.settings.max_tool_calls:
+            raise _Settled(_error("This turn may make no more tool calls. Answer with what you have."))
+        if tool is None:
+            raise _Settled(
+                _error(f"There is no tool {request.name!r}. The tools are: {[*run.agent.tools()]}.")
+            )
+        if request.problem is None and self._call.status == "new" and run.hooks.before_tool_call:
+            change = await call(run.hooks.before_tool_call, self._event)
+            if isinstance(change, ToolResult):
+                raise _Settled(change, "denied" if change.is_error else "done")
+            if change is not None:
+                self._arguments = render_json(dict(change))
+        if problem := request.problem or tool.check(self._arguments):
+            raise _Settled(
+                _error(f"Invalid arguments: {problem}. Correct them and call {request.name} again.")
+            )
+        return tool
+
+    async def _must_ask(self, tool: Tool) -> bool:
+        state = self._run.state
+        verdict = await judge(tool, self._run.agent.plugins, self._event)
+        if verdict == "deny":
+            raise _Settled(_error("This call is not permitted."), "denied")
+        if self._call.status != "new":
+            return False  # Approved, or permitted once before a crash.
+        is_repeat = not tool.idempotent and self._call.fingerprint in state.interrupted
+        return is_repeat or (verdict == "ask" and tool.spec.name not in state.allowed)
+
+    def _start(self, state: State, now: float) -> list[r.Record]:
+        return (
+            []
+            if self._run.must_stop
+            else [r.ToolStarted(now, self._call.id, self._call.index, self._arguments)]
+        )
+
+    async def _execute(self, tool: Tool) -> None:
+        timeout = tool.timeout_seconds or self._run.settings.tool_timeout_seconds
+        proceed = partial(self._attempts, tool, timeout)
+        for plugin in reversed(self._run.agent.plugins):
+            if plugin.wrap_tool:
+                proceed = partial(call, plugin.wrap_tool, self._event, proceed)
+        try:
+            async with self._run.interruptible(self._turn):
+                result = await proceed()
+        except Interrupted:
+            raise
+        except _TimedOut:
+            doubt = "" if tool.idempotent else " It may still take effect."
+            return await self._finish(_error(f"The tool did not answer within {timeout:g} seconds.{doubt}"))
+        except Exception as error:
+            log_failure(f"Tool {tool.spec.name}", error)
+            return await self._finish(_error("The tool failed. Try again, or tell the user."), error=error)
+        result = result if isinstance(result, ToolResult) else ToolResult(result)
+        await (self._park(result.result) if isinstance(result.result, Question) else self._finish(result))
+
+    async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
+        async def attempt() -> ToolResult:
+            scope = asyncio.timeout(seconds)
+            try:
+                async with scope:
+                    value = await call(tool.bind(self._event.arguments, self._context()))
+            except TimeoutError:
+                if scope.expired():
+                    raise _TimedOut from None
+                raise
+            return value if isinstance(value, ToolResult) else ToolResult(value)
+
+        def is_safe(error: BaseException) -> bool:
+            return tool.idempotent if isinstance(error, _TimedOut) else isinstance(error, Exception)
+
+        if not tool.retries:
+            return await attempt()
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(is_safe),
+            stop=tenacity.stop_after_attempt(tool.retries + 1),
+            wait=tenacity.wait_exponential(multiplier=0.2, max=10) + tenacity.wait_random(0, 0.1),
+            reraise=True,
+        )
+        return await retrying(attempt)
+
+    def _context(self) -> ToolContext:
+        run = self._run
+        headers = run.feed.caller.headers if run.feed.caller else {}
+        return ToolContext(
+            self._who[0], run.feed.id, self._call.id, headers, run.runtime.host_state, self._progress()
+        )
+
+    def _progress(self) -> Callable[[str], None]:
+        feed, loop = self._run.feed, asyncio.get_running_loop()
+        unshown: deque[str] = deque(maxlen=1)
+
+        def show() -> None:
+            if unshown:
+                feed.progress[self._call.id] = mend(unshown.pop())
+                feed.grew()
+
+        def report(text: str) -> None:
+            was_empty = not unshown
+            unshown.append(str(text)[:MAX_PROGRESS_CHARS])
+            if was_empty:
+                with suppress(RuntimeError):  # A thread may outlive the loop.
+                    loop.call_soon_threadsafe(show)
+
+        return report
+
+    async def _park(self, question: Question | None) -> None:
+        call, wait = self._call, self._run.settings.wait_timeout_seconds
+        if question:
+            question = Question(mend(question.text), mend_json(question.options), question.multiple)
+        await self._run.write(
+            lambda state, now: [r.Parked(now, call.id, call.index, self._arguments, now + wait, question)]
+        )
+
+    async def _finish(
+        self, result: ToolResult, status: r.Outcome | None = None, error: Exception | None = None
+    ) -> None:
+        run, call = self._run, self._call
+        rendered = render(call.request.name, result, run.settings.max_tool_result_chars)
+        outcome = status or ("failed" if result.is_error else "done")
+
+        def records(state: State, now: float) -> list[r.Record]:
+            assert state.turn is not None
+            suppresses = bool(result.suppress_response)
+            finished = r.ToolFinished(
+                now, call.id, call.index, outcome, rendered.content, suppresses, rendered.frames
+            )
+            lines = (
+                [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
+            )
+            lines += state.turn.spoken if suppresses else ()
+            return [finished, r.Shown(now, tuple(lines))] if lines else [finished]
+
+        await run.write(records)
+        if hook := run.hooks.after_tool_call:
+            event = ToolResultEvent(
+                *self._who, call.id, call.request.name, self._event.arguments, result, error
+            )
+            await notify("after_tool_call", hook, event)

@@ -1,0 +1,41 @@
+"""One step of a turn: run the calls of the model's last reply, side by side."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from hal_engine.core.state import Call, Turn
+from hal_engine.core.steps import RunTools, next_step
+from hal_engine.orchestrator.run import Interrupted, Run
+from hal_engine.orchestrator.tool_call import ToolCallRun
+
+
+async def run_tools(run: Run) -> None:
+    """Until each call has finished or waits for a person. One that is approved meanwhile starts at once."""
+    running: set[str] = set()
+    changed = asyncio.Event()
+
+    async def run_one(turn: Turn, call: Call) -> None:
+        try:
+            with suppress(Interrupted):  # The turn's ending gives the call its result.
+                await ToolCallRun(run, turn, call).advance()
+        finally:
+            running.discard(call.id)
+            changed.set()
+
+    run.feed.listeners.add(changed.set)
+    try:
+        async with asyncio.TaskGroup() as group:
+            while True:
+                step = next_step(run.state, run.runtime.limits, time.time())
+                if isinstance(step, RunTools) and not run.must_stop:
+                    for call in step.calls:
+                        if call.id not in running:
+                            running.add(call.id)
+                            group.create_task(run_one(step.turn, call))
+                if not running:
+                    return
+                await changed.wait()
+                changed.clear()
+    finally:
+        run.feed.listeners.discard(changed.set)

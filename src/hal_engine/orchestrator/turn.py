@@ -1,0 +1,117 @@
+"""A handle on one turn, for code that embeds the engine."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from hal_engine.core import commands
+from hal_engine.core import records as r
+from hal_engine.core.entries import Entry, TextEntry, ToolEntry, transcribe
+from hal_engine.core.frames import TurnFrame
+from hal_engine.core.hooks import TurnStatus
+from hal_engine.core.messages import Usage
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import Question
+from hal_engine.core.user import User
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.watcher import Update, Watcher
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallResult:
+    id: str
+    name: str
+    arguments: JsonObject
+    status: r.ToolStatus
+    result: str | None = None
+    question: Question | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TurnResult:
+    turn_id: str
+    status: TurnStatus | Literal["waiting"]
+    """`waiting` means that a tool call needs a decision or an answer."""
+    entries: Mapping[int, Entry]
+    """The turn's entries, by their index in the session."""
+    tool_calls: Sequence[ToolCallResult]
+    usage: Usage
+    error: r.Failure | None = None
+
+    @property
+    def text(self) -> str:
+        """What the assistant said to the user, without its thinking."""
+        said = (
+            e.content for e in self.entries.values() if isinstance(e, TextEntry) and e.role == "assistant"
+        )
+        return "\n\n".join(filter(None, said))
+
+
+class Turn:
+    """Iterate it for the frames, up to `stream_end`, or await it for the result. It runs either way."""
+
+    def __init__(
+        self, orchestrator: Orchestrator, user: User, session_id: str, receipt: commands.Receipt
+    ) -> None:
+        self.id, self.message_id = receipt.turn_id, receipt.message_id
+        self.receipt = receipt
+        self._orchestrator = orchestrator
+        self._open = partial(orchestrator.open, user, session_id)
+
+    async def stop(self) -> None:
+        async with self._open() as feed:
+            await self._orchestrator.submit(feed, partial(commands.stop, message_id=self.message_id))
+
+    async def __aiter__(self) -> AsyncIterator[TurnFrame]:
+        async with self._open() as feed, aclosing(self._updates(feed, until_waiting=False)) as updates:
+            async for update in updates:
+                for frame in update.frames:
+                    yield frame
+
+    def __await__(self) -> Generator[object, None, TurnResult]:
+        return self._result().__await__()
+
+    async def _result(self) -> TurnResult:
+        async with self._open() as feed:
+            records = [
+                update.record async for update in self._updates(feed, until_waiting=True) if update.record
+            ]
+            return _summarise(self.id, records)
+
+    async def _updates(self, feed: Feed, *, until_waiting: bool) -> AsyncGenerator[Update, None]:
+        has_begun = False
+        with Watcher(feed, self.receipt.position) as watcher:
+            while not (until_waiting and watcher.is_caught_up and feed.log.state.is_waiting):
+                update = await watcher.next()
+                record = update.record
+                if isinstance(record, r.Finished) and self.message_id in record.message_ids:
+                    if closing := feed.closing.get(record.turn_id):
+                        await closing.wait()
+                    yield update
+                    return
+                has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == self.message_id
+                if has_begun and not isinstance(record, r.Finished):
+                    yield update
+
+
+def _summarise(turn_id: str, records: Sequence[r.Record]) -> TurnResult:
+    entries: dict[int, Entry | None] = {}
+    for record in records:
+        transcribe(entries, record)
+    results = {record.call_id: record.content for record in records if isinstance(record, r.ToolFinished)}
+    questions = {record.call_id: record.question for record in records if isinstance(record, r.Parked)}
+    calls = [
+        ToolCallResult(
+            id := e.tool_call_id, e.tool_name, e.tool_input, e.status, results.get(id), questions.get(id)
+        )
+        for e in entries.values()
+        if isinstance(e, ToolEntry)
+    ]
+    shown = {index: entry for index, entry in entries.items() if entry}
+    if records and isinstance(end := records[-1], r.Finished):
+        return TurnResult(end.turn_id, end.status, shown, calls, end.usage, end.failure)
+    usage = sum((record.usage for record in records if isinstance(record, r.Replied)), Usage())
+    return TurnResult(turn_id, "waiting", shown, calls, usage)

@@ -1,0 +1,151 @@
+"""A client for tests, which talks to a running engine over a real WebSocket."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlencode
+
+from websockets.asyncio.client import ClientConnection, connect
+
+from hal_engine.core.records import Decision
+from hal_engine.core.text import JsonObject
+
+_WAITING = ("awaiting_approval", "awaiting_answer")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A turn as a client sees it, up to its end or to where it waits for the user."""
+
+    status: str
+    """That of `stream_end`, or `waiting`."""
+    text: str
+    thinking: str
+    tool_calls: list[tuple[str, JsonObject]]
+    """The name and input of each."""
+    error: JsonObject | None
+    frames: list[JsonObject]
+
+
+class ChatClient:
+    """Keeps `entries` as a front end would, and raises AssertionError on a frame that breaks the protocol."""
+
+    def __init__(self, url: str, token: str, *, session_id: str | None = None, timeout: float = 10) -> None:
+        """`url` is the engine's, with its base path, as in `engine.url`."""
+        self.session_id = session_id
+        self.entries: list[JsonObject | None] = []
+        """By index. None where the server skipped one."""
+        self.frames: list[JsonObject] = []
+        """All that were received on this connection. The first is `connected`."""
+        self.socket: ClientConnection
+        self._url, self._token, self._timeout = url, token, timeout
+        self._turn_start = 0
+
+    async def __aenter__(self) -> Self:
+        """Connect, or after leaving the block reconnect, and read the session so far."""
+        query = f"?{urlencode({'sessionId': self.session_id})}" if self.session_id else ""
+        self.socket = await connect(
+            f"ws{self._url.removeprefix('http')}/ws{query}",
+            additional_headers={"Authorization": f"Bearer {self._token}"},
+            max_size=None,
+            max_queue=None,
+            proxy=None,
+        )
+        self.frames = []
+        connected = await self.receive()
+        self.session_id = connected["sessionId"]
+        if not connected["resumed"]:
+            self.entries = []
+        for _ in range(connected.get("entryCount", 0)):
+            await self.receive()
+        for _ in [entry for entry in self.entries if entry and entry.get("status") in _WAITING]:
+            await self.receive()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.socket.close()
+
+    async def ask(self, content: str, **fields: object) -> Reply:
+        """Send a message, and read until its turn ends or waits."""
+        self._turn_start = len(self.entries)
+        await self.send("user_message", content=content, **fields)
+        return await self.reply()
+
+    async def decide(self, verdict: Decision, reason: str = "") -> Reply:
+        """Settle the first call that waits for approval, and read on."""
+        call = self._first("awaiting_approval")
+        await self.send("decision", toolCallId=call["toolCallId"], verdict=verdict, reason=reason)
+        return await self.reply()
+
+    async def answer(self, content: str | Sequence[str]) -> Reply:
+        """Answer the first question that waits, and read on."""
+        await self.send("answer", toolCallId=self._first("awaiting_answer")["toolCallId"], content=content)
+        return await self.reply()
+
+    async def reply(self) -> Reply:
+        """Read until a turn ends, or until each of its calls that is not over waits for the user."""
+        start = len(self.frames)
+        last = await self.until(self._is_pause)
+        frames = self.frames[start:]
+        entries = [entry for entry in self.entries[self._turn_start :] if entry]
+
+        def text(role: str) -> str:
+            return "\n\n".join(e["content"] for e in entries if e["role"] == role and e["content"])
+
+        return Reply(
+            status=last["status"] if last["type"] == "stream_end" else "waiting",
+            text=text("assistant"),
+            thinking=text("thinking"),
+            tool_calls=[(e["toolName"], e["toolInput"]) for e in entries if e["role"] == "tool"],
+            error=next((frame for frame in frames if frame["type"] == "error"), None),
+            frames=frames,
+        )
+
+    async def send(self, type: str, **fields: object) -> None:
+        await self.socket.send(json.dumps({"type": type, **fields}))
+
+    async def until(self, wanted: str | Callable[[JsonObject], bool]) -> JsonObject:
+        """Read up to the next frame of a type, or the next that satisfies a function."""
+        while True:
+            frame = await self.receive()
+            if frame["type"] == wanted if isinstance(wanted, str) else wanted(frame):
+                return frame
+
+    async def receive(self) -> JsonObject:
+        async with asyncio.timeout(self._timeout):
+            text = await self.socket.recv()
+        frame: JsonObject = json.loads(text)
+        self.frames.append(frame)
+        if frame["type"] in ("entry_upsert", "entry_skip", "entry_delta", "entry_commit", "tool_status"):
+            self._apply(frame)
+        return frame
+
+    def _apply(self, frame: JsonObject) -> None:
+        index, kind = frame["index"], frame["type"]
+        if kind in ("entry_upsert", "entry_skip"):
+            assert index <= len(self.entries), f"{frame} leaves a gap"
+            self.entries[index : index + 1] = [dict(frame["entry"]) if kind == "entry_upsert" else None]
+            return
+        entry = self.entries[index] if index < len(self.entries) else None
+        assert entry is not None, f"{frame} is for an entry that was never sent"
+        if kind == "tool_status":
+            entry["status"] = frame["status"]
+            return
+        assert entry.get("isStreaming"), f"{frame} is for an entry that is not streaming"
+        if kind == "entry_delta":
+            entry["content"] += frame["delta"]
+        else:
+            entry["isStreaming"] = False
+
+    def _is_pause(self, frame: JsonObject) -> bool:
+        if frame["type"] != "tool_status":
+            return bool(frame["type"] == "stream_end")
+        statuses = {entry.get("status") for entry in self.entries if entry}
+        return "running" not in statuses and not statuses.isdisjoint(_WAITING)
+
+    def _first(self, status: str) -> JsonObject:
+        call = next((entry for entry in self.entries if entry and entry.get("status") == status), None)
+        assert call is not None, f"No tool call is {status}."
+        return call

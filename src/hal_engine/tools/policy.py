@@ -1,0 +1,29 @@
+"""Decides whether a call may run, must be approved first, or is refused."""
+
+from collections.abc import Iterable
+
+from hal_engine.callbacks import call, log_failure
+from hal_engine.core.hooks import ToolCallEvent
+from hal_engine.tools.plugin import Plugin, Verdict
+from hal_engine.tools.registry import Tool
+
+_BY_STRENGTH: tuple[Verdict, ...] = ("allow", "ask", "deny")
+
+
+async def judge(tool: Tool, plugins: Iterable[Plugin], event: ToolCallEvent) -> Verdict:
+    """The strongest verdict wins. A policy that raises, or gives something else than a verdict, denies."""
+    try:
+        verdicts: list[Verdict] = ["ask" if await _needs_approval(tool, event) else "allow"]
+        for plugin in plugins:
+            if plugin.policy and (verdict := await call(plugin.policy, event)) is not None:
+                verdicts.append(verdict)
+        return max(verdicts, key=_BY_STRENGTH.index)
+    except Exception as error:
+        log_failure(f"A policy for tool {event.name}", error)
+        return "deny"
+
+
+async def _needs_approval(tool: Tool, event: ToolCallEvent) -> bool:
+    if callable(tool.needs_approval):
+        return await call(tool.needs_approval, event)
+    return tool.danger in ("write", "execute") if tool.needs_approval is None else tool.needs_approval

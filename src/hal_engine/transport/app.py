@@ -1,0 +1,109 @@
+"""The FastAPI app."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from importlib.metadata import version
+from typing import Any, cast
+
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi.exception_handlers import request_validation_exception_handler
+from fastapi.exceptions import RequestValidationError
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
+
+from hal_engine.core.entries import Wire, iso
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.core.user import User
+from hal_engine.transport import chats
+from hal_engine.transport.handshake import connect
+from hal_engine.transport.http import error_response, respond
+from hal_engine.transport.openapi import documented
+from hal_engine.transport.service import Service
+
+__all__ = ["FastAPI", "create_app", "current_user"]
+
+
+class Health(Wire, frozen=True):
+    status: str
+    timestamp: str
+
+
+def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncContextManager[None]]) -> FastAPI:
+    settings, base = service.settings, service.settings.base_path
+    app = FastAPI(
+        title="HAL Engine",
+        version=version("hal-engine"),
+        lifespan=lifespan,
+        openapi_url=f"{base}/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={
+            HalError: _refused,
+            RequestValidationError: _invalid,
+            Exception: _failed,
+            **cast(Any, settings.exception_handlers),
+        },
+    )
+    app.state.hal = service
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=settings.cors_origin,
+        allow_credentials="*" not in settings.cors_origin,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
+
+    @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
+    async def health() -> Response:
+        """The process is alive."""
+        return respond(Health("ok", iso(time.time())))
+
+    @app.get(f"{base}/ready", tags=["health"], **documented({200: Health}))
+    async def ready() -> Response:
+        """The store answers, and the process is not shutting down."""
+        await service.started()
+        await service.orchestrator.check_ready()
+        return await health()
+
+    app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
+    app.include_router(chats.router, prefix=base)
+    for key, prefix in ("additional_routes", base), ("root_routes", ""):
+        for router in _routers(getattr(settings, key), key):
+            app.include_router(router, prefix=prefix)
+    return app
+
+
+async def current_user(service: Service, connection: HTTPConnection) -> User:
+    """Refuses with FastAPI's own exception, since the route may be in an app that does not know ours."""
+    try:
+        return (await service.gate.admit(connection)).user
+    except HalError as error:
+        status = error_response(error).status_code
+        raise HTTPException(
+            status, error.message, {"WWW-Authenticate": "Bearer"} if status == 401 else None
+        ) from None
+
+
+def _routers(given: object, key: str) -> list[APIRouter]:
+    routers: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(router, APIRouter) for router in routers):
+        raise ConfigError(f"transport.{key} must be a fastapi.APIRouter, or a list of them.")
+    return routers
+
+
+async def _refused(request: Request, error: HalError) -> Response:
+    return error_response(error)
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    if request.scope["endpoint"].__module__ != chats.__name__:
+        return await request_validation_exception_handler(request, error)
+    problem = error.errors()[0]
+    return error_response(HalError("INVALID_MESSAGE", f"{problem['loc'][-1]}: {problem['msg']}"))
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    return error_response(HalError("SERVER_ERROR", "Something went wrong on the server."))

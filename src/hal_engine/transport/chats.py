@@ -1,0 +1,232 @@
+"""The HTTP routes. A chat is a session."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.security import HTTPBearer
+
+from hal_engine.core import frames as f
+from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.view import waiting_frame
+from hal_engine.orchestrator.feed import Caller, Feed
+from hal_engine.orchestrator.session import Session, create_session
+from hal_engine.orchestrator.turn import Turn, TurnResult
+from hal_engine.orchestrator.watcher import read_entries
+from hal_engine.transport import requests
+from hal_engine.transport.events import event_stream
+from hal_engine.transport.http import read_body, respond
+from hal_engine.transport.openapi import documented
+from hal_engine.transport.service import Service
+
+T = TypeVar("T")
+
+
+class ChatMessage(Wire, frozen=True):
+    id: str
+    role: Literal["user", "assistant"]
+    content: str
+    timestamp: str
+
+
+class NewChatId(Wire, frozen=True):
+    id: str
+
+
+class NewChat(NewChatId, frozen=True):
+    created_at: str
+
+
+class Chat(NewChat, frozen=True):
+    title: str
+    messages: Sequence[ChatMessage]
+    entries: Sequence[JsonObject | None]
+    """By index, as on the WebSocket. A suppressed one is null."""
+
+
+class Chats(Wire, frozen=True):
+    conversations: Sequence[f.Conversation]
+
+
+class NewTurn(Wire, frozen=True):
+    turn_id: str
+    message_id: str
+
+
+class Exchange(Wire, frozen=True):
+    turn_id: str
+    status: str
+    user_message: ChatMessage | None
+    assistant_message: ChatMessage | None
+    waiting: Sequence[f.ToolStatus] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Opened:
+    """A request whose caller owns the chat that it names."""
+
+    service: Service
+    request: Request
+    caller: Caller
+    feed: Feed
+
+    @property
+    def session(self) -> Session:
+        return Session(self.service.orchestrator, self.caller, self.feed.id)
+
+    async def body(self, shape: type[T]) -> T:
+        return await read_body(self.request, shape, self.service.settings.max_frame_bytes)
+
+    async def start_turn(self) -> Turn:
+        await self.service.gate.count(self.caller.user, "messages")
+        message = await self.body(requests.UserMessage)
+        return await self.session.start_turn(message.content, id=message.id, if_busy=message.if_busy)
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.hal
+    return service
+
+
+async def _admit(request: Request) -> Caller:
+    service = _service(request)
+    await service.started()
+    caller = await service.gate.admit(request)
+    await service.gate.count(caller.user, "requests")
+    return caller
+
+
+Admitted = Annotated[Caller, Depends(_admit)]
+
+
+async def _open(id: str, request: Request, caller: Admitted) -> AsyncIterator[_Opened]:
+    service = _service(request)
+    async with service.orchestrator.open(caller.user, id, refresh=True) as feed:
+        yield _Opened(service, request, caller, feed)
+
+
+Opened = Annotated[_Opened, Depends(_open)]
+
+router = APIRouter(prefix="/chats", tags=["chats"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+
+
+@router.post("", **documented({201: NewChat}))
+async def create_chat(request: Request, caller: Admitted) -> Response:
+    session, created_at = await create_session(_service(request).orchestrator, caller)
+    return respond(NewChat(session.id, iso(created_at)), 201)
+
+
+@router.get("", **documented({200: Chats}))
+async def list_chats(
+    request: Request,
+    caller: Admitted,
+    limit: Annotated[int, Query(ge=1, le=requests.MAX_PAGE)] = requests.DEFAULT_PAGE,
+    updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
+    session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
+) -> Response:
+    """Newest first. For the next page, pass the last chat's `updatedAt` and `sessionId`."""
+    before = None
+    if updated_at is not None:
+        before = requests.validate({"updatedAt": updated_at, "sessionId": session_id}, requests.Cursor)
+    page = requests.ListConversations(limit, before)
+    return respond(Chats(await _service(request).conversations(caller.user, page)))
+
+
+@router.get("/{id}", **documented({200: Chat}))
+async def get_chat(chat: Opened) -> Response:
+    entries = await read_entries(chat.feed.log)
+    id, state = chat.feed.id, chat.feed.log.state
+    shown = msgspec.to_builtins([*entries.values()])
+    return respond(
+        Chat(id, iso(state.created_at), state.title or state.preview, _messages(id, entries.items()), shown)
+    )
+
+
+@router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
+async def rename_chat(chat: Opened) -> Response:
+    await chat.session.rename((await chat.body(requests.Rename)).title)
+    return respond(requests.Rename(chat.feed.log.state.title))
+
+
+@router.delete("/{id}", **documented({204: None}))
+async def erase_chat(chat: Opened) -> Response:
+    await chat.session.erase()
+    return Response(status_code=204)
+
+
+@router.post("/{id}/messages", **documented({201: Exchange, 202: Exchange}, requests.UserMessage))
+async def send_message(chat: Opened) -> Response:
+    """Send a message and wait for the answer. 202 means that a tool call waits for a person."""
+    result = await (await chat.start_turn())
+    if failure := result.error:
+        raise HalError(failure.code, failure.message, retry_after=failure.retry_after)
+    return respond(_exchange(chat.feed, result), 202 if result.status == "waiting" else 201)
+
+
+@router.post("/{id}/turns", **documented({202: NewTurn}, requests.UserMessage))
+async def start_turn(chat: Opened) -> Response:
+    """Send a message, and follow its turn at `events`."""
+    return _accepted(await chat.start_turn())
+
+
+@router.get("/{id}/events", **documented({200: None}))
+async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
+    """The server frames, as server-sent events."""
+    return event_stream(chat.service, chat.request, chat.caller.user, chat.feed, last_event_id)
+
+
+@router.post("/{id}/stop", **documented({202: None}))
+async def stop_turn(chat: Opened) -> Response:
+    await chat.session.stop()
+    return respond({}, 202)
+
+
+@router.post("/{id}/decisions", **documented({202: NewTurn}, requests.Decide))
+async def decide(chat: Opened) -> Response:
+    decision = await chat.body(requests.Decide)
+    return _accepted(
+        await chat.session.decide(decision.tool_call_id, decision.verdict, decision.reason or "")
+    )
+
+
+@router.post("/{id}/answers", **documented({202: NewTurn}, requests.Answer))
+async def answer(chat: Opened) -> Response:
+    given = await chat.body(requests.Answer)
+    return _accepted(await chat.session.answer(given.tool_call_id, given.content))
+
+
+@router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))
+async def fork_chat(chat: Opened) -> Response:
+    """A new chat with the entries before `index`."""
+    await chat.service.gate.count(chat.caller.user, "messages")
+    return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
+
+
+def _accepted(turn: Turn) -> Response:
+    return respond(NewTurn(turn.id, turn.message_id), 202)
+
+
+def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list[ChatMessage]:
+    return [
+        ChatMessage(f"{chat_id}-{index}", entry.role, entry.content, entry.timestamp)
+        for index, entry in entries
+        if entry and not isinstance(entry, ToolEntry) and entry.role != "thinking" and entry.content
+    ]
+
+
+def _exchange(feed: Feed, result: TurnResult) -> Exchange:
+    messages = _messages(feed.id, result.entries.items())
+    asked = next((message for message in messages if message.role == "user"), None)
+    state = feed.log.state
+    if result.status == "waiting":
+        waiting = [*map(waiting_frame, state.turn.parked if state.turn else ())]
+        return Exchange(result.turn_id, result.status, asked, None, waiting)
+    last = messages[-1] if messages and messages[-1].role == "assistant" else None
+    id, timestamp = (last.id, last.timestamp) if last else (result.turn_id, iso(state.updated_at))
+    return Exchange(
+        result.turn_id, result.status, asked, ChatMessage(id, "assistant", result.text, timestamp)
+    )

@@ -1,0 +1,59 @@
+"""A session's frames as server-sent events. An event's id is a position in the log."""
+
+from collections.abc import AsyncIterator, Sequence
+
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+
+from hal_engine.core import frames as f
+from hal_engine.core.errors import HalError
+from hal_engine.core.user import User
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.watcher import Watcher
+from hal_engine.transport.service import Service
+
+
+def event_stream(
+    service: Service, request: Request, user: User, feed: Feed, after: int | None
+) -> EventSourceResponse:
+    """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
+    service.gate.check_connections(user)
+    position = after if after is not None and after <= feed.log.state.length else None
+
+    watcher = Watcher(feed, position or 0)
+    is_admitted = True
+
+    async def guard() -> None:
+        nonlocal is_admitted
+        async for _ in service.gate.recheck(request, user):
+            pass
+        is_admitted = False
+        watcher.wake()
+
+    async def events() -> AsyncIterator[bytes]:
+        try:
+            with service.gate.connection(user), watcher:
+                if position is None:
+                    yield _encode(await service.greet(feed, watcher, resumed=True), watcher.position)
+                while is_admitted:
+                    frames, record = await watcher.next()
+                    if frames:
+                        yield _encode(frames, watcher.position if record else None)
+            raise HalError("UNAUTHORIZED", "The credential is no longer valid.")
+        except HalError as error:
+            if error.code != "SERVICE_UNAVAILABLE":  # Then the client only needs to resume.
+                yield _encode([f.Error.of(error)], None)
+
+    return EventSourceResponse(
+        events(),
+        sep="\n",
+        ping=service.settings.heartbeat_seconds,
+        send_timeout=service.settings.send_timeout_seconds,
+        data_sender_callable=guard,
+    )
+
+
+def _encode(frames: Sequence[f.Frame], position: int | None) -> bytes:
+    """Only the last event has the id, so a client that is cut off among them gets them all again."""
+    *first, last = (f"data: {f.encode_frame(frame)}\n\n" for frame in frames)
+    return "".join((*first, "" if position is None else f"id: {position}\n", last)).encode()

@@ -1,0 +1,25 @@
+"""Per-user rates."""
+
+import time
+from collections import OrderedDict
+
+
+class RateLimiter:
+    """A token bucket for each key, kept as the time at which it will be full again."""
+
+    def __init__(self, per_minute: float, burst: int) -> None:
+        self._interval = 60 / per_minute
+        self._tolerance = self._interval * (burst - 1)
+        self._full_at: OrderedDict[str, float] = OrderedDict()
+
+    async def take(self, key: str) -> float:
+        """0 if the key may go ahead, or else the seconds that it must wait."""
+        now = time.monotonic()
+        while self._full_at and next(iter(self._full_at.values())) <= now:
+            self._full_at.popitem(last=False)
+        full_at = max(self._full_at.get(key, now), now)
+        if (wait := full_at - now - self._tolerance) > 0:
+            return wait
+        self._full_at[key] = full_at + self._interval
+        self._full_at.move_to_end(key)
+        return 0

@@ -1,0 +1,89 @@
+"""What clients send. A WebSocket frame and the body of the matching HTTP route are one type."""
+
+import json
+from datetime import UTC, datetime
+from types import UnionType
+from typing import Annotated, Any, TypeVar, cast
+
+import msgspec
+
+from hal_engine.core.commands import IfBusy
+from hal_engine.core.entries import Wire
+from hal_engine.core.errors import HalError
+from hal_engine.core.records import Decision
+from hal_engine.core.text import mend, one_line
+
+T = TypeVar("T")
+
+DEFAULT_PAGE, MAX_PAGE = 50, 200
+
+
+class _Request(Wire, frozen=True, tag_field="type"):
+    pass
+
+
+class UserMessage(_Request, frozen=True, tag="user_message"):
+    content: str
+    id: str | None = None
+    if_busy: IfBusy | None = None
+
+
+class Ping(_Request, frozen=True, tag="ping"):
+    timestamp: int | float | str
+
+
+class Cursor(Wire, frozen=True):
+    updated_at: datetime
+    session_id: str
+
+    def key(self) -> tuple[float, str]:
+        time = self.updated_at.replace(tzinfo=self.updated_at.tzinfo or UTC)
+        return round(time.timestamp(), 3), one_line(mend(self.session_id), 128)
+
+
+class ListConversations(_Request, frozen=True, tag="list_conversations"):
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)] | None = None
+    before: Cursor | None = None
+
+
+class Stop(_Request, frozen=True, tag="stop"):
+    pass
+
+
+class Decide(_Request, frozen=True, tag="decision"):
+    tool_call_id: str
+    verdict: Decision
+    reason: str | None = None
+
+
+class Answer(_Request, frozen=True, tag="answer"):
+    tool_call_id: str
+    content: str | Annotated[list[str], msgspec.Meta(max_length=100)]
+
+
+class Fork(Wire, frozen=True):
+    index: int
+
+
+class Rename(Wire, frozen=True):
+    title: str
+
+
+ClientFrame = UserMessage | Ping | ListConversations | Stop | Decide | Answer
+
+
+def load(source: str | bytes) -> object:
+    # Not msgspec, which refuses the lone surrogates that JavaScript writes.
+    try:
+        return json.loads(source)
+    except RecursionError:
+        raise HalError("INVALID_FORMAT", "The JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise HalError("INVALID_FORMAT", f"This is not JSON: {error}") from None
+
+
+def validate(value: object, shape: type[T] | UnionType) -> T:
+    try:
+        return cast(T, msgspec.convert(value, cast(Any, shape)))
+    except ValueError as error:
+        raise HalError("INVALID_MESSAGE", mend(str(error))[:300]) from None

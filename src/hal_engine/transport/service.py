@@ -1,0 +1,76 @@
+"""What the WebSocket and the HTTP routes share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from hal_engine.callbacks import logger, notify
+from hal_engine.config.settings import Settings
+from hal_engine.core import frames as f
+from hal_engine.core.hooks import ConnectionEvent
+from hal_engine.core.records import Ending
+from hal_engine.core.user import User
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.watcher import Watcher
+from hal_engine.transport.gate import Gate
+from hal_engine.transport.requests import DEFAULT_PAGE, ListConversations
+
+_MAX_CALLBACKS = 10_000
+_CALLBACK_GRACE_SECONDS = 2
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, orchestrator: Orchestrator, started: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.settings, self.orchestrator = settings.transport, orchestrator
+        self.gate = Gate(settings.auth, settings.transport)
+        self.started = started
+        """Starts the engine if need be, since a mounted app gets no lifespan of its own."""
+        self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> list[f.Frame]:
+        """`connected`, and then the session as it stands."""
+        snapshot = await watcher.rejoin()
+        state = feed.log.state
+        connected = f.Connected(
+            session_id=feed.id,
+            message=self.settings.connect_message,
+            example_prompts=self.orchestrator.runtime.agent.example_prompts(),
+            resumed=resumed,
+            busy=bool(state.turn or state.queue),
+            queued=[waiting.id for waiting in state.queue],
+            entry_count=state.entry_count + len(feed.drafts) if resumed else None,
+            last_turn=_last_turn(state.endings[-1]) if state.endings else None,
+        )
+        return [connected, *snapshot]
+
+    async def conversations(self, user: User, page: ListConversations) -> list[f.Conversation]:
+        before = page.before.key() if page.before else None
+        return [
+            *map(f.Conversation.of, await self.orchestrator.find(user, before, page.limit or DEFAULT_PAGE))
+        ]
+
+    def announce(self, name: str, event: ConnectionEvent) -> None:
+        """Run `on_connect` or `on_disconnect` in the background."""
+        if not (callback := self._callbacks[name]):
+            return None
+        if len(self._tasks) >= _MAX_CALLBACKS:
+            return logger.warning("%s was skipped: %d callbacks have not returned", name, _MAX_CALLBACKS)
+        task = asyncio.create_task(notify(name, callback, event))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def aclose(self) -> None:
+        if self._tasks:
+            _, late = await asyncio.wait(self._tasks, timeout=_CALLBACK_GRACE_SECONDS)
+            for task in late:
+                task.cancel()
+            await asyncio.gather(*late, return_exceptions=True)
+
+
+def _last_turn(end: Ending) -> f.LastTurn:
+    return f.LastTurn(
+        end.status, end.turn_id, end.message_id, f.Error.of(end.failure) if end.failure else None
+    )

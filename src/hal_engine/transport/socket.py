@@ -1,0 +1,151 @@
+"""One accepted WebSocket. It reads commands and shows a feed, and no turn depends on it."""
+
+import asyncio
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from hal_engine.callbacks import log_failure
+from hal_engine.core import frames as f
+from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.core.text import mend
+from hal_engine.orchestrator.feed import Caller, Feed
+from hal_engine.orchestrator.session import MAX_ID_CHARS, Session
+from hal_engine.orchestrator.watcher import Watcher
+from hal_engine.transport import requests
+from hal_engine.transport.endings import Endings
+from hal_engine.transport.service import Service
+
+MAX_BACKLOG = 1_000
+
+
+class _Close(Exception):
+    def __init__(self, code: int, reason: str) -> None:
+        self.code, self.reason = code, reason
+
+
+class Socket:
+    def __init__(self, service: Service, websocket: WebSocket, caller: Caller, feed: Feed) -> None:
+        self._service, self._websocket, self._caller, self._feed = service, websocket, caller, feed
+        self._watcher = Watcher(feed)
+        self._endings = Endings()
+        self._handling = asyncio.Lock()
+
+    async def serve(self, *, resumed: bool) -> None:
+        try:
+            with self._watcher:
+                await self._send(await self._service.greet(self._feed, self._watcher, resumed=resumed))
+                async with asyncio.TaskGroup() as group:
+                    helpers = group.create_task(self._show_feed()), group.create_task(self._guard())
+                    await self._read()
+                    for task in helpers:
+                        task.cancel()
+        except* Exception as errors:
+            close = errors.exceptions[0]
+            if not isinstance(close, _Close):
+                log_failure("A socket", close)
+                close = _Close(1011, "Server error")
+            with suppress(TimeoutError, RuntimeError, WebSocketDisconnect):
+                async with asyncio.timeout(1):
+                    await self._websocket.close(close.code, close.reason)
+
+    async def _show_feed(self) -> None:
+        watcher = self._watcher
+        while True:
+            try:
+                update = await watcher.next()
+            except HalError as error:
+                if error.code != "NOT_FOUND":
+                    await self._close(1012, "Reconnect to go on")
+                await self._send([f.Error.of(error)])
+                await self._close(1000, "The chat was erased")
+            if frames := list(self._endings.weave(update.frames, watcher.is_caught_up)):
+                await self._send(frames)
+
+    async def _guard(self) -> None:
+        async for user in self._service.gate.recheck(self._websocket, self._caller.user):
+            self._caller = replace(self._caller, user=user)
+        await self._close(4401, "The credential is no longer valid")
+
+    async def _close(self, code: int, reason: str) -> NoReturn:
+        async with self._handling:  # A message that is being stored is not cut off.
+            raise _Close(code, reason)
+
+    async def _read(self) -> None:
+        while (event := await self._websocket.receive())["type"] == "websocket.receive":
+            async with self._handling:
+                try:
+                    await self._handle(event.get("text"))
+                except HalError as refusal:
+                    await self._send([f.Error.of(refusal)])
+
+    async def _handle(self, text: str | None) -> None:
+        if text is None:
+            raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
+        if len(text) > self._service.settings.max_frame_bytes:  # For ASGI servers with a higher limit.
+            raise _Close(1009, "The frame is too large")
+        value = requests.load(text)
+        if isinstance(value, dict) and value.get("type") == "user_message":
+            return await self._accept(value)
+        frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
+        if isinstance(frame, requests.Ping):
+            sent = frame.timestamp
+            return await self._send([f.Pong(mend(sent) if isinstance(sent, str) else sent)])
+        await self._service.gate.count(self._caller.user, "requests")
+        match frame:
+            case requests.ListConversations():
+                await self._send(
+                    [f.ConversationList(await self._service.conversations(self._caller.user, frame))]
+                )
+            case requests.Stop():
+                await self._session.stop()
+            case requests.Decide(tool_call_id, verdict, reason):
+                await self._session.decide(tool_call_id, verdict, reason or "")
+            case requests.Answer(tool_call_id, content):
+                await self._session.answer(tool_call_id, content)
+
+    async def _accept(self, value: dict[str, object]) -> None:
+        """Whatever is wrong with a message, it gets its `stream_end`."""
+        if self._endings.backlog >= MAX_BACKLOG:
+            raise _Close(1008, "Too many messages wait for their endings")
+        given = value.get("id")
+        own_id = mend(given[: MAX_ID_CHARS + 1]) if isinstance(given, str) else None
+        id = uuid.uuid4().hex if own_id is None else own_id
+        self._endings.expect(id)
+        try:
+            await self._service.gate.count(self._caller.user, "messages")
+            message = requests.validate(value, requests.UserMessage)
+            turn = await self._session.start_turn(message.content, id=id, if_busy=message.if_busy)
+        except HalError as error:
+            end = f.StreamEnd(
+                "failed" if isinstance(error, OutcomeUnknown) else "rejected", message_id=own_id
+            )
+            if not self._endings.withdraw(id):
+                return None
+            if own_id is not None:
+                return await self._send([f.Error.of(error), end])
+            self._endings.hold([f.Error.of(error), end])
+            self._watcher.wake()
+        else:
+            if turn.receipt.ending:
+                self._endings.repeat(turn.receipt.ending)
+                self._watcher.wake()
+
+    @property
+    def _session(self) -> Session:
+        return Session(self._service.orchestrator, self._caller, self._feed.id)
+
+    async def _send(self, frames: Iterable[f.Frame]) -> None:
+        """A client that has left is no error here: what it sent before leaving is still to be read."""
+        try:
+            for frame in frames:
+                async with asyncio.timeout(self._service.settings.send_timeout_seconds):
+                    await self._websocket.send({"type": "websocket.send", "text": f.encode_frame(frame)})
+        except TimeoutError:
+            raise _Close(1008, "The client is not reading") from None
+        except (WebSocketDisconnect, RuntimeError):
+            pass

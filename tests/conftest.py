@@ -1,0 +1,21 @@
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.support.server import Server
+
+for name in ("PORT", "CORS_ORIGIN", "OPENAI_API_KEY", "OPENAI_BASE_URL", "HAL_TOKEN", "HAL_MODEL"):
+    os.environ.pop(name, None)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture
+async def serve():
+    """`server = await serve(script, **settings)`: an engine on a loopback port, stopped after the test."""
+    async with AsyncExitStack() as stack:
+
+        async def start(script=None, **settings):
+            return await stack.enter_async_context(Server(script, **settings))
+
+        yield start
