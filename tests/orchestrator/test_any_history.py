@@ -1,0 +1,109 @@
+"""Whatever users do and whichever processes die, every client ends up showing what a fresh one shows."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from hal_engine.core import records as r
+from hal_engine.core.state import State, fold
+from hal_engine.testing import ChatClient
+from tests.support.cluster import Cluster
+from tests.support.server import eventually
+
+
+class Tab:
+    """Reads all the time. On reconnecting it keeps its entries, and resends what has had no ending."""
+
+    def __init__(self, session_id):
+        self.session_id, self.entries, self.unended, self.accepted = session_id, [], {}, set()
+        self.client = self.server = None
+
+    async def connect(self, server):
+        await self.disconnect()
+        self.client = ChatClient(server.url, "ada", session_id=self.session_id, timeout=60)
+        self.client.entries, self.server = self.entries, server
+        await self.client.__aenter__()
+        self._reader = asyncio.create_task(self._read())
+        for id, fields in list(self.unended.items()):
+            await self.send(id, **fields)
+
+    async def disconnect(self):
+        if self.client:
+            await self.client.socket.close()
+            await self._reader
+            self.client = self.server = None
+
+    async def send(self, id, **fields):
+        self.unended[id] = fields
+        await self.client.send("user_message", id=id, **fields)
+
+    async def _read(self):
+        with suppress(ConnectionClosed):
+            while True:
+                frame = await self.client.receive()
+                if frame["type"] == "stream_end" and frame["status"] != "failed":
+                    self.unended.pop(frame["messageId"], None)
+                    if frame["status"] != "rejected":
+                        self.accepted.add(frame["messageId"])
+
+    async def decide(self, verdict):
+        for entry in list(self.entries):
+            if entry.get("status") == "awaiting_approval":
+                await self.client.send("decision", toolCallId=entry["toolCallId"], verdict=verdict)
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
+    chance = random.Random(seed)
+    async with Cluster(delay=0.002) as cluster:
+        servers = [await cluster.start(), await cluster.start()]
+        id = (await servers[0].http().post("/chats")).json()["id"]
+        tabs = [Tab(id) for _ in range(3)]
+        for step in range(60):
+            tab = chance.choice(tabs)
+            if not tab.client:
+                await tab.connect(chance.choice(servers))
+            match chance.choices(["send", "stop", "decide", "leave", "crash"], [7, 2, 6, 3, 1])[0]:
+                case "send":
+                    words = chance.sample(["charge", "refund", "look", "hello"], chance.randint(1, 3))
+                    if_busy = chance.choice(["queue", "reject", "interject", "replace"])
+                    await tab.send(f"m{step}", content=" ".join([f"m{step}", *words]), ifBusy=if_busy)
+                case "stop":
+                    await tab.client.send("stop")
+                case "decide":
+                    await tab.decide(chance.choice(["allow", "deny"]))
+                case "leave":
+                    await tab.disconnect()
+                case "crash":
+                    dead = tab.server
+                    dead.wire.is_cut.set()
+                    servers[servers.index(dead)] = await cluster.start()
+                    for other in tabs:
+                        if other.server is dead:
+                            await other.connect(chance.choice(servers))
+            await asyncio.sleep(chance.choice([0, 0.002, 0.01, 0.03]))
+
+        async def all_has_ended():
+            await tabs[0].decide("allow")
+            state = fold(State(), await cluster.records(id))
+            return not (state.turn or state.queue or any(tab.unended for tab in tabs))
+
+        for tab in tabs:
+            if not tab.client:
+                await tab.connect(chance.choice(servers))
+        await eventually(all_has_ended, 30)
+        fresh = await servers[0].connect(id)
+        await eventually(lambda: all(tab.entries == fresh.entries for tab in tabs))
+        for tab in tabs:
+            await tab.disconnect()
+
+        ended = Counter(
+            m for e in await cluster.records(id) if isinstance(e, r.Finished) for m in e.message_ids
+        )
+        shown = Counter(entry["messageId"] for entry in fresh.entries if entry["role"] == "user")
+        assert ended == shown == Counter(set().union(*(tab.accepted for tab in tabs)))
+        assert set(cluster.effects.values()) <= {1}

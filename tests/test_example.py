@@ -1,0 +1,42 @@
+"""The README's quick start. To try a real model, set HAL_TEST_BASE_URL and HAL_TEST_MODEL."""
+
+import os
+
+import pytest
+
+from hal_engine.testing import ChatClient
+from tests.support.process import ROOT, Process
+
+
+def test_the_readme_shows_the_example():
+    assert (ROOT / "example/server.py").read_text().partition('"""\n\n')[2] in (
+        ROOT / "README.md"
+    ).read_text()
+
+
+@pytest.mark.parametrize("model", ["mock", "real"])
+async def test_a_tool_turn_survives_a_kill(tmp_path, model):
+    environment = {"HAL_TOKEN": "secret"}
+    if model == "real":
+        if not (base_url := os.environ.get("HAL_TEST_BASE_URL")):
+            pytest.skip("HAL_TEST_BASE_URL names no model")
+        environment["OPENAI_BASE_URL"] = base_url
+        environment["OPENAI_API_KEY"] = os.environ.get("HAL_TEST_API_KEY", "none")
+        environment["HAL_MODEL"] = f"openai:{os.environ.get('HAL_TEST_MODEL', 'default')}"
+
+    async with Process("example/server.py", tmp_path, **environment) as server:
+        assert server.printed == f"{server.url}/ui/#token=secret"
+        async with ChatClient(server.url, "secret", timeout=60) as client:
+            reply = await client.ask("What is the weather in Berlin?")
+            await server.end()
+        print(*client.frames, sep="\n")
+        assert reply.status == "done"
+        assert reply.tool_calls[0] == ("get_weather", {"city": "Berlin"})
+        assert reply.text
+        assert sum(frame["type"] == "entry_delta" for frame in reply.frames) > 1
+
+        await server.start()
+        async with ChatClient(server.url, "secret", session_id=client.session_id) as rejoined:
+            print(*rejoined.frames, sep="\n")
+            assert rejoined.frames[0]["resumed"]
+            assert rejoined.entries == client.entries
