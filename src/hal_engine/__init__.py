@@ -1,5 +1,8 @@
 """A chat server whose conversations survive reloads, deploys and crashes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, OrchestratorSettings, PromptSettings, TransportSettings
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
@@ -32,14 +35,28 @@ from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Question, ToolContext, ToolResult
 from hal_engine.core.user import User
-from hal_engine.engine import Engine
-from hal_engine.factory import create_hal_engine
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn, TurnResult
 from hal_engine.providers import MockProvider
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
-from hal_engine.transport.auth import bearer_token
+
+if TYPE_CHECKING:
+    from hal_engine.engine import Engine
+    from hal_engine.factory import create_hal_engine
+    from hal_engine.transport.auth import bearer_token
+else:
+
+    def __getattr__(name: str) -> object:
+        """These names bring in the web server, which is slow to import, so they load on first use."""
+        modules = {"Engine": "engine", "create_hal_engine": "factory", "bearer_token": "transport.auth"}
+        if name not in modules:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{modules[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "AssistantMessage",

@@ -33,16 +33,26 @@ async def call(function: Callable[..., R | Awaitable[R]], *arguments: object) ->
         raise RuntimeError(f"The function raised {type(error).__name__}.") from error
 
 
-async def notify(name: str, callback: Callback[E, object] | None, event: E) -> None:
-    """Call a function whose failure must not matter to the caller."""
+async def notify(
+    name: str, callback: Callback[E, R] | None, event: E, seconds: float | None = None
+) -> R | None:
+    """Call a function whose failure, or silence for `seconds`, must not matter to the caller."""
     if callback:
         try:
-            await call(callback, event)
+            async with asyncio.timeout(seconds):
+                return await call(callback, event)
         except Exception as error:
             log_failure(name, error)
+    return None
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Log an exception's type and stack. Its text is left out: it may hold a credential or a message."""
-    stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    """Log an exception's type and stack. Its text is left out: it may hold a credential or a message.
+
+    So are the source lines, which may spell that text out, and which would be read from disk on the loop.
+    """
+    stack = "\n".join(
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
     logger.error("%s raised %s\n%s", what, type(error).__name__, stack)

@@ -98,6 +98,19 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
         await eventually(all_has_ended, 30)
         fresh = await servers[0].connect(id)
         await eventually(lambda: all(tab.entries == fresh.entries for tab in tabs))
+
+        # Later entries fill the slots of lost drafts, so only a last turn that is not redone shows those.
+        await tabs[0].send("last", content="hello")
+        await eventually(lambda: len(tabs[0].entries) >= len(fresh.entries) + 3)
+        for server in servers:
+            server.wire.is_cut.set()
+        successor = await cluster.start()
+        for tab in tabs:
+            await tab.connect(successor)
+        await tabs[0].client.send("stop")
+        await eventually(all_has_ended)
+        fresh = await successor.connect(id)
+        await eventually(lambda: all(tab.entries == fresh.entries for tab in tabs))
         for tab in tabs:
             await tab.disconnect()
 

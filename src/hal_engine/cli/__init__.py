@@ -7,6 +7,7 @@ import typer
 from hal_engine.cli.check import check
 from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.serve import serve
+from hal_engine.cli.sessions import sessions_app
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
     app.callback()(_options)
     for command in (serve, check):
         app.command()(command)
+    app.add_typer(sessions_app(), name="sessions")
     with one_line_errors():
         app(prog_name="hal")
 

@@ -1,4 +1,4 @@
-"""Turns a command's CONFIG or module:engine argument into an engine."""
+"""Turns a command's CONFIG or module:engine argument into an engine, or into its store."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from hal_engine.config.parse import parse_section, parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, Settings
 from hal_engine.core.errors import ConfigError
+from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.factory import build_engine
 
@@ -34,6 +35,11 @@ def load_engine(
         return build_engine(settings.model_copy(update=changes)), "auth" in changes
     except ConfigError as error:
         raise ConfigError(f"{target}: {error}" if target else str(error)) from None
+
+
+def store_of(target: str | None) -> SessionStore | str:
+    loaded = _load(target)
+    return (loaded.settings if isinstance(loaded, Engine) else loaded).session_store
 
 
 def directory_of(target: str | None) -> Path:

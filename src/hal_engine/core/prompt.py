@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 Position = Literal["start", "after_identity", "after_context", "after_tools", "end"]
 
@@ -19,6 +19,10 @@ class Overlay:
     position: Position = "end"
     stable: bool = True
     """False for text that differs between calls. It goes after all the rest, so that caches still hit."""
+
+    def __post_init__(self) -> None:
+        if self.position not in get_args(Position):
+            raise ValueError(f"Overlay.position must be one of {', '.join(get_args(Position))}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hal_engine.core.entries import role_of
 from hal_engine.core.errors import ProviderError
-from hal_engine.core.messages import FinishReason, Part, Text, Thinking, ToolCall, Usage
+from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage
 from hal_engine.core.provider import Chunk, Finish, Request
 from hal_engine.core.text import mend, mend_json, one_line
 from hal_engine.core.view import Draft
@@ -19,6 +19,18 @@ MAX_REPLY_PARTS = 1_000
 
 def cut_short() -> ProviderError:
     return ProviderError("UPSTREAM_ERROR", "The model's stream ended before its reply did.", retryable=True)
+
+
+def _mended_echo(echo: Echo | None) -> Echo | None:
+    return echo and replace(echo, data=mend_json(echo.data))
+
+
+def _mended(call: ToolCall) -> ToolCall:
+    try:
+        arguments, problem = mend_json(call.arguments), call.problem and mend(call.problem)
+    except ValueError as error:
+        arguments, problem = {}, f"they are not valid JSON ({error})"
+    return ToolCall(one_line(mend(call.name), 64), arguments, mend(call.id), problem, _mended_echo(call.echo))
 
 
 class Reply:
@@ -56,12 +68,13 @@ class Reply:
                 self._add_text(chunk)
         elif isinstance(chunk, ToolCall):
             self._close()
-            name = one_line(mend(chunk.name), 64)
-            self._parts.append(replace(chunk, name=name, arguments=mend_json(chunk.arguments)))
+            self._parts.append(_mended(chunk))
         elif isinstance(chunk, Finish):
             self.reason = chunk.reason
-        else:
+        elif isinstance(chunk, Usage):
             self._reported = chunk
+        else:
+            raise ProviderError("UPSTREAM_ERROR", f"The provider gave a {type(chunk).__name__}, not a Chunk.")
 
     def _add_text(self, chunk: Text | Thinking) -> None:
         if type(chunk) is not self._kind:
@@ -90,7 +103,7 @@ class Reply:
             self._kind = None
             self._write(mend(self._half))
             self._half = ""
-            self._parts.append(kind(self._open.read(), last.echo if last else None))
+            self._parts.append(kind(self._open.read(), _mended_echo(last.echo) if last else None))
 
     def parts(self) -> list[Part]:
         """So far. Adding more chunks afterwards still extends the open text."""
@@ -107,9 +120,8 @@ class Reply:
             if isinstance(part, ToolCall):
                 if not keep_calls:
                     continue
-                part = replace(
-                    part, id=f"call_{uuid.uuid4().hex[:24]}" if part.id in taken else mend(part.id)
-                )
+                if part.id in taken:
+                    part = replace(part, id=f"call_{uuid.uuid4().hex[:24]}")
                 taken.add(part.id)
             parts.append(part)
         return tuple(parts)

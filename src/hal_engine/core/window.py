@@ -9,6 +9,9 @@ from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, 
 from hal_engine.core.provider import Request
 from hal_engine.core.text import cap
 
+FOLLOW_UP = "\0follow-up"
+"""The id of a user message that the engine wrote. It means nothing without the exchange before it."""
+
 _MESSAGE_OVERHEAD = 4
 _SHORTEST_OUTPUT = 200
 
@@ -43,7 +46,8 @@ def latest(history: tuple[Message, ...], max_messages: int) -> tuple[Message, ..
     """
     cut = max(len(history) - max_messages, 0)
     for position in (*range(cut, len(history)), *reversed(range(cut))):
-        if isinstance(history[position], UserMessage):
+        message = history[position]
+        if isinstance(message, UserMessage) and (message.id != FOLLOW_UP or position == 0):
             return history[position:]
     return ()
 
@@ -78,4 +82,10 @@ def _shorten(messages: Sequence[Message], room: int) -> tuple[Message, ...]:
 
 
 def _cap_outputs(message: ToolMessage, limit: int) -> ToolMessage:
-    return ToolMessage(tuple(replace(out, content=cap(out.content, limit)) for out in message.outputs))
+    """An output that is just over the limit stays whole, since the note about the cut would outweigh it."""
+    return ToolMessage(
+        tuple(
+            replace(output, content=min(output.content, cap(output.content, limit), key=text_tokens))
+            for output in message.outputs
+        )
+    )

@@ -1,6 +1,6 @@
 """Who answers: a prompt, a provider, tools and plugins."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hal_engine.callbacks import call
@@ -38,20 +38,26 @@ class Agent:
         return [prompt for tool in self.tools().values() for prompt in tool.example_prompts]
 
     async def system_prompt(self, event: InputEvent, override: JsonObject | None) -> SystemPrompt:
+        prompt = (self.prompt_with(override) if override else self.prompt).as_prompt()
         added: list[Overlay] = []
-        for plugin in self.plugins:
+        for plugin in self.plugins if prompt.system is None else ():
             if plugin.prompt and (sections := await call(plugin.prompt, event)):
                 added += [Overlay(sections, stable=False)] if isinstance(sections, str) else sections
         instructions = {
             name: t.prompt_instructions for name, t in self.tools().items() if t.prompt_instructions
         }
-        return build_prompt(
-            (self.prompt_with(override) if override else self.prompt).as_prompt(), instructions, added
-        )
+        return build_prompt(prompt, instructions, added)
 
     def prompt_with(self, changes: JsonObject) -> PromptSettings:
         """The prompt of one turn. Variables are merged, and a `system` on either side stands alone."""
-        if "system" not in changes and self.prompt.system is None:
-            variables = self.prompt.variables | changes.get("variables", {})
+        if self.prompt.system is not None:
+            if changes and not changes.keys() & {"system", "identity"}:
+                raise ConfigError(
+                    "prompt.system is sent exactly as given, so a turn can only replace it: "
+                    "give system or identity."
+                )
+        elif "system" not in changes:
+            given = changes.get("variables", {})
+            variables = self.prompt.variables | dict(given) if isinstance(given, Mapping) else given
             changes = self.prompt.model_dump(exclude_unset=True) | changes | {"variables": variables}
         return parse_section(PromptSettings, changes, "prompt")

@@ -15,12 +15,14 @@ class DailyBudget:
     def __init__(self, store: SessionStore, tokens: int) -> None:
         self._store, self._tokens = store, tokens
 
+    async def left(self, user: User) -> int:
+        _, spent = await self._read(_log_id(user, time.time()))
+        return self._tokens - spent
+
     async def check(self, user: User) -> None:
-        now = time.time()
-        _, spent = await self._read(_log_id(user, now))
-        if spent >= self._tokens:
+        if await self.left(user) <= 0:
             message = "You have used today's tokens. They are renewed at midnight UTC."
-            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - now % _DAY)
+            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - time.time() % _DAY)
 
     async def spend(self, user: User, tokens: int) -> None:
         now = time.time()

@@ -1,11 +1,12 @@
 """One step of a turn: call the model, and show its reply as it comes."""
 
+import asyncio
 import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import call
+from hal_engine.callbacks import call, notify
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import InputEvent, PromptEvent, TurnEvent
@@ -13,7 +14,8 @@ from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessa
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import Reply, cut_short
 from hal_engine.core.steps import CallModel
-from hal_engine.core.window import fit, latest
+from hal_engine.core.text import mend
+from hal_engine.core.window import FOLLOW_UP, fit, latest
 from hal_engine.orchestrator.run import Interrupted, Run
 
 _CONTINUE = "Your answer was cut off. Continue from exactly where it ended, and repeat nothing."
@@ -74,15 +76,14 @@ class ModelCall:
         run, opening = self._run, self._turn.inputs[0]
         messages = latest(run.state.history, run.settings.context.max_messages)
         asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
-        prompt = await run.agent.system_prompt(InputEvent(*self._who, asked), opening.prompt)
-        system, stable_chars = prompt.text, prompt.stable_chars
-        if hook := run.hooks.before_model_response:
-            rewritten = await call(hook, PromptEvent(*self._who, system))
-            if rewritten is not None:
+        async with asyncio.timeout(run.settings.tool_timeout_seconds):
+            prompt = await run.agent.system_prompt(InputEvent(*self._who, asked), opening.prompt)
+            hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
+            if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 system, stable_chars = rewritten, stable_chars * rewritten.startswith(system[:stable_chars])
-        request = Request(
+        return Request(
             messages=messages,
-            system=system,
+            system=mend(system),
             stable_chars=stable_chars,
             tools=tuple(tool.spec for tool in run.agent.tools().values()),
             must_answer=self._must_answer,
@@ -91,7 +92,6 @@ class ModelCall:
             session_id=run.feed.id,
             turn_id=self._turn.id,
         )
-        return fit(request, limit) if (limit := run.settings.context.max_tokens) else request
 
     async def _stream_to_the_end(self, request: Request) -> None:
         reply = self._reply
@@ -100,13 +100,23 @@ class ModelCall:
             so_far = AssistantMessage(tuple(reply.parts()))
             if reply.reason != "length" or so_far.tool_calls or not so_far.text.strip():
                 break
-            await self._stream_once(
-                replace(request, messages=(*request.messages, so_far, UserMessage(_CONTINUE)))
-            )
+            if not await self._has_tokens_left():
+                break
+            go_on = UserMessage(_CONTINUE, FOLLOW_UP)
+            await self._stream_once(replace(request, messages=(*request.messages, so_far, go_on)))
         if self._must_answer:
             await self._close_without_tools()
 
+    async def _has_tokens_left(self) -> bool:
+        """Counts the reply so far, which is settled only when it ends."""
+        runtime, unsettled = self._run.runtime, self._reply.usage().total_tokens
+        if (limit := runtime.limits.turn_tokens) and self._turn.usage.total_tokens + unsettled >= limit:
+            return False
+        return not runtime.budget or await runtime.budget.left(self._who[0]) > unsettled
+
     async def _stream_once(self, request: Request) -> None:
+        if limit := self._run.settings.context.max_tokens:
+            request = fit(request, limit)
         reply, feed, is_visible = self._reply, self._run.feed, not self._turn.suppressed
         reply.begin(request)
         async with self._run.agent.provider.stream(request) as chunks:
@@ -131,8 +141,9 @@ class ModelCall:
             self._run.feed.drafts, self._shown = drafts, len(drafts)
 
     async def _close_without_tools(self) -> None:
-        hook = self._run.hooks.on_tool_budget_exhausted
-        sentence = await call(hook, TurnEvent(*self._who)) if hook else None
+        hook, seconds = self._run.hooks.on_tool_budget_exhausted, self._run.settings.tool_timeout_seconds
+        given = await notify("on_tool_budget_exhausted", hook, TurnEvent(*self._who), seconds)
+        sentence = given.strip() if isinstance(given, str) else ""
         parts = self._reply.parts()
         has_text = any(isinstance(part, Text) and part.text.strip() for part in parts)
         if not has_text or (sentence and any(isinstance(part, ToolCall) for part in parts)):

@@ -117,9 +117,10 @@ class Session:
             return Session(self._orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
-        if not title.strip() or len(title) > LABEL_CHARS:
+        label = one_line(mend(title), LABEL_CHARS)
+        if not label or len(title) > LABEL_CHARS:
             raise _invalid(f"title must have 1 to {LABEL_CHARS} characters.")
-        await self._submit(lambda state, now: [r.Renamed(now, one_line(mend(title), LABEL_CHARS))])
+        await self._submit(lambda state, now: [r.Renamed(now, label)])
 
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
@@ -151,9 +152,11 @@ class Session:
     def _prompt_changes(self, prompt: PromptOverride) -> JsonObject:
         given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
         changes = {to_snake(key): value for key, value in given.items()}
-        return mend_json(
-            self._orchestrator.runtime.agent.prompt_with(changes).model_dump(include=set(changes))
-        )
+        try:
+            merged = self._orchestrator.runtime.agent.prompt_with(mend_json(changes))
+            return mend_json(merged.model_dump(include=set(changes)))
+        except ValueError as error:
+            raise _invalid(str(error)) from None
 
     def _text(self, name: str, text: str) -> str:
         if len(text) > (limit := self._settings.max_message_chars):

@@ -1,26 +1,31 @@
 """One model call, outside any session, whose reply must fit a schema."""
 
+import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
-from hal_engine.core.errors import ProviderError
+from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.messages import AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.reply import Reply, cut_short
-from hal_engine.core.text import JsonObject, parse_json
+from hal_engine.core.text import JsonObject, mend, parse_json
+from hal_engine.core.window import FOLLOW_UP
 from hal_engine.tools.schema import describe, schema_check
+
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 async def generate_structured(
     provider: Provider, request: Request, schema: JsonObject | type[BaseModel], retries: int
 ) -> object:
     """A reply that does not fit is sent back with what is wrong, up to `retries` times."""
+    if retries < 0:
+        raise ConfigError("retries must be 0 or more.")
     parse = _parser(schema)
-    request = replace(
-        request, output_schema=schema if isinstance(schema, dict) else schema.model_json_schema()
-    )
+    output_schema = schema if isinstance(schema, dict) else schema.model_json_schema()
+    request = replace(request, system=mend(request.system), output_schema=output_schema)
     for _ in range(retries + 1):
         text = await _complete(provider, request)
         try:
@@ -28,14 +33,18 @@ async def generate_structured(
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else str(error)
         wrong = AssistantMessage((Text(text if text.strip() else "(nothing)"),))
-        again = UserMessage(f"That does not fit the schema: {problem}. Reply with the corrected JSON alone.")
+        again = UserMessage(
+            f"That does not fit the schema: {problem}. Reply with the corrected JSON alone.", FOLLOW_UP
+        )
         request = replace(request, messages=(*request.messages, wrong, again))
     raise ProviderError("UPSTREAM_ERROR", f"The model's reply does not fit the schema: {problem}")
 
 
 def _parser(schema: JsonObject | type[BaseModel]) -> Callable[[str], object]:
-    if not isinstance(schema, dict):
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
         return schema.model_validate_json
+    if not isinstance(schema, dict):
+        raise ConfigError("schema must be a JSON Schema, as a dict, or a pydantic model class.")
     check = schema_check(schema, "schema")
 
     def parse(text: str) -> object:
@@ -49,7 +58,8 @@ def _parser(schema: JsonObject | type[BaseModel]) -> Callable[[str], object]:
 
 def _unfenced(text: str) -> str:
     """Models without a native JSON mode tend to put their reply in a code block."""
-    return text.strip().removeprefix("```json").strip("`")
+    is_bare = text.lstrip().startswith(("{", "[", '"'))
+    return fenced[1] if not is_bare and (fenced := _FENCED.search(text)) else text
 
 
 async def _complete(provider: Provider, request: Request) -> str:

@@ -1,7 +1,7 @@
 """Takes one tool call through rewriting, validation, policy and execution to its result."""
 
 import asyncio
-from collections import deque
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -30,8 +30,8 @@ class _Settled(Exception):
         self.result, self.status = result, status
 
 
-class _TimedOut(Exception):
-    pass
+class _TimedOut(TimeoutError):
+    """The limit that we set has passed, as opposed to one inside the tool."""
 
 
 def _error(text: str) -> ToolResult:
@@ -163,17 +163,17 @@ class ToolCallRun:
 
     def _progress(self) -> Callable[[str], None]:
         feed, loop = self._run.feed, asyncio.get_running_loop()
-        unshown: deque[str] = deque(maxlen=1)
+        latest, scheduled = "", threading.Lock()
 
         def show() -> None:
-            if unshown:
-                feed.progress[self._call.id] = mend(unshown.pop())
-                feed.grew()
+            scheduled.release()  # Before the text is read, so that a later one schedules its own showing.
+            feed.progress[self._call.id] = mend(latest)
+            feed.grew()
 
         def report(text: str) -> None:
-            was_empty = not unshown
-            unshown.append(str(text)[:MAX_PROGRESS_CHARS])
-            if was_empty:
+            nonlocal latest
+            latest = str(text)[:MAX_PROGRESS_CHARS]
+            if scheduled.acquire(blocking=False):
                 with suppress(RuntimeError):  # A thread may outlive the loop.
                     loop.call_soon_threadsafe(show)
 
@@ -211,4 +211,4 @@ class ToolCallRun:
             event = ToolResultEvent(
                 *self._who, call.id, call.request.name, self._event.arguments, result, error
             )
-            await notify("after_tool_call", hook, event)
+            await notify("after_tool_call", hook, event, run.settings.tool_timeout_seconds)

@@ -1,6 +1,7 @@
 """Decides whether a call may run, must be approved first, or is refused."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.core.hooks import ToolCallEvent
@@ -10,9 +11,12 @@ from hal_engine.tools.registry import Tool
 _BY_STRENGTH: tuple[Verdict, ...] = ("allow", "ask", "deny")
 
 
-async def judge(tool: Tool, plugins: Iterable[Plugin], event: ToolCallEvent) -> Verdict:
+async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> Verdict:
     """The strongest verdict wins. A policy that raises, or gives something else than a verdict, denies."""
     try:
+        if callable(tool.needs_approval) or any(plugin.policy for plugin in plugins):
+            # Or a rule about `force is True` would miss a model's "true", which the function gets as True.
+            event = replace(event, arguments=tool.interpret(event.arguments))
         verdicts: list[Verdict] = ["ask" if await _needs_approval(tool, event) else "allow"]
         for plugin in plugins:
             if plugin.policy and (verdict := await call(plugin.policy, event)) is not None:

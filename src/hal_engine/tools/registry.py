@@ -43,6 +43,8 @@ class Tool:
     """Says what is wrong with the arguments, if anything."""
     bind: Callable[[JsonObject, ToolContext], Callable[[], object]]
     """The user's function, with valid arguments filled in."""
+    interpret: Callable[[JsonObject], JsonObject]
+    """Valid arguments as the function will get them: converted to their types, and with their defaults."""
     needs_approval: bool | Callback[ToolCallEvent, bool] | None = None
     """None leaves it to `danger`: tools that write or execute ask first."""
     danger: Danger = "none"
@@ -78,12 +80,14 @@ class ToolRegistry:
         """Register a function. Its annotations give the schema, and its docstring the descriptions."""
 
         def register(function: F) -> F:
+            if not callable(function):
+                raise ConfigError(f"tool() takes a function, not {function!r}. Give a name as name=....")
             signature = Signature(function)
-            spec = ToolSpec(name or function.__name__, description or signature.description, signature.schema)
-            self._add(spec, signature.check, signature.bind, options)
+            spec = ToolSpec(name or signature.name, description or signature.description, signature.schema)
+            self._add(spec, signature.check, signature.bind, signature.interpret, options)
             return function
 
-        return register(function) if function else register
+        return register if function is None else register(function)
 
     def register(
         self,
@@ -103,13 +107,14 @@ class ToolRegistry:
         if input_schema.get("type") != "object":
             raise ConfigError(f'Tool {name}: input_schema must have "type": "object".')
         spec = ToolSpec(name, description, input_schema)
-        self._add(spec, check, lambda arguments, context: partial(handler, arguments, context), options)
+        self._add(spec, check, lambda arguments, context: partial(handler, arguments, context), dict, options)
 
     def _add(
         self,
         spec: ToolSpec,
         check: Callable[[JsonObject], str | None],
         bind: Callable[[JsonObject, ToolContext], Callable[[], object]],
+        interpret: Callable[[JsonObject], JsonObject],
         options: ToolOptions,
     ) -> None:
         if not _NAME.fullmatch(spec.name):
@@ -122,4 +127,4 @@ class ToolRegistry:
             _OPTIONS.validate_python(options, strict=True, extra="forbid")
         except ValidationError as error:
             raise ConfigError(f"Tool {spec.name}: {describe(error)}") from None
-        self._tools[spec.name] = Tool(spec, check, bind, **options)
+        self._tools[spec.name] = Tool(spec, check, bind, interpret, **options)

@@ -1,9 +1,12 @@
 """Checks values against a JSON Schema, and derives one from a function."""
 
 import inspect
+import json
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_type_hints
 
 import docstring_parser
@@ -12,6 +15,7 @@ import msgspec
 import referencing
 import referencing.exceptions
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.alias_generators import to_snake
 from pydantic.json_schema import GenerateJsonSchema
 from referencing.jsonschema import DRAFT202012
 
@@ -26,6 +30,10 @@ def schema_check(schema: JsonObject, label: str) -> Callable[[object], str | Non
     """A function that says what is wrong with a value. References never leave the schema."""
     if not isinstance(schema, dict):
         raise ConfigError(f"{label} must be a JSON Schema, as a dict.")
+    try:
+        json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{label} is not JSON: {error}") from None
     dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     root = referencing.Resource.from_contents(schema, DRAFT202012)
     try:
@@ -47,8 +55,8 @@ def schema_check(schema: JsonObject, label: str) -> Callable[[object], str | Non
 
 
 def _references(resource: referencing.Resource[Any]) -> Iterator[str]:
-    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-        yield resource.contents["$ref"]
+    if isinstance(resource.contents, dict):
+        yield from (resource.contents[key] for key in ("$ref", "$dynamicRef") if key in resource.contents)
     for inner in resource.subresources():
         yield from _references(inner)
 
@@ -64,6 +72,29 @@ class _WithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        """JSON has no infinity, so a request that held such a default could not be sent."""
+        described = super().default_schema(schema)
+        if isinstance(default := described.get("default"), float) and not math.isfinite(default):
+            del described["default"]
+        return described
+
+
+def _declaration(function: Callable[..., object]) -> tuple[Callable[..., object], set[str]]:
+    """What names and documents a callable, and the parameters that partials have already filled."""
+    filled: set[str] = set()
+    while isinstance(function, partial):
+        filled.update(function.keywords)
+        function = function.func
+    return function, filled
+
+
+def _hints(parameters: list[inspect.Parameter], code: Callable[..., object]) -> dict[str, Any]:
+    """Of these parameters alone: another annotation may name a type that only a type checker imports."""
+    annotations = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    names = getattr(code, "__globals__", None) or getattr(inspect.getmodule(code), "__dict__", {})
+    return get_type_hints(SimpleNamespace(__annotations__=annotations), names, include_extras=True)
+
 
 class Signature:
     """A typed function, seen as a tool."""
@@ -71,21 +102,35 @@ class Signature:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         self._context_names: list[str] = []
-        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        declared, filled = _declaration(function)
+        self.name: str = getattr(declared, "__name__", None) or to_snake(type(declared).__name__)
+        code = inspect.unwrap(declared)
+        code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code).__call__
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise ConfigError(
+                f"Tool {self.name}: return a result, and use context.progress() in place of yield."
+            )
+        is_object = not hasattr(declared, "__name__")
+        documented = code if is_object and code.__doc__ else declared
+        docstring = docstring_parser.parse(inspect.getdoc(documented) or "")
         self.description = (docstring.description or "").strip()
         try:
-            fields = self._fields({param.arg_name: param.description for param in docstring.params})
+            parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in filled]
+            descriptions = {param.arg_name: param.description for param in docstring.params}
+            fields = self._fields(parameters, _hints(parameters, code), descriptions)
             self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
             self.schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
-        except (PydanticUserError, NameError, TypeError) as error:
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
-            raise ConfigError(f"Tool {function.__name__}: no schema can be derived: {cause}") from None
+            raise ConfigError(f"Tool {self.name}: no schema can be derived: {cause}") from None
         del self.schema["title"]
 
-    def _fields(self, descriptions: dict[str, str | None]) -> dict[str, Any]:
-        hints = get_type_hints(self._function, include_extras=True)
+    def _fields(
+        self, parameters: list[inspect.Parameter], hints: dict[str, Any], descriptions: dict[str, str | None]
+    ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
-        for name, parameter in inspect.signature(self._function).parameters.items():
+        for parameter in parameters:
+            name = parameter.name
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"{parameter} cannot be passed by name")
             if name not in hints:
@@ -109,6 +154,10 @@ class Signature:
         except ValidationError as error:
             return describe(error)
         return None
+
+    def interpret(self, arguments: JsonObject) -> JsonObject:
+        parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
+        return parsed.model_dump(mode="json", by_alias=True, warnings=False, fallback=str)
 
     def bind(self, arguments: JsonObject, context: ToolContext) -> Callable[[], object]:
         return partial(

@@ -7,9 +7,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, cast
 
-from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
-from fastapi.exception_handlers import request_validation_exception_handler
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler, request_validation_exception_handler
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
@@ -18,8 +19,9 @@ from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.user import User
 from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
-from hal_engine.transport.http import error_response, respond
+from hal_engine.transport.http import ErrorBody, error_response, respond
 from hal_engine.transport.openapi import documented
+from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
 
 __all__ = ["FastAPI", "create_app", "current_user"]
@@ -32,6 +34,7 @@ class Health(Wire, frozen=True):
 
 def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncContextManager[None]]) -> FastAPI:
     settings, base = service.settings, service.settings.base_path
+    quieten("sse_starlette")
     app = FastAPI(
         title="HAL Engine",
         version=version("hal-engine"),
@@ -41,6 +44,7 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
         redoc_url=None,
         exception_handlers={
             HalError: _refused,
+            HTTPException: _unrouted,
             RequestValidationError: _invalid,
             Exception: _failed,
             **cast(Any, settings.exception_handlers),
@@ -77,10 +81,12 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
 
 
 async def current_user(service: Service, connection: HTTPConnection) -> User:
-    """Refuses with FastAPI's own exception, since the route may be in an app that does not know ours."""
+    """In a host's app, which does not know our errors, it refuses with one that every app knows."""
     try:
         return (await service.gate.admit(connection)).user
     except HalError as error:
+        if hasattr(connection.app.state, "hal"):
+            raise
         status = error_response(error).status_code
         raise HTTPException(
             status, error.message, {"WWW-Authenticate": "Bearer"} if status == 401 else None
@@ -96,6 +102,16 @@ def _routers(given: object, key: str) -> list[APIRouter]:
 
 async def _refused(request: Request, error: HalError) -> Response:
     return error_response(error)
+
+
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    """The router's own refusals get our shape. What an extra route raises keeps FastAPI's."""
+    if error.status_code == 405:
+        body = ErrorBody(f"This route does not take {request.method}.", "INVALID_MESSAGE")
+        return respond(body, 405, error.headers)
+    if error.status_code == 404 and request.scope.get("endpoint", request.app) is request.app:
+        return error_response(HalError("NOT_FOUND", "There is no such route."))
+    return await http_exception_handler(request, error)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:

@@ -1,9 +1,11 @@
 """A session's frames as server-sent events. An event's id is a position in the log."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 
 from sse_starlette import EventSourceResponse
 from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
@@ -11,6 +13,12 @@ from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.watcher import Watcher
 from hal_engine.transport.service import Service
+
+
+class _Stream(EventSourceResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(TimeoutError):  # A client that has stopped reading is no fault of the server's.
+            await super().__call__(scope, receive, send)
 
 
 def event_stream(
@@ -44,7 +52,7 @@ def event_stream(
             if error.code != "SERVICE_UNAVAILABLE":  # Then the client only needs to resume.
                 yield _encode([f.Error.of(error)], None)
 
-    return EventSourceResponse(
+    return _Stream(
         events(),
         sep="\n",
         ping=service.settings.heartbeat_seconds,

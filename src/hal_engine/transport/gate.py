@@ -63,8 +63,9 @@ class Gate:
         while True:
             await asyncio.sleep(min(_seconds_left(user), self._settings.recheck_seconds or _NEVER))
             try:
-                checked = await self.authenticate(connection) if _seconds_left(user) > _EARLY else None
-            except HalError:
+                async with asyncio.timeout(_seconds_left(user)):  # A check that hangs extends no credential.
+                    checked = await self.authenticate(connection) if _seconds_left(user) > _EARLY else None
+            except (HalError, TimeoutError):
                 return
             if checked is None or checked.owner != user.owner:
                 return

@@ -1,7 +1,9 @@
 """Serves an app with uvicorn, and leaves signals to the caller."""
 
 import asyncio
+import logging
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,9 +15,16 @@ from hal_engine.core.errors import ConfigError
 
 _CLOSE_SECONDS = 3
 _BACKLOG = 2048
+_TICKS_PER_SWEEP = 5
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, flush_seconds: float) -> None:
+        super().__init__(config)
+        self._flush_seconds = flush_seconds
+        self._closing: dict[tuple[asyncio.Transport, int], float] = {}
+        """Since when each closing connection has had that many bytes left to send."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -25,6 +34,34 @@ class _Uvicorn(uvicorn.Server):
             await super().startup(sockets)
         except SystemExit:
             raise ConfigError("The app's lifespan failed at start-up. The log has the cause.") from None
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SWEEP == 0:
+            self._drop_stalled()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        for transport in self._transports():
+            transport.abort()
+
+    def _drop_stalled(self) -> None:
+        """A connection closes only once its buffer is sent, which is never if the client does not read."""
+        now = time.monotonic()
+        closing = [(t, t.get_write_buffer_size()) for t in self._transports() if t.is_closing()]
+        self._closing = {key: self._closing.get(key, now) for key in closing}
+        for (transport, _), since in self._closing.items():
+            if now - since >= self._flush_seconds:
+                transport.abort()
+
+    def _transports(self) -> list[asyncio.Transport]:
+        return [connection.transport for connection in self.server_state.connections]
+
+
+def quieten(library: str) -> None:
+    """Keep a logger that shows addresses, headers or frames from inheriting a verbose level."""
+    if not (logger := logging.getLogger(library)).level:
+        logger.setLevel(logging.WARNING)
 
 
 class Server:
@@ -39,6 +76,7 @@ class Server:
         self.port: int = self._socket.getsockname()[1]
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{self.port}{settings.base_path}"
+        quieten("uvicorn.error")
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -52,7 +90,7 @@ class Server:
             ws_per_message_deflate=False,  # It would double an idle socket's memory.
             timeout_graceful_shutdown=_CLOSE_SECONDS,
         )
-        self._uvicorn = _Uvicorn(config)
+        self._uvicorn = _Uvicorn(config, settings.send_timeout_seconds)
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

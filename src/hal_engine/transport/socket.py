@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -33,7 +33,7 @@ class Socket:
         self._service, self._websocket, self._caller, self._feed = service, websocket, caller, feed
         self._watcher = Watcher(feed)
         self._endings = Endings()
-        self._handling = asyncio.Lock()
+        self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
     async def serve(self, *, resumed: bool) -> None:
         try:
@@ -63,8 +63,11 @@ class Socket:
                     await self._close(1012, "Reconnect to go on")
                 await self._send([f.Error.of(error)])
                 await self._close(1000, "The chat was erased")
-            if frames := list(self._endings.weave(update.frames, watcher.is_caught_up)):
-                await self._send(frames)
+            await self._show(update.frames, is_caught_up=watcher.is_caught_up)
+
+    async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
+        async with self._showing:
+            await self._send(list(self._endings.weave(frames, is_caught_up)))
 
     async def _guard(self) -> None:
         async for user in self._service.gate.recheck(self._websocket, self._caller.user):
@@ -129,7 +132,7 @@ class Socket:
             if own_id is not None:
                 return await self._send([f.Error.of(error), end])
             self._endings.hold([f.Error.of(error), end])
-            self._watcher.wake()
+            await self._show((), is_caught_up=False)
         else:
             if turn.receipt.ending:
                 self._endings.repeat(turn.receipt.ending)

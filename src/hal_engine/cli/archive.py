@@ -1,0 +1,101 @@
+"""A store as its operator sees it: everyone's sessions, and no engine to run their turns."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+
+import msgspec
+
+from hal_engine.core import commands
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.user import User
+from hal_engine.orchestrator.log import ERASED, SESSION, TOMBSTONE_SECONDS, SessionLog, from_store
+from hal_engine.stores import MemoryStore, SqliteStore, open_store
+
+_PAGE = 256
+
+
+def locate(config: str | None, url: str | None) -> SessionStore:
+    """The store that the options name, not yet opened. Raises ConfigError if it cannot hold any session."""
+    if config is not None and url is not None:
+        raise ConfigError("Give either --config or --store.")
+    named: SessionStore | str | None = url
+    if named is None:
+        from hal_engine.cli.target import store_of
+
+        named = store_of(config)
+    store = open_store(named) if isinstance(named, str) else named
+    if isinstance(store, MemoryStore):
+        raise ConfigError("This store is in memory, so only the process that serves it can see its sessions.")
+    if isinstance(store, SqliteStore) and not (path := store._connect.args[0].expanduser()).is_file():
+        raise ConfigError(f"There is no store at {path}. Name one with --config or --store.")
+    return store
+
+
+async def find(
+    store: SessionStore, user: str | None, tenant: str | None, before: tuple[float, str] | None, limit: int
+) -> Sequence[Head]:
+    owner = None if user is None else User(user, tenant).owner
+    found: list[Head] = []
+    async with _opened(store):
+        while len(found) < limit and (heads := await from_store(store.find(SESSION, owner, before, _PAGE))):
+            found += (head for head in heads if tenant in (None, User.from_owner(head.owner).tenant))
+            before = heads[-1].updated_at, heads[-1].id
+    return found[:limit]
+
+
+async def read(store: SessionStore, id: str) -> tuple[Head, Sequence[bytes]]:
+    """The whole log as of one moment, however it grows meanwhile."""
+    records: list[bytes] = []
+    async with _opened(store):
+        head = await _head(store, id, SESSION)
+        while missing := head.length - len(records):
+            page = await from_store(store.read(id, len(records), min(missing, _PAGE)))
+            if page is None or not page.records:
+                raise _no_session(id)
+            records += page.records
+    return head, records
+
+
+async def delete(store: SessionStore, ids: Sequence[str]) -> None:
+    """Removes all, or none if one is unknown. One that is erased but still stored counts as known."""
+    async with _opened(store):
+        for id in ids:
+            await _head(store, id, SESSION, ERASED)
+        gone_at = max([await _erase(store, id) for id in ids])
+        # A server with an idle socket learns of the erasure only by finding the tombstone.
+        await asyncio.sleep(min(gone_at - time.time(), TOMBSTONE_SECONDS))
+        for id in ids:
+            await from_store(store.delete(id))
+
+
+async def _erase(store: SessionStore, id: str) -> float:
+    """Leave a tombstone, and return the time at which it has lingered long enough."""
+    log = SessionLog(store, id, lambda records, written_here: None)
+    try:
+        with suppress(msgspec.DecodeError):  # No server can load a damaged log, so none needs telling.
+            await log.refresh()
+            if log.owner:
+                await log.write(commands.erase)
+    except HalError as error:
+        if error.code != "NOT_FOUND":  # Someone else has erased it.
+            raise
+    page = await from_store(store.read(id, 0, 0))
+    return (page.head.wake_at or 0) if page else 0
+
+
+async def _head(store: SessionStore, id: str, *kinds: str) -> Head:
+    page = await from_store(store.read(id, 0, 0)) if id.isprintable() else None
+    if page is None or page.head.kind not in kinds:
+        raise _no_session(id)
+    return page.head
+
+
+def _no_session(id: str) -> HalError:
+    return HalError("NOT_FOUND", f"There is no session {id!r} in this store.")
+
+
+def _opened(store: SessionStore) -> AbstractAsyncContextManager[object]:
+    return store if isinstance(store, AbstractAsyncContextManager) else nullcontext()

@@ -1,0 +1,116 @@
+"""`hal sessions`"""
+
+import asyncio
+import json
+import math
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from hal_engine.cli import archive
+from hal_engine.cli.trace import summary, trace
+from hal_engine.core.text import JsonObject
+
+Config = Annotated[
+    str | None,
+    typer.Option("--config", metavar="CONFIG", help="Use the store of this config file or module:engine."),
+]
+Store = Annotated[str | None, typer.Option(metavar="URL", help="Use this store. The default is ./hal.db.")]
+
+_COLUMNS = {
+    "id": "Id",
+    "updatedAt": "Updated",
+    "tenant": "Tenant",
+    "user": "User",
+    "entryCount": "Entries",
+    "title": "Title",
+}
+_JOINERS = "\u200c\u200d"  # Not printable, but harmless, and part of Persian words and of emoji.
+
+
+def sessions_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, help="List, export or delete stored sessions.")
+    app.command("list")(list_sessions)
+    app.command()(export)
+    app.command()(delete)
+    return app
+
+
+def list_sessions(
+    config: Config = None,
+    store: Store = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's. Add --tenant if they have one.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="The size of a page.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="CURSOR", help="Go on from an earlier page.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List sessions, latest first."""
+    if user == "":
+        raise typer.BadParameter("it is empty.", param_hint="--user")
+    start = None if before is None else _parse_cursor(before)
+    heads = asyncio.run(archive.find(archive.locate(config, store), user, tenant, start, limit + 1))
+    rows = [summary(head) for head in heads[:limit]]
+    cursor = f"{heads[-2].updated_at}:{heads[-2].id}" if len(heads) > limit else None
+    if as_json:
+        _print_json({"sessions": rows, "next": cursor})
+        return
+    _print_rows([[_plain(row[key]) for key in _COLUMNS] for row in rows])
+    if cursor:
+        print(f"There are more: add --before {_plain(cursor)}", file=sys.stderr)
+
+
+def export(
+    id: Annotated[str, typer.Argument(metavar="ID")], config: Config = None, store: Store = None
+) -> None:
+    """Print a session's full trace as JSON."""
+    _print_json(trace(*asyncio.run(archive.read(archive.locate(config, store), id))))
+
+
+def delete(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...")], config: Config = None, store: Store = None
+) -> None:
+    """Delete sessions for good. It takes some seconds, in which running servers notice."""
+    ids = list(dict.fromkeys(ids))
+    asyncio.run(archive.delete(archive.locate(config, store), ids))
+    for id in ids:
+        print(f"Deleted {id}")
+
+
+def _parse_cursor(cursor: str) -> tuple[float, str]:
+    time, _, id = cursor.partition(":")
+    try:
+        if id and id.isprintable() and math.isfinite(float(time)):
+            return float(time), id
+    except ValueError:
+        pass
+    raise typer.BadParameter("give the cursor that the last page printed.", param_hint="--before")
+
+
+def _plain(value: object) -> str:
+    """Users' text, with nothing left in it that a terminal would obey."""
+    text = "" if value is None else str(value)
+    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in text)
+
+
+def _print_json(value: JsonObject) -> None:
+    print(json.dumps(value, indent=2))  # All ASCII, so that no control character is printed raw.
+
+
+def _print_rows(rows: Sequence[Sequence[str]]) -> None:
+    if not sys.stdout.isatty():
+        for row in rows:
+            print(*row, sep="\t")
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    # An id is there to be copied, so it is the other columns that give way in a narrow window.
+    columns = (Column(name, no_wrap=key == "id", overflow="fold") for key, name in _COLUMNS.items())
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console().print(table)

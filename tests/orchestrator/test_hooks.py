@@ -1,0 +1,111 @@
+import asyncio
+
+import pytest
+
+from hal_engine import HalError, ToolCall, ToolRegistry, ToolResult, User
+
+ORDER = [
+    *(
+        "before_turn",
+        "before_user_input",
+        "after_user_input",
+        "before_model_response",
+        "after_model_response",
+    ),
+    *("before_tool_call", "after_tool_call", "before_model_response", "on_tool_budget_exhausted"),
+    *("after_model_response", "after_turn"),
+]
+
+
+@pytest.fixture
+def turn(serve):
+    async def run(hooks, last="Done.", **limits):
+        tools = ToolRegistry()
+
+        @tools.tool
+        def double(n: int):
+            return 2 * n
+
+        settings = {"hooks": hooks, "max_tool_rounds": 1, **limits}
+        server = await serve([ToolCall("double", {"n": 1}), last], tools=tools, orchestrator=settings)
+        chat = await server.engine.create_session(User("ada"))
+        return await chat.run_turn("Go"), server.model.requests
+
+    return run
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_hooks_run_in_order(turn, is_async):
+    seen = []
+
+    def hook(name):
+        def plain(event):
+            seen.append((name, event.user.id, event.turn_id))
+
+        async def awaited(event):
+            plain(event)
+
+        return awaited if is_async else plain
+
+    result, _ = await turn({name: hook(name) for name in [*ORDER, "on_error", "on_recovery"]})
+    assert seen == [(name, "ada", result.turn_id) for name in ORDER]
+
+
+async def test_hooks_rewrite_the_input_the_prompt_the_arguments_and_the_closing_sentence(turn):
+    hooks = {
+        "before_user_input": lambda event: event.content.upper(),
+        "before_model_response": lambda event: "Be odd.\ud800",
+        "before_tool_call": lambda event: {"n": 21},
+        "on_tool_budget_exhausted": lambda event: "That is all.",
+    }
+    result, requests = await turn(hooks, last=ToolCall("double", {"n": 1}))
+    assert (requests[0].messages[0].content, requests[0].system) == ("GO", "Be odd.\ufffd")
+    assert ([call.result for call in result.tool_calls], result.text) == (["42"], "That is all.")
+
+
+@pytest.mark.parametrize(("is_error", "status"), [(False, "done"), (True, "denied")])
+async def test_a_hook_can_answer_or_decline_a_call(turn, is_error, status):
+    result, _ = await turn({"before_tool_call": lambda event: ToolResult("Mine.", is_error=is_error)})
+    assert [(call.status, call.result) for call in result.tool_calls] == [(status, "Mine.")]
+
+
+@pytest.mark.parametrize("name", dict.fromkeys(ORDER))
+async def test_only_a_before_hook_that_raises_fails_what_it_precedes(turn, name, caplog):
+    def fail(event):
+        raise ValueError("hunter2")
+
+    errors = []
+    result, requests = await turn({name: fail, "on_error": lambda event: errors.append(event.error) or 1 / 0})
+    if name in ("before_turn", "before_user_input", "before_model_response"):
+        assert (result.status, result.error.code, requests, len(errors)) == ("failed", "SERVER_ERROR", [], 1)
+    else:
+        assert (result.status, result.text, errors) == ("done", "Done.", [])
+        assert result.tool_calls[0].status == ("failed" if name == "before_tool_call" else "done")
+    assert "raised ValueError" in caplog.text
+    assert "hunter2" not in f"{result} {requests} {caplog.text}"
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("before_turn", "failed"),
+        ("before_model_response", "failed"),
+        ("before_tool_call", "done"),
+        ("after_tool_call", "done"),
+        ("on_tool_budget_exhausted", "done"),
+    ],
+)
+async def test_a_hook_that_hangs_is_given_up_on(turn, name, status):
+    async def hang(event):
+        await asyncio.Event().wait()
+
+    result, _ = await turn({name: hang}, tool_timeout_seconds=0.1)
+    assert result.status == status
+
+
+async def test_a_hook_refuses_a_message_in_its_own_words_with_a_hal_error(turn):
+    def refuse(event):
+        raise HalError("FORBIDDEN", "Not on this plan.")
+
+    result, _ = await turn({"before_user_input": refuse})
+    assert (result.error.code, result.error.message) == ("FORBIDDEN", "Not on this plan.")
