@@ -25,7 +25,7 @@ async def test_a_turn_out_of_tokens_calls_the_model_no_more(serve):
 @pytest.mark.parametrize("status", ["stopped", "failed"])
 async def test_streams_that_never_report_usage_still_use_up_the_day(serve, status):
     end = asyncio.Event() if status == "stopped" else ProviderError("UPSTREAM_ERROR", "Gone.")
-    budget = {"tokens_per_user_per_day": 1000}
+    budget = {"tokens_per_user_per_day": 950}
     server = await serve(lambda request: ["x" * 250, end], orchestrator={"budget": budget})
     for _ in range(10):
         client = await server.connect()

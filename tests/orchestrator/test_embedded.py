@@ -71,7 +71,7 @@ async def test_a_turn_overrides_the_prompt_and_the_provider_for_itself_alone(emb
     [
         ({}, {"provider": "big"}, "provider.routes"),
         ({}, {"prompt": {"identiy": "x"}}, "identity"),
-        ({}, {"prompt": {"variables": None}}, "variables"),
+        ({}, {"prompt": {"variables": 3}}, "variables"),
         ({}, {"prompt": {"identity": "{{who}}"}}, "has no value"),
         ({"system": "Mine."}, {"prompt": {"language": "Welsh"}}, "can only replace it"),
     ],

@@ -162,7 +162,7 @@ async def test_erasing_ends_the_turn_and_every_connection(running):
 
 
 async def test_a_fork_at_any_index_keeps_what_came_before_and_can_go_on(serve):
-    server = await serve([[Thinking("Hm"), "Wait", ToolCall("look")], *["Fine"] * 9], tools=tools)
+    server = await serve([[Thinking("Hm"), "Wait", ToolCall("look")], *["Fine"] * 10], tools=tools)
     http = server.http()
     chat = await new_chat(http)
     for _ in range(2):
@@ -185,12 +185,15 @@ async def test_an_event_stream_cut_after_any_event_resumes_to_the_same_entries(s
     chat = await new_chat(http)
 
     def resume(events):
-        return http.stream("GET", f"{chat}/events", headers={"Last-Event-ID": events[-1][0]})
+        return http.stream(
+            "GET", f"{chat}/events", headers={"Last-Event-ID": id} if (id := events[-1][0]) else {}
+        )
 
     async with http.stream("GET", f"{chat}/events") as first:
-        await http.post(f"{chat}/turns", json=HI)
         lines = first.aiter_lines()
-        events = await read_events(lines, "entry_commit")
+        events = await read_events(lines, "connected")
+        await http.post(f"{chat}/turns", json=HI)
+        events += await read_events(lines, "entry_commit")
         async with resume(events) as second:
             lines_again = second.aiter_lines()
             in_mid_draft = events + await read_events(lines_again, "entry_commit")

@@ -71,10 +71,9 @@ async def test_paging_lists_each_conversation_once_even_when_times_tie(serve):
 
 
 BAD_FRAMES = {
-    "INVALID_FORMAT": ["", "{", "\0", b"{}", "[" * 200_000, "9" * 5000],
+    "INVALID_FORMAT": ["", "{", "\0", b"{}", "[" * 200_000, "9" * 5000, '{"type": "ping", "timestamp": NaN}'],
     "INVALID_MESSAGE": [
         *("null", "[]", "{}", '{"type": []}', '{"type": "new"}', r'{"type": "\ud800"}', '{"type": "ping"}'),
-        '{"type": "ping", "timestamp": NaN}',
         '{"type": "list_conversations", "limit": 201}',
         '{"type": "list_conversations", "before": {"updatedAt": "now", "sessionId": ""}}',
         r'{"type": "decision", "toolCallId": "\ud800", "verdict": "allow"}',

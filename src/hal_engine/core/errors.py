@@ -48,6 +48,11 @@ class ProviderError(HalError):
         self.detail = detail
 
 
+def cut_short(detail: str = "") -> ProviderError:
+    message = "The model's reply ended before it was complete."
+    return ProviderError("UPSTREAM_ERROR", message, retryable=True, detail=detail)
+
+
 class OutcomeUnknown(HalError):
     """The store failed during a write, which may or may not have been kept."""
 

@@ -17,10 +17,6 @@ MAX_REPLY_CHARS = 4_000_000
 MAX_REPLY_PARTS = 1_000
 
 
-def cut_short() -> ProviderError:
-    return ProviderError("UPSTREAM_ERROR", "The model's stream ended before its reply did.", retryable=True)
-
-
 def _mended_echo(echo: Echo | None) -> Echo | None:
     return echo and replace(echo, data=mend_json(echo.data))
 

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from hal_engine.callbacks import call, notify
 from hal_engine.core import records as r
-from hal_engine.core.errors import HalError
+from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import InputEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
 from hal_engine.core.provider import Request
-from hal_engine.core.reply import Reply, cut_short
+from hal_engine.core.reply import Reply
 from hal_engine.core.steps import CallModel
 from hal_engine.core.text import mend
 from hal_engine.core.window import FOLLOW_UP, fit, latest

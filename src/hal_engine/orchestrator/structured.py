@@ -6,10 +6,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
-from hal_engine.core.errors import ConfigError, ProviderError
+from hal_engine.core.errors import ConfigError, ProviderError, cut_short
 from hal_engine.core.messages import AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
-from hal_engine.core.reply import Reply, cut_short
+from hal_engine.core.reply import Reply
 from hal_engine.core.text import JsonObject, mend, parse_json
 from hal_engine.core.window import FOLLOW_UP
 from hal_engine.tools.schema import describe, schema_check

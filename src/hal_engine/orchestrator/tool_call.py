@@ -38,6 +38,11 @@ def _error(text: str) -> ToolResult:
     return ToolResult(text, is_error=True)
 
 
+async def _result_of(function: Callable[..., object], *arguments: object) -> ToolResult:
+    value = await call(function, *arguments)
+    return value if isinstance(value, ToolResult) else ToolResult(value)
+
+
 class ToolCallRun:
     def __init__(self, run: Run, turn: Turn, call: Call) -> None:
         self._run, self._turn, self._call = run, turn, call
@@ -114,7 +119,7 @@ class ToolCallRun:
         proceed = partial(self._attempts, tool, timeout)
         for plugin in reversed(self._run.agent.plugins):
             if plugin.wrap_tool:
-                proceed = partial(call, plugin.wrap_tool, self._event, proceed)
+                proceed = partial(_result_of, plugin.wrap_tool, self._event, proceed)
         try:
             async with self._run.interruptible(self._turn):
                 result = await proceed()
@@ -126,7 +131,6 @@ class ToolCallRun:
         except Exception as error:
             log_failure(f"Tool {tool.spec.name}", error)
             return await self._finish(_error("The tool failed. Try again, or tell the user."), error=error)
-        result = result if isinstance(result, ToolResult) else ToolResult(result)
         await (self._park(result.result) if isinstance(result.result, Question) else self._finish(result))
 
     async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
@@ -134,12 +138,11 @@ class ToolCallRun:
             scope = asyncio.timeout(seconds)
             try:
                 async with scope:
-                    value = await call(tool.bind(self._event.arguments, self._context()))
+                    return await _result_of(tool.bind(self._event.arguments, self._context()))
             except TimeoutError:
                 if scope.expired():
                     raise _TimedOut from None
                 raise
-            return value if isinstance(value, ToolResult) else ToolResult(value)
 
         def is_safe(error: BaseException) -> bool:
             return tool.idempotent if isinstance(error, _TimedOut) else isinstance(error, Exception)

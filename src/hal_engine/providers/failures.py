@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from hal_engine.core.errors import ErrorCode, ProviderError
+from hal_engine.core.errors import ErrorCode, ProviderError, cut_short
 
 _MAX_RETRY_AFTER_SECONDS = 24 * 3600
 _TOO_SLOW = "The model provider took too long."
@@ -73,11 +73,6 @@ def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
         return cut_short(detail)
     message = "The model provider could not be reached. Check provider.base_url, and that its server is up."
     return ProviderError("SERVICE_UNAVAILABLE", message, retryable=True, detail=detail)
-
-
-def cut_short(detail: str) -> ProviderError:
-    message = "The model's reply ended before it was complete."
-    return ProviderError("UPSTREAM_ERROR", message, retryable=True, detail=detail)
 
 
 def unreadable(detail: str) -> ProviderError:

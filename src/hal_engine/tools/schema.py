@@ -157,7 +157,7 @@ class Signature:
 
     def interpret(self, arguments: JsonObject) -> JsonObject:
         parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
-        return parsed.model_dump(mode="json", by_alias=True, warnings=False, fallback=str)
+        return dict(parsed.model_dump(mode="json", by_alias=True, warnings=False, fallback=str))
 
     def bind(self, arguments: JsonObject, context: ToolContext) -> Callable[[], object]:
         return partial(

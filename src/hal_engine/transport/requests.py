@@ -1,6 +1,5 @@
 """What clients send. A WebSocket frame and the body of the matching HTTP route are one type."""
 
-import json
 from datetime import UTC, datetime
 from types import UnionType
 from typing import Annotated, Any, TypeVar, cast
@@ -11,7 +10,7 @@ from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
-from hal_engine.core.text import mend, one_line
+from hal_engine.core.text import mend, one_line, parse_json
 
 T = TypeVar("T")
 
@@ -75,15 +74,13 @@ ClientFrame = UserMessage | Ping | ListConversations | Stop | Decide | Answer
 def load(source: str | bytes) -> object:
     # Not msgspec, which refuses the lone surrogates that JavaScript writes.
     try:
-        return json.loads(source)
-    except RecursionError:
-        raise HalError("INVALID_FORMAT", "The JSON is nested too deeply.") from None
+        return parse_json(source)
     except ValueError as error:
-        raise HalError("INVALID_FORMAT", f"This is not JSON: {error}") from None
+        raise HalError("INVALID_FORMAT", f"This is not JSON that can be read: {error}") from None
 
 
 def validate(value: object, shape: type[T] | UnionType) -> T:
     try:
         return cast(T, msgspec.convert(value, cast(Any, shape)))
     except ValueError as error:
-        raise HalError("INVALID_MESSAGE", mend(str(error))[:300]) from None
+        raise HalError("INVALID_MESSAGE", str(error)[:300]) from None

@@ -69,8 +69,8 @@ class Server:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        except OSError as error:
-            cause = (error.strerror or "").partition(" (")[0]
+        except (OSError, OverflowError) as error:
+            cause = str(error.args[-1]).partition(" (")[0].rstrip(".")
             raise ConfigError(f"Cannot listen on {host} port {port}: {cause}. Choose another.") from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port: int = self._socket.getsockname()[1]

@@ -28,7 +28,7 @@ class Service:
         self.started = started
         """Starts the engine if need be, since a mounted app gets no lifespan of its own."""
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
 
     async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> list[f.Frame]:
         """`connected`, and then the session as it stands."""

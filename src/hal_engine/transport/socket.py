@@ -12,7 +12,6 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from hal_engine.callbacks import log_failure
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError, OutcomeUnknown
-from hal_engine.core.text import mend
 from hal_engine.orchestrator.feed import Caller, Feed
 from hal_engine.orchestrator.session import MAX_ID_CHARS, Session
 from hal_engine.orchestrator.watcher import Watcher
@@ -96,8 +95,7 @@ class Socket:
             return await self._accept(value)
         frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
         if isinstance(frame, requests.Ping):
-            sent = frame.timestamp
-            return await self._send([f.Pong(mend(sent) if isinstance(sent, str) else sent)])
+            return await self._send([f.Pong(frame.timestamp)])
         await self._service.gate.count(self._caller.user, "requests")
         match frame:
             case requests.ListConversations():
@@ -116,7 +114,7 @@ class Socket:
         if self._endings.backlog >= MAX_BACKLOG:
             raise _Close(1008, "Too many messages wait for their endings")
         given = value.get("id")
-        own_id = mend(given[: MAX_ID_CHARS + 1]) if isinstance(given, str) else None
+        own_id = given[: MAX_ID_CHARS + 1] if isinstance(given, str) else None
         id = uuid.uuid4().hex if own_id is None else own_id
         self._endings.expect(id)
         try:

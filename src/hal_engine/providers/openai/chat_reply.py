@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hal_engine.core.errors import ProviderError
+from hal_engine.core.errors import ProviderError, cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, Usage
 from hal_engine.core.provider import Chunk, Finish
 from hal_engine.core.text import JsonObject, mend_json
@@ -74,16 +74,14 @@ class ChatReply:
     def finish(self) -> list[Chunk]:
         """The chunks that are known only at the end. Raises ProviderError if the reply is not complete."""
         if not self.complete:
-            raise (
-                failures.cut_short("no terminal event") if self._started else failures.unreadable("no events")
-            )
+            raise (cut_short("no terminal event") if self._started else failures.unreadable("no events"))
         self._close_thinking()
         reason = "refusal" if self._refused else self._reason or "stop"
         return [*self._chunks, *self._calls.finish(self._vendor, reason == "length"), Finish(reason)]
 
     def _read_reason(self, reason: str) -> None:
         if reason in _FAILED:
-            raise failures.cut_short(f"finish_reason={reason}")
+            raise cut_short(f"finish_reason={reason}")
         self._reason = _REASONS.get(reason, "stop")
 
     def _read_delta(self, delta: Delta) -> None:
