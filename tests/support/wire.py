@@ -32,9 +32,9 @@ async def new_chat(http):
     return f"/chats/{(await http.post('/chats')).json()['id']}"
 
 
-async def read_events(lines, last=None):
+async def read_events(lines, last=None, id=None):
     """(Last-Event-ID, frame) for each event, up to a frame of the type `last` or the stream's end."""
-    events, id = [], None
+    events = []
     async with asyncio.timeout(10):
         async for line in lines:
             field, _, value = line.partition(": ")

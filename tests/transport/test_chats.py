@@ -185,21 +185,19 @@ async def test_an_event_stream_cut_after_any_event_resumes_to_the_same_entries(s
     chat = await new_chat(http)
 
     def resume(events):
-        return http.stream(
-            "GET", f"{chat}/events", headers={"Last-Event-ID": id} if (id := events[-1][0]) else {}
-        )
+        return http.stream("GET", f"{chat}/events", headers={"Last-Event-ID": events[-1][0]})
 
     async with http.stream("GET", f"{chat}/events") as first:
         lines = first.aiter_lines()
         events = await read_events(lines, "connected")
         await http.post(f"{chat}/turns", json=HI)
-        events += await read_events(lines, "entry_commit")
+        events += await read_events(lines, "entry_commit", events[-1][0])
         async with resume(events) as second:
             lines_again = second.aiter_lines()
             in_mid_draft = events + await read_events(lines_again, "entry_commit")
             go_on.set()
             in_mid_draft += await read_events(lines_again, "stream_end")
-        events += await read_events(lines, "stream_end")
+        events += await read_events(lines, "stream_end", events[-1][0])
     fresh = (await server.connect(chat.removeprefix("/chats/"))).entries
     assert entries_after(events) == entries_after(in_mid_draft) == fresh
     for cut in range(1, len(events)):
