@@ -9,6 +9,7 @@ from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
     ConnectionEvent,
     ErrorEvent,
+    FallbackEvent,
     Hooks,
     InputEvent,
     PromptEvent,
@@ -21,6 +22,7 @@ from hal_engine.core.hooks import (
 )
 from hal_engine.core.messages import (
     AssistantMessage,
+    Attachment,
     Echo,
     Text,
     Thinking,
@@ -60,6 +62,7 @@ else:
 
 __all__ = [
     "AssistantMessage",
+    "Attachment",
     "AuthSettings",
     "Chunk",
     "ConfigError",
@@ -67,6 +70,7 @@ __all__ = [
     "Echo",
     "Engine",
     "ErrorEvent",
+    "FallbackEvent",
     "Finish",
     "HalError",
     "Head",

@@ -53,7 +53,9 @@ def build_engine(settings: s.Settings) -> Engine:
         provider = plugin.wrap_model(provider) if plugin.wrap_model else provider
     routes = settings.provider.routes if isinstance(settings.provider, ProviderSettings) else []
     registry = settings.tools or ToolRegistry()
-    agent = Agent(settings.prompt, provider, registry, plugins, frozenset(route.name for route in routes))
+    agent = Agent(
+        settings.prompt, provider, registry, plugins, frozenset(route.name for route in routes if route.name)
+    )
     agent.tools()
 
     daily = settings.orchestrator.budget.tokens_per_user_per_day

@@ -3,32 +3,90 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    InstanceOf,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from hal_engine.config.section import Section
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject, mend_json
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
+_ONLY_FOR = {
+    "api": ("openai",),
+    "region": ("bedrock",),
+    "project": ("vertex",),
+    "location": ("vertex",),
+    "access_token": ("vertex",),
+}
+
+
+class CacheSettings(Section):
+    url: str = Field(default="memory://", repr=False)
+    ttl_seconds: PositiveFloat = 3600
+    max_bytes: PositiveInt = 64 * 1024 * 1024
+    shared: bool = False
+
+
 class ProviderSettings(Section):
-    type: Literal["mock", "openai"]
+    type: Literal["mock", "openai", "anthropic", "bedrock", "vertex"]
     model: str = ""
     base_url: str | None = None
     api_key: str | Callable[..., object] | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
+    api: Literal["responses", "chat"] | None = None
+    region: str | None = None
+    project: str | None = None
+    location: str | None = None
+    access_token: str | Callable[..., object] | None = Field(default=None, repr=False)
     max_tokens: PositiveInt | None = None
     context_window: PositiveInt = 128_000
+    accepts: list[Literal["image", "pdf"]] = ["image", "pdf"]
+    thinking: Literal["off", "low", "medium", "high"] | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    seed: int | None = None
+    prompt_caching: bool = True
+    emulate_tools: bool = False
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
     extra: JsonObject = Field(default={}, repr=False)
     starts_in_thinking: bool = False
     delay_seconds: NonNegativeFloat = 0.02
+    first_chunk_timeout_seconds: PositiveFloat = 180
+    idle_timeout_seconds: PositiveFloat = 120
+    retries: NonNegativeInt = 2
+    fallbacks: list["ProviderSettings | InstanceOf[Provider]"] = Field(default=[])
+    on_fallback: Callback[FallbackEvent, object] | None = None
     routes: list["RouteSettings"] = Field(default=[])
+    cache: CacheSettings | Literal[False] = False
+
+    def refuse(self, *keys: str, because: str) -> None:
+        """For an adapter, at start-up: raises ConfigError if one of these is set."""
+        for key in keys:
+            if getattr(self, key) not in (None, []):
+                raise ConfigError(f"provider.{key} cannot be used: {because}. Remove it.")
+
+    @field_validator("thinking", mode="before")
+    @classmethod
+    def _switch_is_a_level(cls, level: object) -> object:
+        return ("medium" if level else "off") if isinstance(level, bool) else level
 
     @field_validator("base_url")
     @classmethod
@@ -38,11 +96,12 @@ class ProviderSettings(Section):
         parts = urlsplit(url := url.strip())
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an http or https address, such as http://localhost:11434/v1")
-        if parts.path.rstrip("/").endswith("/chat/completions"):
-            raise ValueError("must end before /chat/completions, which is added to it")
+        for path in "/chat/completions", "/responses", "/v1/messages":
+            if parts.path.rstrip("/").endswith(path):
+                raise ValueError(f"must end before {path}, which is added to it")
         return url
 
-    @field_validator("api_key")
+    @field_validator("api_key", "access_token")
     @classmethod
     def _check_api_key(cls, key: object) -> object:
         return _header_value(key) if isinstance(key, str) else key
@@ -57,7 +116,7 @@ class ProviderSettings(Section):
     @field_validator("extra")
     @classmethod
     def _check_extra(cls, extra: JsonObject) -> JsonObject:
-        if taken := sorted(extra.keys() & {"messages", "stream"}):
+        if taken := sorted(extra.keys() & {"messages", "input", "contents", "stream"}):
             raise ValueError(f"cannot set {taken[0]}, which the engine needs for itself")
         try:
             json.dumps(extra)
@@ -68,18 +127,28 @@ class ProviderSettings(Section):
     @field_validator("routes")
     @classmethod
     def _check_routes(cls, routes: list["RouteSettings"]) -> list["RouteSettings"]:
-        names = [route.name for route in routes]
+        names = [route.name for route in routes if route.name]
         for route in routes:
-            if names.count(route.name) > 1:
+            if route.name and names.count(route.name) > 1:
                 raise ValueError(f"has two routes named {route.name}")
             if isinstance(route.provider, ProviderSettings) and route.provider.routes:
-                raise ValueError(f"has routes inside the route {route.name}. List them all at the top")
+                raise ValueError("has routes inside a route. List them all at the top")
         return routes
+
+    @field_validator("fallbacks")
+    @classmethod
+    def _check_fallbacks(cls, fallbacks: list[object]) -> list[object]:
+        if any(isinstance(each, ProviderSettings) and (each.routes or each.fallbacks) for each in fallbacks):
+            raise ValueError("has routes or fallbacks inside a fallback. List them in order instead")
+        return fallbacks
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         if self.type != "mock" and not self.model.strip():
             raise ValueError(f"needs a model, as in {self.type}:MODEL")
+        for key, types in _ONLY_FOR.items():
+            if getattr(self, key) is not None and self.type not in types:
+                raise ValueError(f"has {key}, which is only for the type {' or '.join(types)}")
         if self.max_tokens and self.max_tokens >= self.context_window:
             raise ValueError(
                 "needs a max_tokens below its context_window, to leave room for the conversation"
@@ -88,8 +157,16 @@ class ProviderSettings(Section):
 
 
 class RouteSettings(Section):
-    name: str = Field(min_length=1)
     provider: ProviderSettings | InstanceOf[Provider]
+    name: str | None = Field(default=None, min_length=1)
+    min_tokens: PositiveInt | None = None
+    needs: Literal["image", "pdf", "tools", "structured_output"] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_taken(self) -> Self:
+        if not (self.name or self.min_tokens or self.needs):
+            raise ValueError("needs a name, or a condition: min_tokens or needs")
+        return self
 
 
 def _header_value(value: str) -> str:

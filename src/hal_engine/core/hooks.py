@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolResult
@@ -74,6 +75,15 @@ class RecoveryEvent(TurnEvent):
 class TurnEndEvent(TurnEvent):
     status: TurnStatus
     usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class FallbackEvent:
+    user: User | None
+    failed: str
+    """The model that failed, as `type:model`, or the class of a provider of your own."""
+    next: str
+    error: ProviderError
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -60,9 +60,21 @@ class ToolOutput(Value, frozen=True):
     is_error: bool = False
 
 
+class Attachment(Value, frozen=True, rename="camel"):
+    """A file of a session. The log holds this reference, and the store holds the bytes apart from it."""
+
+    id: str
+    name: str
+    media_type: str
+    size: int
+    data: bytes = b""
+    """Present only in a request, where the type is that of a PDF or a PNG, JPEG, GIF or WebP image."""
+
+
 class UserMessage(Value, frozen=True, tag="user"):
     content: str
     id: str = ""
+    attachments: tuple[Attachment, ...] = ()
 
 
 class AssistantMessage(Value, frozen=True, tag="assistant"):

@@ -41,7 +41,8 @@ Chunk = Text | Thinking | ToolCall | Usage | Finish
 """One piece of a streamed reply.
 
 - `Text` and `Thinking` extend the open part of their kind. One with an `echo` also closes that part.
-- A `ToolCall` arrives whole.
+- A `ToolCall` arrives whole. While the model writes one, or reasons unseen, an empty `Text` shows that
+  it is still at work.
 - `Usage` is the total so far, and may come any number of times.
 - `Finish` comes once, and only if the vendor said that the reply is complete.
 """

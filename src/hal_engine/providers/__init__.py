@@ -2,33 +2,66 @@
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
+from hal_engine.extras import needs
+from hal_engine.providers.failover import Fallbacks, Retried, Timed
 from hal_engine.providers.mock import MockProvider
-from hal_engine.providers.wrappers import Fitted, Routed, TagThinking
+from hal_engine.providers.routes import Routed
+from hal_engine.providers.wrappers import Fitted, TagThinking
 
 __all__ = ["MockProvider", "build_provider"]
 
+Source = ProviderSettings | Provider
 
-def build_provider(source: ProviderSettings | Provider) -> Provider:
+
+def build_provider(source: Source) -> Provider:
     """The provider that the engine calls. It always has `aclose()`. Raises ConfigError."""
-    if not isinstance(source, ProviderSettings):
+    if not isinstance(source, ProviderSettings) or not source.routes:
+        return _chain(source)
+    return Routed(_chain(source), [(route, _chain(route.provider)) for route in source.routes])
+
+
+def _chain(source: Source) -> Provider:
+    if not isinstance(source, ProviderSettings) or not source.fallbacks:
         return _model(source)
-    return Routed(_model(source), {route.name: _model(route.provider) for route in source.routes})
+    return Fallbacks(
+        [(_label(each), _model(each)) for each in (source, *source.fallbacks)], source.on_fallback
+    )
 
 
-def _model(source: ProviderSettings | Provider) -> Provider:
-    if isinstance(source, ProviderSettings):
-        tagged = TagThinking(_adapter(source), starts_in_thinking=source.starts_in_thinking)
-        return Fitted(tagged, source.context_window, source.max_tokens)
-    default_window = ProviderSettings.model_fields["context_window"].default
-    return Fitted(TagThinking(source), getattr(source, "context_window", default_window))
+def _label(source: Source) -> str:
+    return f"{source.type}:{source.model}" if isinstance(source, ProviderSettings) else type(source).__name__
+
+
+def _model(source: Source) -> Provider:
+    if not isinstance(source, ProviderSettings):
+        default_window = ProviderSettings.model_fields["context_window"].default
+        return Fitted(TagThinking(source), getattr(source, "context_window", default_window))
+    model: Provider = TagThinking(_adapter(source), starts_in_thinking=source.starts_in_thinking)
+    model = Timed(model, source.first_chunk_timeout_seconds, source.idle_timeout_seconds)
+    if source.retries:
+        model = Retried(model, source.retries)
+    return Fitted(model, source.context_window, source.max_tokens, source.accepts)
 
 
 def _adapter(settings: ProviderSettings) -> Provider:
     # A vendor's SDK takes up to a second to import, so only the chosen one is.
-    match settings.type:
-        case "mock":
-            return MockProvider(delay_seconds=settings.delay_seconds)
-        case "openai":
-            from hal_engine.providers.openai.chat import OpenAIChat
+    with needs(settings.type, f"The provider type {settings.type}"):
+        match settings.type:
+            case "mock":
+                return MockProvider(delay_seconds=settings.delay_seconds)
+            case "openai":
+                from hal_engine.providers.openai.chat import OpenAIChat
 
-            return OpenAIChat(settings)
+                return OpenAIChat(settings)
+            case "anthropic":
+                from hal_engine.providers.anthropic.messages import Anthropic
+
+                return Anthropic(settings)
+            case "bedrock":
+                from hal_engine.providers.bedrock.converse import Bedrock
+
+                return Bedrock(settings)
+            case "vertex":
+                from hal_engine.providers.vertex.gemini import Vertex
+
+                return Vertex(settings)

@@ -1,10 +1,12 @@
 """Providers that wrap providers."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 
+from msgspec.structs import replace
+
 from hal_engine.callbacks import call
-from hal_engine.core.errors import ProviderError
+from hal_engine.core.attachments import attached, kind_of, with_files
 from hal_engine.core.messages import Text, Thinking, Usage
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.thinking import ThinkingParser
@@ -21,33 +23,23 @@ async def close(*providers: Provider) -> None:
                 stack.push_async_callback(call, aclose)
 
 
-class Routed:
-    """Sends a request to the route that it names, or else to the default."""
-
-    def __init__(self, default: Provider, routes: Mapping[str, Provider]) -> None:
-        self._default = default
-        self._routes = routes
-
-    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
-        if request.route is None:
-            return self._default.stream(request)
-        if request.route not in self._routes:
-            names = ", ".join(self._routes) or "none"
-            raise ProviderError("INVALID_MESSAGE", f"No route has that name. The routes are: {names}.")
-        return self._routes[request.route].stream(request)
-
-    async def aclose(self) -> None:
-        await close(self._default, *self._routes.values())
-
-
 class Fitted:
-    """Trims a request to the model's context window, less room for the reply."""
+    """Trims a request to the files that the model accepts, and to its window less room for the reply."""
 
-    def __init__(self, inner: Provider, context_window: int, max_tokens: int | None = None) -> None:
-        self._inner = inner
+    def __init__(
+        self,
+        inner: Provider,
+        context_window: int,
+        max_tokens: int | None = None,
+        accepts: Collection[str] = ("image", "pdf"),
+    ) -> None:
+        self._inner, self._accepts = inner, accepts
         self._room = context_window - (max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4))
 
     def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        if any(kind_of(file) not in self._accepts for file in attached(request.messages)):
+            messages = with_files(request.messages, lambda f: f if kind_of(f) in self._accepts else None)
+            request = replace(request, messages=messages)
         return self._inner.stream(fit(request, self._room))
 
     async def aclose(self) -> None:
@@ -78,7 +70,7 @@ async def _parse(chunks: AsyncIterator[Chunk], parser: ThinkingParser) -> AsyncG
     try:
         async for chunk in chunks:
             if type(chunk) is Text and chunk.echo is None:
-                if not parser.passes(chunk.text):
+                if chunk.text and not parser.passes(chunk.text):
                     for piece in parser.feed(chunk.text):
                         yield piece
                     continue

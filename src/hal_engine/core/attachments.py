@@ -1,0 +1,70 @@
+"""Files that users attach to their messages."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.messages import Attachment, Message, UserMessage
+from hal_engine.core.text import mend, one_line
+
+PDF = "application/pdf"
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+    PDF: re.compile(rb".{0,1024}?%PDF-", re.DOTALL),
+}
+_NAME_CHARS = 200
+
+
+def file_of(name: str, media_type: str, data: bytes) -> Attachment:
+    return Attachment(
+        hashlib.sha256(data).hexdigest()[:32],
+        one_line(mend(name), _NAME_CHARS) or "file",
+        media_type,
+        len(data),
+        data,
+    )
+
+
+def attachment_of(name: str, data: bytes, max_bytes: int) -> Attachment:
+    """Its type is read from its content, since vendors refuse a PNG that is labelled as a JPEG."""
+    label = one_line(mend(name), _NAME_CHARS)
+    if len(data) > max_bytes:
+        raise HalError(
+            "TOO_LARGE", f"The attachment {label} has {len(data)} bytes, and the limit is {max_bytes}."
+        )
+    for media_type, signature in _SIGNATURES.items():
+        if signature.match(data):
+            return file_of(name, media_type, data)
+    raise HalError(
+        "INVALID_MESSAGE", f"The attachment {label} is not a PDF, or a PNG, JPEG, GIF or WebP image."
+    )
+
+
+def kind_of(file: Attachment) -> Literal["image", "pdf"]:
+    return "pdf" if file.media_type == PDF else "image"
+
+
+def attached(messages: Iterable[Message]) -> Iterator[Attachment]:
+    return (file for message in messages if isinstance(message, UserMessage) for file in message.attachments)
+
+
+def with_files(
+    messages: Iterable[Message], choose: Callable[[Attachment], Attachment | None]
+) -> tuple[Message, ...]:
+    """Each file becomes what `choose` gives for it. For None, the model is told that it is missing."""
+
+    def change(message: UserMessage) -> UserMessage:
+        chosen = [(file, choose(file)) for file in message.attachments]
+        notes = "".join(f"\n[You cannot see the attached file {old.name}.]" for old, new in chosen if not new)
+        return replace(
+            message, content=message.content + notes, attachments=tuple(new for _, new in chosen if new)
+        )
+
+    return tuple(change(m) if isinstance(m, UserMessage) and m.attachments else m for m in messages)
