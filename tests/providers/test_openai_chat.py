@@ -1,6 +1,5 @@
 import asyncio
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -24,7 +23,9 @@ from hal_engine.core.text import mend
 from hal_engine.core.user import User
 from hal_engine.providers import build_provider
 from hal_engine.providers.openai.chat_request import chat_body
+from hal_engine.testing import PROVIDER_CHECKS
 from tests.support.vendors.chunks import asking, collect, joined, only
+from tests.support.vendors.loopback import recordings
 from tests.support.vendors.openai_chat import (
     DONE,
     DROP,
@@ -38,7 +39,6 @@ from tests.support.vendors.openai_chat import (
     says,
 )
 
-RECORDINGS = Path(__file__).parents[3] / "shared/recordings/openai-chat"
 TOOLS = (ToolSpec("f", "Does it.", {"type": "object"}),)
 CALLED = AssistantMessage((ToolCall("f", {}, "1"),))
 ANSWERED = ToolMessage((ToolOutput("1", "f", "ok"),))
@@ -63,6 +63,38 @@ async def failure(provider, request=None, into=None):
     with pytest.raises(ProviderError) as caught:
         await collect(provider, request, into)
     return caught.value
+
+
+@pytest.mark.parametrize("check", PROVIDER_CHECKS)
+async def test_it_keeps_the_provider_contract(connect, check):
+    await check(*await connect())
+
+
+async def test_a_call_that_is_being_written_shows_that_the_model_is_at_work(connect):
+    provider, _ = await connect([fragment(0, "x", "f", "{"), asyncio.Event()])
+    async with provider.stream(asking()) as chunks:
+        assert await anext(chunks) == Text("")
+
+
+@pytest.mark.parametrize(("level", "effort"), [("off", "none"), ("high", "high"), (None, None)])
+async def test_another_server_gets_the_thinking_level_and_all_sampling_settings(connect, level, effort):
+    sampling = {"temperature": 0, "top_p": 0.5, "top_k": 4, "stop": list("abcde"), "seed": 0}
+    provider, vendor = await connect("ok", thinking=level, **sampling)
+    await collect(provider)
+    [body] = vendor.requests
+    assert sampling.items() <= body.items()
+    assert body.get("reasoning_effort") == effort
+    assert "prompt_cache_key" not in body
+
+
+def test_a_calls_id_is_changed_only_for_openai():
+    id = "functions.f:0"
+    history = AssistantMessage((ToolCall("f", {}, id),)), ToolMessage((ToolOutput(id, "f", "ok"),))
+    settings = ProviderSettings(type="openai", model="m")
+    for host, length in ("api.openai.com", 40), ("localhost", len(id)):
+        _, said, result = chat_body(asking("Hi", *history), settings, host, "vendor")["messages"]
+        assert said["tool_calls"][0]["id"] == result["tool_call_id"]
+        assert len(result["tool_call_id"]) == length
 
 
 async def test_deltas_that_arrive_together_are_one_chunk(connect):
@@ -158,7 +190,7 @@ async def test_a_refusal_is_told_in_our_words_and_not_retried(connect, status, s
 
 @pytest.mark.parametrize("start", [[], [delta(content="a")]])
 async def test_a_silent_server_is_a_timeout(connect, monkeypatch, start):
-    monkeypatch.setattr("hal_engine.providers.openai.client._TIMEOUT", Timeout(0.05))
+    monkeypatch.setattr("hal_engine.providers.sdk._TIMEOUT", Timeout(0.05))
     provider, _ = await connect([*start, asyncio.Event()])
     assert (await failure(provider)).code == "TIMEOUT"
 
@@ -294,7 +326,11 @@ async def test_structured_output_is_strict_where_the_schema_allows(connect, requ
 )
 def test_the_body_names_the_limit_as_its_server_does_and_extra_has_the_last_word(host, name):
     settings = ProviderSettings(
-        type="openai", model="m", max_tokens=9, extra={"seed": 1, "stream_options": None}
+        type="openai",
+        model="m",
+        max_tokens=9,
+        prompt_caching=False,
+        extra={"seed": 1, "stream_options": None},
     )
     body = chat_body(asking(), settings, host, "vendor")
     assert body == {
@@ -325,11 +361,11 @@ async def test_each_user_can_have_a_key(connect):
     assert [headers.getall("Authorization") for headers in vendor.headers] == [["Bearer k1"], ["Bearer k2"]]
 
 
-@pytest.mark.skipif(not RECORDINGS.is_dir(), reason="the recorded vendor streams are not here")
 async def test_streams_recorded_from_real_vendors(connect):
+    folder = recordings("openai-chat")
     names = ["tool-then-text.1", "tool-then-text.2", "deepseek-reasoning", "openrouter-error"]
-    provider, _ = await connect(*([(RECORDINGS / f"{name}.sse").read_bytes()] for name in names))
-    usage, call, _ = await collect(provider)
+    provider, _ = await connect(*([(folder / f"{name}.sse").read_bytes()] for name in names))
+    *_, usage, call, _ = await collect(provider)
     assert (usage, call.name, call.arguments) == (Usage(53, 15), "get_capital", {"country": "UK"})
     assert joined(await collect(provider)) == "The capital of the UK is London."
     chunks = await collect(provider)

@@ -3,6 +3,8 @@
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
 from hal_engine.extras import needs
+from hal_engine.providers.cache import Cached
+from hal_engine.providers.emulation import INSTRUCTION_TOKENS, EmulatedTools
 from hal_engine.providers.failover import Fallbacks, Retried, Timed
 from hal_engine.providers.mock import MockProvider
 from hal_engine.providers.routes import Routed
@@ -36,11 +38,20 @@ def _model(source: Source) -> Provider:
     if not isinstance(source, ProviderSettings):
         default_window = ProviderSettings.model_fields["context_window"].default
         return Fitted(TagThinking(source), getattr(source, "context_window", default_window))
-    model: Provider = TagThinking(_adapter(source), starts_in_thinking=source.starts_in_thinking)
+    # A thinking tag further on may be part of an emulated call's arguments.
+    model: Provider = TagThinking(
+        _adapter(source), starts_in_thinking=source.starts_in_thinking, leading_only=source.emulate_tools
+    )
     model = Timed(model, source.first_chunk_timeout_seconds, source.idle_timeout_seconds)
+    window = source.context_window
+    if source.emulate_tools:
+        model = EmulatedTools(model, source.tool_choice, parallel=source.parallel_tool_calls is not False)
+        window -= INSTRUCTION_TOKENS
     if source.retries:
         model = Retried(model, source.retries)
-    return Fitted(model, source.context_window, source.max_tokens, source.accepts)
+    if source.cache:
+        model = Cached(model, source, source.cache)
+    return Fitted(model, window, source.max_tokens, source.accepts)
 
 
 def _adapter(settings: ProviderSettings) -> Provider:
@@ -50,9 +61,9 @@ def _adapter(settings: ProviderSettings) -> Provider:
             case "mock":
                 return MockProvider(delay_seconds=settings.delay_seconds)
             case "openai":
-                from hal_engine.providers.openai.chat import OpenAIChat
+                from hal_engine.providers.openai.adapter import OpenAI
 
-                return OpenAIChat(settings)
+                return OpenAI(settings)
             case "anthropic":
                 from hal_engine.providers.anthropic.messages import Anthropic
 

@@ -3,20 +3,22 @@
     async with OpenAIChatServer([calls(("get_weather", {"city": "Berlin"})), says("It is sunny.")]) as vendor:
         engine = create_hal_engine(provider=vendor.settings())
 
-A script has one reply for each request, or is a function of the request's body. A reply is a string,
-an aiohttp response (see `fails`), or a list of steps: a dict is one event, bytes are written as they
-are, an asyncio.Event pauses until it is set, and DROP cuts the connection.
+`Loopback` says what a script may hold.
 """
 
-import asyncio
 import json
 import re
 
 from aiohttp import web
 
+from hal_engine.core.messages import Text, Thinking, ToolCall
+from tests.support.vendors.loopback import DROP as DROP
+from tests.support.vendors.loopback import Loopback, pieces
+
 DONE = b"data: [DONE]\n\n"
-DROP = object()
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[\w+/=]+")
+PDF = re.compile(r"data:application/pdf;base64,[\w+/=]+")
 
 
 def delta(**fields):
@@ -29,16 +31,16 @@ def fragment(index=0, id=None, name=None, arguments=None, **more):
     )
 
 
-def ending(reason="stop"):
+def ending(reason="stop", **usage):
     return [
         {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]},
-        {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5}},
+        {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5, **usage}},
         DONE,
     ]
 
 
 def says(text):
-    return [*(delta(content=word) for word in re.findall(r"\s*\S+|\s+", text)), *ending()]
+    return [*(delta(content=word) for word in pieces(text)), *ending()]
 
 
 def calls(*named_arguments):
@@ -57,6 +59,17 @@ def encode(*steps):
     return b"".join(s if isinstance(s, bytes) else f"data: {json.dumps(s)}\n\n".encode() for s in steps)
 
 
+def is_content(part):
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            return IMAGE.fullmatch(url)
+        case {"type": "file", "file": {"filename": str(), "file_data": str(url)}}:
+            return PDF.fullmatch(url)
+    return False
+
+
 def objection(body):
     """Why OpenAI would answer this request with 400, if it would."""
     if not body.get("model") or not body.get("messages"):
@@ -69,7 +82,10 @@ def objection(body):
     named = list(body.get("tools", []))
     for message in body["messages"]:
         made = message.get("tool_calls", [])
-        if not isinstance(message.get("content"), str) and not made:
+        if isinstance(content := message.get("content"), list):
+            if message["role"] != "user" or not content or not all(map(is_content, content)):
+                return "a content part is not valid"
+        elif not isinstance(content, str) and not made:
             return "a message has no content"
         if message.get("tool_calls") == []:
             return "tool_calls is empty"
@@ -90,64 +106,37 @@ def objection(body):
     return "a call has no result" if waiting else None
 
 
-class OpenAIChatServer:
-    def __init__(self, script=(), *, api_key=None):
-        self.script = script if callable(script) else list(script)
-        self.api_key = api_key
-        self.requests = []
-        self.headers = []
-        self.objections = []
-        self.connections = set()
-        self.abandoned = asyncio.Event()
-        """Set when a client closes its connection in mid-reply."""
+class OpenAIChatServer(Loopback):
+    route = "/v1/chat/completions"
+
+    @property
+    def url(self):
+        return f"{self.origin}/v1"
 
     def settings(self, **more):
-        return {
-            "type": "openai",
-            "model": "test",
-            "base_url": self.url,
-            "api_key": self.api_key or "key",
-            **more,
-        }
+        key = self.api_key or "key"
+        return {"type": "openai", "model": "test", "base_url": self.url, "api_key": key, "retries": 0, **more}
 
-    async def __aenter__(self):
-        app = web.Application(client_max_size=64 * 1024 * 1024)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
-        return self
+    def objection(self, body, request):
+        return objection(body)
 
-    async def __aexit__(self, *_):
-        await self._runner.cleanup()
+    def render(self, play, body):
+        steps = []
+        for part in play.parts:
+            if isinstance(part, Text):
+                steps += [delta(content=piece) for piece in pieces(part.text)]
+            elif isinstance(part, Thinking):
+                steps += [delta(reasoning_content=piece) for piece in pieces(part.text)]
+        made = [(part.name, part.arguments) for part in play.parts if isinstance(part, ToolCall)]
+        steps += calls(*made)[: -len(ending())]
+        reasons = {"stop": "tool_calls" if made else "stop", "length": "length", "refusal": "content_filter"}
+        return steps, ending(
+            reasons[play.reason],
+            prompt_tokens=play.usage.input_tokens,
+            completion_tokens=play.usage.output_tokens,
+            prompt_tokens_details={"cached_tokens": play.usage.cached_tokens},
+            completion_tokens_details={"reasoning_tokens": play.usage.reasoning_tokens},
+        )
 
-    async def _complete(self, request):
-        body = await request.json()
-        self.requests.append(body)
-        self.headers.append(request.headers)
-        self.connections.add(request.transport.get_extra_info("peername"))
-        if self.api_key and (sent := request.headers.get("Authorization")) != f"Bearer {self.api_key}":
-            return fails(401, f"Incorrect API key provided: {sent}", code="invalid_api_key")
-        if problem := objection(body) or (not self.script and "the script has run out"):
-            self.objections.append(problem)
-            return fails(400, problem, type="invalid_request_error")
-        reply = self.script(body) if callable(self.script) else self.script.pop(0)
-        if isinstance(reply, web.Response):
-            return reply
-        try:
-            return await self._stream(request, says(reply) if isinstance(reply, str) else reply)
-        except (asyncio.CancelledError, ConnectionError):
-            self.abandoned.set()
-            raise
-
-    async def _stream(self, request, steps):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        if steps[:1] != [DROP]:
-            await response.prepare(request)
-        for step in steps:
-            if step is DROP:
-                request.transport.close()
-                break
-            await (step.wait() if isinstance(step, asyncio.Event) else response.write(encode(step)))
-        return response
+    def overloaded(self, message):
+        return {"error": {"type": "server_error", "message": message}}

@@ -10,6 +10,14 @@ from hal_engine.providers.openai.chat_events import CallFragment, Function
 
 MAX_CALLS = 256
 MAX_ARGUMENT_CHARS = 2_000_000
+CUT_OFF = "the reply reached its length limit before them"
+
+
+def check_size(calls: int, argument_chars: int) -> None:
+    if calls > MAX_CALLS:
+        raise too_large(f"more than {MAX_CALLS} tool calls at once")
+    if argument_chars > MAX_ARGUMENT_CHARS:
+        raise too_large(f"tool arguments of more than {MAX_ARGUMENT_CHARS} characters")
 
 
 @dataclass(slots=True)
@@ -52,10 +60,7 @@ class Calls:
         if arguments:
             draft.arguments.append(arguments)
             self._size += len(arguments)
-        if len(self._drafts) > MAX_CALLS:
-            raise too_large(f"more than {MAX_CALLS} tool calls at once")
-        if self._size > MAX_ARGUMENT_CHARS:
-            raise too_large(f"tool arguments of more than {MAX_ARGUMENT_CHARS} characters")
+        check_size(len(self._drafts), self._size)
 
     def finish(self, vendor: str, cut_off: bool) -> list[ToolCall]:
         calls = []
@@ -63,7 +68,7 @@ class Calls:
             name, id = mend(draft.name), mend(draft.id)
             echo = Echo(vendor, {"extra_content": draft.extra_content}) if draft.extra_content else None
             if cut_off and draft is self._drafts[-1] and not draft.arguments:
-                calls.append(ToolCall(name, {}, id, "the reply reached its length limit before them", echo))
+                calls.append(ToolCall(name, {}, id, CUT_OFF, echo))
             elif name or draft.arguments:
                 calls.append(ToolCall.parse(name, "".join(draft.arguments), id, echo))
         return calls

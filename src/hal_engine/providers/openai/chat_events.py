@@ -1,12 +1,10 @@
 """The events of a streamed chat completion, with only the fields that we read. Any may be null."""
 
-import json
-
-import msgspec
 from msgspec import Struct
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.openai.reading import TokenDetails, decoder, usage_of
 
 
 class Function(Struct, frozen=True):
@@ -41,12 +39,6 @@ class Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
-class TokenDetails(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
 class Tokens(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -54,14 +46,11 @@ class Tokens(Struct):
     completion_tokens_details: TokenDetails | None = None
 
     def as_usage(self) -> Usage:
-        prompt = self.prompt_tokens_details or TokenDetails()
-        completion = self.completion_tokens_details or TokenDetails()
-        return Usage(
-            self.prompt_tokens or 0,
-            self.completion_tokens or 0,
-            prompt.cached_tokens or 0,
-            prompt.cache_write_tokens or 0,
-            completion.reasoning_tokens or 0,
+        return usage_of(
+            self.prompt_tokens,
+            self.completion_tokens,
+            self.prompt_tokens_details,
+            self.completion_tokens_details,
         )
 
 
@@ -71,13 +60,4 @@ class Event(Struct, gc=False):
     error: JsonObject | str | None = None
 
 
-_decode = msgspec.json.Decoder(Event).decode
-
-
-def decode(data: bytes) -> Event:
-    """Raises ValueError or RecursionError."""
-    try:
-        return _decode(data)
-    except ValueError:
-        # msgspec refuses half a surrogate pair, which a server sends when a token ends inside an emoji.
-        return msgspec.convert(json.loads(data.decode(errors="replace")), Event)
+decode = decoder(Event)

@@ -10,6 +10,7 @@ from hal_engine.providers import failures
 from hal_engine.providers.openai.chat_calls import Calls
 from hal_engine.providers.openai.chat_events import Block, Delta, decode
 from hal_engine.providers.openai.client import vendor_error
+from hal_engine.providers.openai.reading import Batch
 
 _MAX_DETAIL_CHARS = 32_000_000
 _FAILED = ("error", "abort", "insufficient_system_resource")
@@ -30,9 +31,7 @@ class ChatReply:
         self._reason: FinishReason | None = None
         self._refused = False
         self._calls = Calls()
-        self._chunks: list[Chunk] = []
-        self._texts: list[str] = []
-        self._kind: type[Text | Thinking] = Text
+        self._batch = Batch()
         self._echo: JsonObject = {}
         """What the server will want back with the thinking that is open."""
         self._detail_chars = 0
@@ -65,8 +64,7 @@ class ChatReply:
             self.failure = error
         except (ValueError, RecursionError) as error:
             self.failure = failures.unreadable(type(error).__name__)
-        self._end_run()
-        chunks, self._chunks = self._chunks, []
+        chunks = self._batch.take()
         if usage:
             chunks.append(usage)
         return chunks
@@ -77,7 +75,7 @@ class ChatReply:
             raise (cut_short("no terminal event") if self._started else failures.unreadable("no events"))
         self._close_thinking()
         reason = "refusal" if self._refused else self._reason or "stop"
-        return [*self._chunks, *self._calls.finish(self._vendor, reason == "length"), Finish(reason)]
+        return [*self._batch.take(), *self._calls.finish(self._vendor, reason == "length"), Finish(reason)]
 
     def _read_reason(self, reason: str) -> None:
         if reason in _FAILED:
@@ -98,6 +96,7 @@ class ChatReply:
                 self._echo["field"] = "reasoning_content"
             for fragment in delta.tool_calls:
                 self._calls.add(fragment)
+            self._batch.is_working = True
 
     def _read_reasoning(self, delta: Delta) -> None:
         details = delta.reasoning_details or ()
@@ -109,6 +108,7 @@ class ChatReply:
             self._echo["field"] = "reasoning_content"
         for detail in details:
             self._keep_detail(detail)
+            self._batch.is_working = True
 
     def _keep_detail(self, detail: JsonObject) -> None:
         """Join the fragments of one block, because its signature covers the whole."""
@@ -134,19 +134,11 @@ class ChatReply:
                 if block.text:
                     self._add(kind, block.text)
             return
-        if kind is not self._kind:
-            self._end_run()
-            if kind is Text:
-                self._close_thinking()
-            self._kind = kind
-        self._texts.append(content)
-
-    def _end_run(self) -> None:
-        if self._texts:
-            self._chunks.append(self._kind("".join(self._texts)))
-            self._texts.clear()
+        if kind is Text and self._batch.kind is Thinking:
+            self._close_thinking()
+        self._batch.write(kind, content)
 
     def _close_thinking(self) -> None:
         if self._echo:
-            self._chunks.append(Thinking("", Echo(self._vendor, mend_json(self._echo))))
+            self._batch.add(Thinking("", Echo(self._vendor, mend_json(self._echo))))
             self._echo = {}

@@ -1,0 +1,46 @@
+"""A model behind either of OpenAI's APIs."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.provider import Chunk, Request
+from hal_engine.providers.openai.body import check_settings
+from hal_engine.providers.openai.chat_reply import ChatReply
+from hal_engine.providers.openai.chat_request import chat_body
+from hal_engine.providers.openai.client import Client
+from hal_engine.providers.openai.responses_reply import ResponsesReply
+from hal_engine.providers.openai.responses_request import responses_body
+from hal_engine.providers.stream import Reader, read_chunks
+
+
+class OpenAI:
+    def __init__(self, settings: ProviderSettings) -> None:
+        # OpenAI's newer models reason with tools only on Responses, which many other servers lack.
+        is_elsewhere = settings.base_url or os.environ.get("OPENAI_BASE_URL")
+        self._api = settings.api or ("chat" if is_elsewhere else "responses")
+        self._settings = settings
+        self._client = Client(settings)
+        check_settings(settings, self._client.host, self._api)
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        settings, host = self._settings, self._client.host
+        reader: Reader
+        if self._api == "chat":
+            # One compatible server refuses the fields that another one needs back.
+            vendor = f"openai-chat:{host}"
+            path, write, reader = "/chat/completions", chat_body, ChatReply(vendor)
+        else:
+            # Encrypted reasoning is of use only to the model that wrote it.
+            vendor = f"openai-responses:{host}:{settings.model}"
+            path, write, reader = "/responses", responses_body, ResponsesReply(vendor)
+        async with (
+            self._client.post(path, write(request, settings, host, vendor), request.user) as reads,
+            aclosing(read_chunks(reads, reader)) as chunks,
+        ):
+            yield chunks
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
