@@ -11,7 +11,9 @@ from hal_engine.core.errors import ErrorCode, ProviderError, cut_short
 _MAX_RETRY_AFTER_SECONDS = 24 * 3600
 _TOO_SLOW = "The model provider took too long."
 _LABEL = re.compile(r"[A-Za-z_.]{1,64}|\d{1,6}")
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|(prompt|input) is too long", re.IGNORECASE)
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window)|(prompt|input) is too long|input token count", re.IGNORECASE
+)
 
 
 def refused(
