@@ -1,0 +1,147 @@
+"""A request as the body of a call to the Messages API."""
+
+import base64
+import json
+from collections.abc import Sequence
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.messages import (
+    AssistantMessage,
+    Attachment,
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolMessage,
+    ToolOutput,
+    UserMessage,
+)
+from hal_engine.core.provider import Request
+from hal_engine.core.text import JsonObject
+from hal_engine.providers.anthropic.models import Model
+from hal_engine.providers.anthropic.prefix import Prefix
+from hal_engine.providers.anthropic.schema import enforceable
+from hal_engine.providers.outgoing import echoed, plain_id, plain_name, tool_choice
+
+
+def message_body(
+    request: Request, settings: ProviderSettings, model: Model, vendor: str
+) -> tuple[JsonObject, Prefix]:
+    """The body, and the prefix to which the thinking in its reply will be bound."""
+    stable, fresh = request.system[: request.stable_chars], request.system[request.stable_chars :]
+    output: JsonObject = {"effort": model.effort} if model.effort else {}
+    if request.output_schema is not None:
+        if schema := enforceable(request.output_schema):
+            output["format"] = {"type": "json_schema", "schema": schema}
+        else:
+            wanted = json.dumps(request.output_schema)
+            fresh += f"\n\nAnswer with only one JSON value, which fits this JSON Schema: {wanted}"
+    tools: list[JsonObject] = [
+        {"name": t.name, "description": t.description, "input_schema": {"type": "object", **t.input_schema}}
+        for t in request.tools
+    ]
+    lasting = _text(stable)
+    system = lasting + _text(fresh)
+    prefix = Prefix()
+    prefix.add("tools", tools)
+    prefix.add("system", system)
+    messages = _messages(request.messages, vendor, prefix, model.binds_thinking)
+    if settings.prompt_caching:
+        # A mark caches everything before it, in the order tools, system, messages.
+        for block in (*(lasting or tools)[-1:], messages[-1]["content"][-1]):
+            block["cache_control"] = {"type": "ephemeral"}
+    began_unthinking = model.has_budget and _began_without_thinking(request.messages, vendor)
+    body: JsonObject = {
+        "model": settings.model,
+        "max_tokens": model.max_tokens,
+        "stream": True,
+        "system": system or None,
+        "messages": messages,
+        "tools": tools or None,
+        "tool_choice": _tool_choice(request, settings) if tools else None,
+        "thinking": None if began_unthinking else model.thinking,
+        "stop_sequences": settings.stop or None,
+        **settings.extra,
+    }
+    body["output_config"] = output | (body.get("output_config") or {}) or None
+    return {name: value for name, value in body.items() if value is not None}, prefix
+
+
+def blocks_of(part: Part, vendor: str) -> list[JsonObject]:
+    """One block, or none for what would be refused: blank text, and thinking that it did not sign."""
+    if isinstance(part, Text):
+        return _text(part.text)
+    if isinstance(part, ToolCall):
+        name = plain_name(part.name)
+        return [{"type": "tool_use", "id": plain_id(part.id), "name": name, "input": part.arguments}]
+    echo = echoed(part, vendor)
+    if "redacted" in echo:
+        return [{"type": "redacted_thinking", "data": echo["redacted"]}]
+    return [{"type": "thinking", "thinking": part.text, "signature": echo["signature"]}] if echo else []
+
+
+def _messages(history: Sequence[Message], vendor: str, prefix: Prefix, is_bound: bool) -> list[JsonObject]:
+    messages: list[JsonObject] = []
+    for message in history:
+        if isinstance(message, AssistantMessage):
+            role, content = "assistant", []
+            for part in message.parts:
+                written_after = echoed(part, vendor).get("prefix")
+                if not (is_bound and written_after) or written_after == prefix.digest:
+                    blocks = blocks_of(part, vendor)
+                    prefix.add(role, blocks)
+                    content += blocks
+        else:
+            role, content = "user", _user_content(message)
+            prefix.add(role, content)
+        if messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += content
+        else:
+            messages.append({"role": role, "content": content})
+    return messages
+
+
+def _began_without_thinking(history: Sequence[Message], vendor: str) -> bool:
+    """Whether the turn in progress did, as when another vendor made its first call."""
+    first = None
+    for message in reversed(history):
+        if isinstance(message, AssistantMessage):
+            if not message.tool_calls:
+                break
+            first = message
+        elif isinstance(message, UserMessage) and first:
+            break
+    return first is not None and not echoed(first.parts[0], vendor)
+
+
+def _user_content(message: UserMessage | ToolMessage) -> list[JsonObject]:
+    if isinstance(message, ToolMessage):
+        return [_result(output) for output in message.outputs]
+    return [*map(_file, message.attachments), *_text(message.content)] or _text("(empty)")
+
+
+def _result(output: ToolOutput) -> JsonObject:
+    content = output.content if output.content.strip() else "(empty)"
+    id = plain_id(output.id)
+    return {"type": "tool_result", "tool_use_id": id, "content": content, "is_error": output.is_error}
+
+
+def _file(file: Attachment) -> JsonObject:
+    source = {"type": "base64", "media_type": file.media_type, "data": base64.b64encode(file.data).decode()}
+    if file.media_type == "application/pdf":
+        return {"type": "document", "source": source, "title": file.name or None}
+    return {"type": "image", "source": source}
+
+
+def _text(text: str) -> list[JsonObject]:
+    return [{"type": "text", "text": text}] if text.strip() else []
+
+
+def _tool_choice(request: Request, settings: ProviderSettings) -> JsonObject | None:
+    choice = tool_choice(request, settings.tool_choice)
+    if choice == "none":
+        return {"type": "none"}
+    serial: JsonObject = {"disable_parallel_tool_use": True} if settings.parallel_tool_calls is False else {}
+    if choice in (None, "auto"):
+        return {"type": "auto", **serial} if serial else None
+    return {"type": "any", **serial} if choice == "required" else {"type": "tool", "name": choice, **serial}

@@ -1,0 +1,124 @@
+"""Raw bytes through the openai or the anthropic SDK, which have one shape, and failures translated."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import aiohttp
+import httpx2
+import msgspec
+
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.user import User
+from hal_engine.providers import failures
+from hal_engine.providers.keys import key_for
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
+
+KEY_PER_REQUEST = "set on each request"
+"""An SDK that is given this as its key looks for no other."""
+
+# To aiohttp 0 means no cap, while None means its default of 100.
+_LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=30)
+_TIMEOUT = httpx2.Timeout(None, connect=10)
+_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
+_STATUS_OF_LABEL = {
+    "invalid_request_error": 400,
+    "billing_error": 402,
+    "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+    "timeout_error": 504,
+}
+
+
+class SdkClient:
+    def __init__(
+        self,
+        package: ModuleType,
+        create: "Callable[..., AsyncOpenAI | AsyncAnthropic]",
+        key: str | Callable[..., object],
+        headers: Mapping[str, str],
+    ) -> None:
+        """`create` makes the package's client. An empty `key` leaves authorisation to it, or to nobody."""
+        self._package, self._create, self._key = package, create, key
+        self._headers = {name.title(): value for name, value in headers.items()}
+        self.sdk = self._open()
+        self.host = self.sdk.base_url.host
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: JsonObject, user: User | None
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The response's bytes. Reading them fails with httpx2.RequestError.
+
+        The connection is kept for another call if they were read to their end, and closed if not.
+        """
+        key = await key_for(self._key, user)
+        headers = {"Authorization": f"Bearer {key}" if key else self._package.omit, **self._headers}
+        if self.sdk.is_closed():
+            await self._reopen()
+        try:
+            response = await self._send(path, msgspec.json.encode(body), headers)
+        except self._package.APIStatusError as error:
+            wait = failures.retry_after(error.response.headers)
+            raise vendor_error(error.body, error.status_code, wait) from None
+        except (self._package.APIConnectionError, httpx2.RequestError) as error:
+            raise failures.connection_lost(error, replying=False) from None
+        try:
+            async with aclosing(self._read(response)) as reads:
+                yield reads
+        finally:
+            await response.aclose()
+
+    async def aclose(self) -> None:
+        await self.sdk.close()
+
+    async def _send(
+        self, path: str, content: bytes, headers: dict[str, str], resends: int = 2
+    ) -> httpx2.Response:
+        try:
+            return await self.sdk.post(
+                path, cast_to=httpx2.Response, content=content, options={"headers": headers}, stream=True
+            )
+        except self._package.APIConnectionError as error:
+            # A kept connection may be closing just as we use it. llama.cpp closes one after every stream.
+            if not (resends and isinstance(failures.first_cause(error), _HUNG_UP)):
+                raise
+        return await self._send(path, content, headers, resends - 1)
+
+    async def _read(self, response: httpx2.Response) -> AsyncGenerator[bytes]:
+        try:
+            async with aclosing(response.aiter_bytes()) as reads:
+                async for received in reads:
+                    yield received
+        except self._package.APIConnectionError as error:
+            # The anthropic SDK wraps even the failures of a raw response.
+            raise httpx2.ReadError("The connection was lost.") from error
+
+    def _open(self) -> "AsyncOpenAI | AsyncAnthropic":
+        transport = self._package.DefaultAioHttpClient(limits=_LIMITS)
+        return self._create(max_retries=0, timeout=_TIMEOUT, http_client=transport)
+
+    async def _reopen(self) -> None:
+        """For an engine that is started again. Loading the certificates blocks."""
+        sdk = await asyncio.to_thread(self._open)
+        if self.sdk.is_closed():
+            self.sdk = sdk
+
+
+def vendor_error(error: object, status: int | None = None, retry_after: float | None = None) -> ProviderError:
+    """The failure that an error object describes. One in mid-stream has no status but what it names."""
+    fields: JsonObject = error if isinstance(error, dict) else {"message": error}
+    if isinstance(fields.get("error"), dict):
+        fields = fields["error"]
+    labels = {name: fields.get(name) for name in ("type", "code", "param")}
+    if status is None:
+        code, kind = str(labels["code"]), str(labels["type"])
+        named = _STATUS_OF_LABEL.get(code) or _STATUS_OF_LABEL.get(kind, 500)
+        status = int(code) if len(code) == 3 and code.isdecimal() else named
+    return failures.refused(status, labels, str(fields.get("message")), retry_after)
