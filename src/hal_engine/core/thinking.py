@@ -29,7 +29,7 @@ class ThinkingParser:
         self._at_start = True
         self._after_tag = starts_in_thinking
         self._held = ""
-        self._code = _Code()
+        self._code = MarkdownCode()
         self._in_prose = False
 
     def passes(self, text: str) -> bool:
@@ -89,7 +89,7 @@ class ThinkingParser:
             candidate = text[found : found + _LONGEST_TAG]
             for tag in tags:
                 if candidate.startswith(tag):
-                    self._thinking, self._after_tag, self._code = not self._thinking, True, _Code()
+                    self._thinking, self._after_tag, self._code = not self._thinking, True, MarkdownCode()
                     return text[:found], text[found + len(tag) :]
                 if tag.startswith(candidate):
                     self._held = candidate
@@ -99,7 +99,7 @@ class ThinkingParser:
         return text, ""
 
 
-class _Code:
+class MarkdownCode:
     """Follows Markdown far enough to tell whether the text so far ends inside code."""
 
     def __init__(self) -> None:

@@ -49,14 +49,17 @@ class Fitted:
 class TagThinking:
     """Turns the text between thinking tags into `Thinking` chunks."""
 
-    def __init__(self, inner: Provider, *, starts_in_thinking: bool = False) -> None:
+    def __init__(
+        self, inner: Provider, *, starts_in_thinking: bool = False, leading_only: bool = False
+    ) -> None:
         self._inner = inner
-        self._starts_in_thinking = starts_in_thinking
+        self._starts_in_thinking, self._leading_only = starts_in_thinking, leading_only
 
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         parser = ThinkingParser(
-            starts_in_thinking=self._starts_in_thinking, leading_only=request.output_schema is not None
+            starts_in_thinking=self._starts_in_thinking,
+            leading_only=self._leading_only or request.output_schema is not None,
         )
         async with self._inner.stream(request) as chunks, aclosing(_parse(chunks, parser)) as parsed:
             yield parsed

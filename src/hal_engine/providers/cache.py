@@ -1,0 +1,139 @@
+"""Answers a request that has been answered before, without calling the model."""
+
+import asyncio
+import hashlib
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+
+import msgspec
+from msgspec.structs import replace
+
+from hal_engine.callbacks import logger
+from hal_engine.config.provider import CacheSettings, ProviderSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, Usage, UserMessage
+from hal_engine.core.provider import Chunk, Finish, Provider, Request
+from hal_engine.core.reply import Reply
+from hal_engine.providers.cache_storage import open_storage
+from hal_engine.providers.wrappers import close
+
+_PATIENCE_SECONDS = 1
+_REST_SECONDS = 5
+_KEY_PREFIX = "hal:reply:1:"
+
+# Listed by exclusion, so that a new setting is part of the key until someone decides otherwise.
+_NO_SAY_IN_THE_REPLY = frozenset(
+    {"api_key", "access_token", "cache", "fallbacks", "on_fallback", "routes", "retries"}
+    | {"delay_seconds", "first_chunk_timeout_seconds", "idle_timeout_seconds"}
+)
+_ADDRESS_VARIABLES = {
+    "openai": ("OPENAI_BASE_URL",),
+    "anthropic": ("ANTHROPIC_BASE_URL",),
+    "bedrock": ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"),
+    "vertex": ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"),
+}
+
+
+class Cached:
+    """Keeps one model's complete replies. Storage that is down, slow or garbled is only ever a miss."""
+
+    def __init__(self, inner: Provider, model: ProviderSettings, settings: CacheSettings) -> None:
+        for name in "api_key", "access_token":
+            if settings.shared and callable(getattr(model, name)):
+                raise ConfigError(
+                    f"provider.cache.shared cannot be used with a function for provider.{name}, because a "
+                    "user whom it refuses would get other users' replies. Remove one of them."
+                )
+        self._inner, self._is_shared = inner, settings.shared
+        self._storage = open_storage(settings)
+        self._model = (
+            {name: value for name, value in model if name not in _NO_SAY_IN_THE_REPLY},
+            [os.environ.get(name) for name in _ADDRESS_VARIABLES.get(model.type, ())],
+        )
+        self._resting_until = 0.0
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        if (key := self._key(request)) is None:
+            async with self._inner.stream(request) as chunks:
+                yield chunks
+        elif parts := _decoded(await self._try(lambda: self._storage.get(key))):
+            async with aclosing(_replay(parts)) as replayed:
+                yield replayed
+        else:
+            async with self._inner.stream(request) as chunks, aclosing(self._keeping(key, chunks)) as kept:
+                yield kept
+
+    async def aclose(self) -> None:
+        async with aclosing(self._storage):
+            await close(self._inner)
+
+    def _key(self, request: Request) -> str | None:
+        if self._is_shared:
+            owner = None
+        elif request.user:
+            owner = request.user.owner
+        else:
+            return None
+        messages = tuple(map(_without_ids, request.messages))
+        asked = replace(request, messages=messages, route=None, user=None, session_id=None, turn_id=None)
+        everything = json.dumps(msgspec.to_builtins((self._model, owner, asked)))
+        return _KEY_PREFIX + hashlib.sha256(everything.encode()).hexdigest()
+
+    async def _keeping(self, key: str, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
+        reply = Reply()
+        async for chunk in chunks:
+            reply.add(chunk)
+            yield chunk
+        message = AssistantMessage(tuple(reply.parts()))
+        if reply.reason == "stop" and _is_worth_keeping(message):
+            await self._try(lambda: self._storage.set(key, msgspec.json.encode(message.parts)))
+
+    async def _try(self, action: Callable[[], Awaitable[bytes | None]]) -> bytes | None:
+        """After a failure the storage is left alone for a while, so that an outage delays few turns."""
+        if time.monotonic() >= self._resting_until:
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    return await action()
+            except Exception as error:
+                self._resting_until = time.monotonic() + _REST_SECONDS
+                logger.warning(
+                    "The response cache raised %s, and is skipped for %s s.",
+                    type(error).__name__,
+                    _REST_SECONDS,
+                )
+        return None
+
+
+def _without_ids(message: Message) -> Message:
+    """An attachment's id stays: it is the hash of the bytes, and stands in for them."""
+    if isinstance(message, UserMessage):
+        files = tuple(replace(file, data=b"") for file in message.attachments)
+        return replace(message, id="", attachments=files)
+    if isinstance(message, AssistantMessage):
+        parts = tuple(replace(p, id="") if isinstance(p, ToolCall) else p for p in message.parts)
+        return replace(message, parts=parts)
+    return replace(message, outputs=tuple(replace(output, id="") for output in message.outputs))
+
+
+def _is_worth_keeping(reply: AssistantMessage) -> bool:
+    """A blank reply or an unreadable call is an accident, which asking again may mend."""
+    calls = reply.tool_calls
+    return bool(calls or reply.text.strip()) and not any(call.problem for call in calls)
+
+
+def _decoded(stored: bytes | None) -> list[Part]:
+    try:
+        return msgspec.json.decode(stored or b"[]", type=list[Part])
+    except (ValueError, msgspec.DecodeError):
+        return []
+
+
+async def _replay(parts: list[Part]) -> AsyncGenerator[Chunk]:
+    yield Usage()
+    for part in parts:
+        yield part
+    yield Finish()
