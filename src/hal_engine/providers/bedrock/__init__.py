@@ -1,0 +1,1 @@
+"""Amazon Bedrock, through its ConverseStream API."""

@@ -1,0 +1,31 @@
+"""The ConverseStream API."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.provider import Chunk, Request
+from hal_engine.providers.bedrock.client import Client
+from hal_engine.providers.bedrock.model import Model
+from hal_engine.providers.bedrock.reply import ConverseReply
+from hal_engine.providers.bedrock.request import converse_call
+
+
+class Bedrock:
+    def __init__(self, settings: ProviderSettings) -> None:
+        self._model = Model(settings)
+        self._client = Client(settings)
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        # This may hash megabytes of files.
+        parameters, prefix = await asyncio.to_thread(converse_call, request, self._model)
+        async with (
+            self._client.post(parameters, request.user) as reads,
+            aclosing(ConverseReply(self._model.vendor, prefix).chunks(reads)) as chunks,
+        ):
+            yield chunks
+
+    async def aclose(self) -> None:
+        await self._client.aclose()

@@ -1,0 +1,107 @@
+"""What a model accepts, as far as its id tells. Bedrock refuses a field that the model does not know."""
+
+import re
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import JsonObject
+
+_CLAUDE = re.compile(r"claude-(?:[a-z]+-)?v?(\d+)(?:-(\d{1,2})(?!\d))?")
+_NOVA = re.compile(r"amazon\.nova-")
+_WITHOUT_STOP = re.compile(r"\b(openai|xai|qwen|google|zai|moonshot(ai)?|minimax|nvidia)\.")
+_BUDGETS = {"low": 2048, "medium": 8192, "high": 16384}
+_MIN_BUDGET = 1024
+_ANSWER_TOKENS = 4096
+
+
+class Model:
+    """Raises ConfigError for a setting that the model would refuse."""
+
+    def __init__(self, settings: ProviderSettings) -> None:
+        self.settings = settings
+        self.vendor = f"bedrock:{settings.model}"
+        """A signature is of no use to another model, so it goes back only to the one that wrote it."""
+        named = _CLAUDE.search(settings.model)
+        self._claude = (int(named[1]), int(named[2] or 0)) if named else (0, 0)
+        self.is_claude = "claude-" in settings.model
+        if self.is_claude and not named:
+            self._claude = (5, 0)
+        self.is_nova = bool(_NOVA.search(settings.model))
+        self.binds_thinking = self._claude >= (5, 1)
+        self.enforces_schemas = (4, 5) <= self._claude < (4, 7)
+        self.caches = settings.prompt_caching and (self.is_nova or self._claude >= (3, 7))
+        self.budget = self._budget()
+        self.thinking = self._thinking()
+        self._check_sampling()
+        self._check_tools()
+
+    def inference_config(self) -> JsonObject:
+        settings = self.settings
+        config = {
+            "maxTokens": settings.max_tokens or (self.budget and self.budget + _ANSWER_TOKENS),
+            "temperature": settings.temperature,
+            "topP": settings.top_p,
+            "stopSequences": settings.stop or None,
+        }
+        return {name: value for name, value in config.items() if value is not None}
+
+    def top_k(self) -> JsonObject:
+        if not (top_k := self.settings.top_k):
+            return {}
+        return {"inferenceConfig": {"topK": top_k}} if self.is_nova else {"top_k": top_k}
+
+    def _budget(self) -> int | None:
+        level, limit = self.settings.thinking, self.settings.max_tokens
+        if level not in _BUDGETS or not (3, 7) <= self._claude < (4, 6):
+            return None
+        if limit and limit <= _MIN_BUDGET:
+            raise ConfigError(f"provider.max_tokens must be above {_MIN_BUDGET} for this model to think.")
+        return max(min(_BUDGETS[level], limit // 2), _MIN_BUDGET) if limit else _BUDGETS[level]
+
+    def _thinking(self) -> JsonObject:
+        level, model = self.settings.thinking, self.settings.model
+        if level is None:
+            return {}
+        if level == "off":
+            if re.search("gpt-oss|deepseek.r1|claude-(fable|mythos)", model):
+                self.settings.refuse("thinking", because="this model cannot stop thinking")
+            return {"thinking": {"type": "disabled"}} if self._claude >= (3, 7) else {}
+        if self.budget:
+            return {"thinking": {"type": "enabled", "budget_tokens": self.budget}}
+        if self._claude >= (4, 6):
+            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
+        if "amazon.nova-2" in model:
+            return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": level}}
+        if "gpt-oss" in model:
+            return {"reasoning_effort": level}
+        raise ConfigError(
+            "provider.thinking cannot be used: no levels are known for this model. "
+            "Give the model's own field in provider.extra.additionalModelRequestFields."
+        )
+
+    def _check_sampling(self) -> None:
+        settings = self.settings
+        settings.refuse("seed", because="Bedrock has no seed")
+        if (settings.temperature or 0) > 1:
+            raise ConfigError("provider.temperature must be at most 1 for Bedrock.")
+        if not (self.is_claude or self.is_nova):
+            settings.refuse("top_k", because="on Bedrock it is known only for Claude and Nova")
+        if _WITHOUT_STOP.search(settings.model):
+            settings.refuse("stop", because="this model takes no stop sequences on Bedrock")
+        if self._claude >= (4, 7):
+            settings.refuse("temperature", "top_p", "top_k", because="this model takes no sampling settings")
+        if self.is_claude and settings.thinking in _BUDGETS:
+            settings.refuse("temperature", "top_k", because="Claude refuses it while it thinks")
+            if (settings.top_p or 1) < 0.95:
+                raise ConfigError("provider.top_p must be at least 0.95 while Claude thinks.")
+        if self._claude >= (4, 1) and settings.temperature is not None:
+            settings.refuse("top_p", because="this model refuses it together with temperature")
+
+    def _check_tools(self) -> None:
+        settings = self.settings
+        if self.budget and settings.tool_choice not in ("auto", "none"):
+            settings.refuse(
+                "tool_choice", because="this model cannot be forced to call a tool while it thinks"
+            )
+        if settings.parallel_tool_calls is False and not self.is_claude:
+            settings.refuse("parallel_tool_calls", because="on Bedrock only Claude can turn them off")

@@ -1,0 +1,104 @@
+"""A request as the parameters of ConverseStream."""
+
+import json
+
+from hal_engine.core.provider import Request, ToolSpec
+from hal_engine.core.text import JsonObject
+from hal_engine.providers.bedrock.history import History
+from hal_engine.providers.bedrock.model import Model
+from hal_engine.providers.bedrock.schema import enforceable
+from hal_engine.providers.outgoing import tool_choice
+
+_CACHE_POINT = {"cachePoint": {"type": "default"}}
+
+
+def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | None]:
+    """The parameters, and the prefix to which the reply's thinking is bound."""
+    settings = model.settings
+    choice = tool_choice(request, settings.tool_choice)
+    # Converse has no choice "none". Claude has its own, and any other model is not shown the tools.
+    tools = [_tool(tool) for tool in request.tools] if choice != "none" or model.is_claude else []
+    system = _system(request, model)
+    history = History(model, (system, tools), has_tools=bool(tools))
+    history.write(request.messages)
+    messages = history.messages
+
+    fields = model.top_k()
+    if model.budget and _began_without_thinking(messages):
+        for message in messages:
+            message["content"] = [block for block in message["content"] if "reasoningContent" not in block]
+    else:
+        fields |= model.thinking
+    last = messages[-1]["content"]
+    if model.caches and (model.is_claude or "text" in last[-1]):  # Nova refuses one after a result.
+        last.append(_CACHE_POINT)
+
+    parameters: JsonObject = {
+        "modelId": settings.model,
+        "system": system,
+        "messages": messages,
+        "inferenceConfig": model.inference_config(),
+        "additionalModelRequestFields": fields,
+    }
+    if tools:
+        parameters["toolConfig"] = {"tools": tools}
+        if choice == "none" or settings.parallel_tool_calls is False:
+            fields["tool_choice"] = _claudes_choice(choice)
+        elif choice not in (None, "auto"):
+            forced = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
+            parameters["toolConfig"]["toolChoice"] = forced
+    if request.output_schema and model.enforces_schemas and (schema := enforceable(request.output_schema)):
+        structure = {"jsonSchema": {"name": "output", "schema": json.dumps(schema)}}
+        parameters["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": structure}}
+    merged = _merged(parameters, settings.extra)
+    return {name: value for name, value in merged.items() if value}, history.prefix
+
+
+def _system(request: Request, model: Model) -> list[JsonObject]:
+    cut = request.stable_chars if model.caches else 0
+    stable, fresh = request.system[:cut], request.system[cut:]
+    blocks: list[JsonObject] = [{"text": stable}, _CACHE_POINT] if stable.strip() else []
+    if fresh.strip():
+        blocks.append({"text": fresh})
+    if request.output_schema is not None:
+        # Few models enforce a schema, and none of them its bounds.
+        ask = "Reply with one JSON value that fits this JSON Schema, with no other text and no code fence:"
+        blocks.append({"text": f"{ask}\n{json.dumps(request.output_schema, ensure_ascii=False)}"})
+    return blocks
+
+
+def _tool(tool: ToolSpec) -> JsonObject:
+    description = tool.description.strip() or tool.name
+    return {
+        "toolSpec": {
+            "name": tool.name,
+            "description": description,
+            "inputSchema": {"json": tool.input_schema},
+        }
+    }
+
+
+def _claudes_choice(choice: str | None) -> JsonObject:
+    if choice == "none":
+        return {"type": "none"}
+    kind = {None: "auto", "auto": "auto", "required": "any"}.get(choice)
+    return {
+        "disable_parallel_tool_use": True,
+        **({"type": kind} if kind else {"type": "tool", "name": choice}),
+    }
+
+
+def _began_without_thinking(messages: list[JsonObject]) -> bool:
+    """Whether a tool turn is under way that another model began. One with a budget cannot think in it."""
+    start = len(messages)
+    while start > 1 and "toolResult" in messages[start - 1]["content"][0]:
+        start -= 2
+    return start < len(messages) and "reasoningContent" not in messages[start]["content"][0]
+
+
+def _merged(ours: JsonObject, extra: JsonObject) -> JsonObject:
+    merged = dict(ours)
+    for name, value in extra.items():
+        both_objects = isinstance(value, dict) and isinstance(ours.get(name), dict)
+        merged[name] = _merged(ours[name], value) if both_objects else value
+    return {name: value for name, value in merged.items() if value is not None}
