@@ -123,10 +123,11 @@ class TransportSettings(Section):
     heartbeat_seconds: PositiveFloat = 30
     connect_message: str = "Connected to HAL Engine"
     rate_limit: RateLimitSettings | Literal[False] = RateLimitSettings()
-    max_frame_bytes: PositiveInt = 2 * 1024 * 1024
+    max_frame_bytes: PositiveInt = 16 * 1024 * 1024
     send_timeout_seconds: PositiveFloat = 30
     recheck_seconds: PositiveFloat | None = 300
     forward_headers: list[str] = []
+    ui: bool = True
     additional_routes: object = None
     root_routes: object = None
     exception_handlers: dict[int | type[Exception], Callable[..., object]] = {}
@@ -167,6 +168,8 @@ class BudgetSettings(Section):
 
 class OrchestratorSettings(Section):
     max_message_chars: PositiveInt = 100_000
+    max_attachments: NonNegativeInt = 10
+    max_attachment_bytes: PositiveInt = 5_000_000
     max_tool_rounds: NonNegativeInt = 5
     max_tool_calls: PositiveInt = 100
     max_tool_result_chars: PositiveInt = 30_000

@@ -23,6 +23,7 @@ from hal_engine.transport.http import ErrorBody, error_response, respond
 from hal_engine.transport.openapi import documented
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
+from hal_engine.transport.ui.files import file_routes
 
 __all__ = ["FastAPI", "create_app", "current_user"]
 
@@ -74,6 +75,7 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
 
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
+    app.include_router(file_routes(with_page=settings.ui), prefix=base)
     for key, prefix in ("additional_routes", base), ("root_routes", ""):
         for router in _routers(getattr(settings, key), key):
             app.include_router(router, prefix=prefix)
