@@ -15,7 +15,7 @@ check: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 
 # Pins the newest releases that pyproject.toml allows, in a scratch environment so that no stray package is listed.
 constraints:

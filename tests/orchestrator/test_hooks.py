@@ -109,3 +109,12 @@ async def test_a_hook_refuses_a_message_in_its_own_words_with_a_hal_error(turn):
 
     result, _ = await turn({"before_user_input": refuse})
     assert (result.error.code, result.error.message) == ("FORBIDDEN", "Not on this plan.")
+
+
+@pytest.mark.parametrize("hook", ["after_user_input", "after_model_response", "after_turn"])
+async def test_a_hook_that_hangs_does_not_hold_its_turn(serve, hook):
+    async def hang(event):
+        await asyncio.Event().wait()
+
+    server = await serve(["Hello"], orchestrator={"hooks": {hook: hang}, "tool_timeout_seconds": 0.1})
+    assert (await (await server.engine.create_session(User("ada"))).run_turn("Hi")).text == "Hello"

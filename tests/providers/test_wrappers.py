@@ -52,7 +52,7 @@ async def test_a_request_takes_the_route_that_it_names_and_closing_reaches_it():
     )
     assert joined(await collect(provider, asking(route="fast"))) == "quick"
     assert "You said" in joined(await collect(provider))
-    with pytest.raises(ProviderError, match="The routes are: fast"):
+    with pytest.raises(ProviderError, match="No route has the name"):
         await collect(provider, asking(route="slow"))
     await provider.aclose()
     assert fast.closed

@@ -116,8 +116,8 @@ async def test_a_failed_recheck_ends_sockets_and_event_streams(serve, later):
     async with http.stream("GET", f"{await new_chat(http)}/events") as stream:
         client = await server.connect()
         has_turned = True
-        assert await close_code(client) == 4401
-        assert (await read_events(stream.aiter_lines()))[-1][1]["code"] == "UNAUTHORIZED"
+        ended = await close_code(client), (await read_events(stream.aiter_lines()))[-1][1]["code"]
+        assert ended == ((1011, "SERVER_ERROR") if later == "raises" else (4401, "UNAUTHORIZED"))
 
 
 async def test_only_allowed_origins_may_read_or_write(serve):

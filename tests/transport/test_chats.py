@@ -52,7 +52,10 @@ async def test_no_route_skips_the_ownership_check_or_reads_input_before_it(serve
         bad = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}
         assert refusal(await nobody.request(method, own, **bad)) == (401, "UNAUTHORIZED")
         if path != "/chats":
-            assert refusal(await bob.request(method, path.format(id="unknown"), **bad)) == (404, "NOT_FOUND")
+            assert refusal(await bob.request(method, path.replace("{id}", "unknown"), **bad)) == (
+                404,
+                "NOT_FOUND",
+            )
             assert refusal(await bob.request(method, own, **bad)) == (403, "FORBIDDEN")
     assert (await bob.get("/chats")).json() == {"conversations": []}
 

@@ -11,6 +11,7 @@ from hal_engine.core import commands
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
+from hal_engine.orchestrator.files import purge
 from hal_engine.orchestrator.log import ERASED, SESSION, TOMBSTONE_SECONDS, SessionLog, from_store
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
 
@@ -68,7 +69,7 @@ async def delete(store: SessionStore, ids: Sequence[str]) -> None:
         # A server with an idle socket learns of the erasure only by finding the tombstone.
         await asyncio.sleep(min(gone_at - time.time(), TOMBSTONE_SECONDS))
         for id in ids:
-            await from_store(store.delete(id))
+            await purge(store, id)
 
 
 async def _erase(store: SessionStore, id: str) -> float:

@@ -69,7 +69,8 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
         else r.ToolFinished(now, call.call_id, call.index, "denied", withdrawn)
         for call in parked
     ]
-    return [*results, r.Queued(now, replace(message, interjects=True, is_answer=question is not None))]
+    is_answer = question is not None and not message.attachments
+    return [*results, r.Queued(now, replace(message, interjects=True, is_answer=is_answer))]
 
 
 def stop(state: State, now: float, message_id: str | None = None) -> list[r.Record]:

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
-from hal_engine.core.messages import Text, Thinking, ToolCall, Value
+from hal_engine.core.messages import Attachment, Text, Thinking, ToolCall, Value
 from hal_engine.core.text import JsonObject
 
 
@@ -20,6 +20,7 @@ class UserEntry(Wire, frozen=True):
     content: str
     timestamp: str
     message_id: str
+    attachments: tuple[Attachment, ...] = ()
 
 
 class TextEntry(Wire, frozen=True):
@@ -70,7 +71,7 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
     """The entries that a record adds or replaces. None stands for one that clients never get."""
     match record:
         case r.Started(at, index, message) | r.Joined(at, index, message):
-            yield index, UserEntry("user", message.content, iso(at), message.id)
+            yield index, UserEntry("user", message.content, iso(at), message.id, message.attachments)
         case r.Shown(_, lines):
             for line in lines:
                 yield line.index, TextEntry(line.role, line.content, iso(line.at), False)

@@ -22,6 +22,16 @@ def fork(records: Iterable[r.Record], index: int, now: float) -> list[r.Record]:
     return kept + end_turn(state, now, "stopped")
 
 
+def files_of(records: Iterable[r.Record]) -> set[str]:
+    """The ids of the files that these records show."""
+    return {
+        file.id
+        for record in records
+        if isinstance(record, r.Started | r.Joined)
+        for file in record.input.attachments
+    }
+
+
 def _before(record: r.Record, index: int, state: State) -> r.Record | None:
     match record:
         case r.Started() | r.Joined() | r.ToolStarted() | r.ToolFinished() if record.index < index:

@@ -10,7 +10,7 @@ import msgspec
 
 from hal_engine.core.errors import ErrorCode
 from hal_engine.core.hooks import TurnStatus
-from hal_engine.core.messages import FinishReason, Part, Usage, Value
+from hal_engine.core.messages import Attachment, FinishReason, Part, Usage, Value
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question
 
@@ -30,6 +30,7 @@ class Input(Value, frozen=True):
     """The id of its turn, unless it joins another."""
     content: str
     scopes: tuple[str, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
     prompt: JsonObject | None = None
     route: str | None = None
     interjects: bool = False

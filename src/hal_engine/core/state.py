@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hal_engine.core import records as r
+from hal_engine.core.attachments import with_files
 from hal_engine.core.entries import call_id, layout
 from hal_engine.core.messages import (
     AssistantMessage,
@@ -169,7 +170,11 @@ def _hear(state: State, index: int, message: r.Input) -> State:
     preview = state.preview or one_line(message.content, LABEL_CHARS)
     queue = tuple(waiting for waiting in state.queue if waiting.id != message.id)
     state = replace(state, entry_count=index + 1, queue=queue, preview=preview)
-    return state if message.is_answer else _remember(state, UserMessage(message.content, message.id))
+    return (
+        state
+        if message.is_answer
+        else _remember(state, UserMessage(message.content, message.id, message.attachments))
+    )
 
 
 def _remember(state: State, message: Message) -> State:
@@ -234,8 +239,14 @@ def _finish(state: State, end: r.Finished) -> State:
     endings = (
         r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure) for id in end.message_ids
     )
+    history = state.history
+    if ran and end.failure and end.failure.code == "UPSTREAM_ERROR" and not ran.usage.total_tokens:
+        # The vendor may have refused a damaged file, which must not fail every later turn too.
+        suspects = {id(file) for message in ran.inputs for file in message.attachments}
+        history = with_files(history, lambda file: None if id(file) in suspects else file)
     return replace(
         state,
+        history=history,
         turn=None if ran else state.turn,
         queue=tuple(waiting for waiting in state.queue if waiting.id not in end.message_ids),
         endings=(*state.endings, *endings)[-ENDINGS_KEPT:],

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, ToolMessage, UserMessage
+from hal_engine.core.attachments import PDF
+from hal_engine.core.messages import (
+    AssistantMessage,
+    Attachment,
+    Message,
+    Part,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from hal_engine.core.provider import Request
 from hal_engine.core.text import cap
 
@@ -14,6 +23,8 @@ FOLLOW_UP = "\0follow-up"
 
 _MESSAGE_OVERHEAD = 4
 _SHORTEST_OUTPUT = 200
+_IMAGE_TOKENS = 1_600
+_BYTES_PER_PAGE = 100_000
 
 
 def text_tokens(text: str) -> int:
@@ -27,9 +38,14 @@ def part_tokens(part: Part) -> int:
     return text_tokens(part.text)
 
 
+def _file_tokens(file: Attachment) -> int:
+    """Vendors scale an image down to about this many. A PDF's pages are guessed from its size."""
+    return _IMAGE_TOKENS * (1 + file.size // _BYTES_PER_PAGE if file.media_type == PDF else 1)
+
+
 def message_tokens(message: Message) -> int:
     if isinstance(message, UserMessage):
-        return _MESSAGE_OVERHEAD + text_tokens(message.content)
+        return _MESSAGE_OVERHEAD + text_tokens(message.content) + sum(map(_file_tokens, message.attachments))
     if isinstance(message, AssistantMessage):
         return _MESSAGE_OVERHEAD + sum(map(part_tokens, message.parts))
     return sum(_MESSAGE_OVERHEAD + text_tokens(output.content) for output in message.outputs)

@@ -9,6 +9,7 @@ from hal_engine.core import records as r
 from hal_engine.core.store import SessionStore
 from hal_engine.core.user import User
 from hal_engine.core.view import Draft
+from hal_engine.orchestrator.files import Files
 from hal_engine.orchestrator.log import SessionLog
 
 Observer = Callable[[str, Sequence[r.Record]], None]
@@ -26,6 +27,7 @@ class Feed:
     def __init__(self, store: SessionStore, session_id: str, window: float, observer: Observer) -> None:
         self.id = session_id
         self.log = SessionLog(store, session_id, self._log_changed)
+        self.files = Files(store, session_id)
         self.drafts: list[Draft] = []
         """Those of the running model call. The first has the index that follows the log's entries."""
         self.progress: dict[str, str] = {}

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import call, notify
+from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import InputEvent, PromptEvent, TurnEvent
@@ -82,7 +82,7 @@ class ModelCall:
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 system, stable_chars = rewritten, stable_chars * rewritten.startswith(system[:stable_chars])
         return Request(
-            messages=messages,
+            messages=await run.feed.files.fill(messages),
             system=mend(system),
             stable_chars=stable_chars,
             tools=tuple(tool.spec for tool in run.agent.tools().values()),
@@ -141,8 +141,8 @@ class ModelCall:
             self._run.feed.drafts, self._shown = drafts, len(drafts)
 
     async def _close_without_tools(self) -> None:
-        hook, seconds = self._run.hooks.on_tool_budget_exhausted, self._run.settings.tool_timeout_seconds
-        given = await notify("on_tool_budget_exhausted", hook, TurnEvent(*self._who), seconds)
+        hook = self._run.hooks.on_tool_budget_exhausted
+        given = await self._run.notify("on_tool_budget_exhausted", hook, TurnEvent(*self._who))
         sentence = given.strip() if isinstance(given, str) else ""
         parts = self._reply.parts()
         has_text = any(isinstance(part, Text) and part.text.strip() for part in parts)

@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from hal_engine.callbacks import notify
 from hal_engine.config.settings import OrchestratorSettings
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
+from hal_engine.core.hooks import Callback, E, R
 from hal_engine.core.state import State, Turn
 from hal_engine.core.steps import Limits, deadline
 from hal_engine.core.user import User
@@ -56,6 +58,10 @@ class Run:
             s for s in turn.inputs[0].scopes if all(s in message.scopes for message in turn.inputs)
         )
         return (user if tuple(user.scopes) == scopes else replace(user, scopes=scopes)), self.feed.id, turn.id
+
+    async def notify(self, name: str, hook: Callback[E, R] | None, event: E) -> R | None:
+        """Call a hook that can neither fail the turn nor hold it for long."""
+        return await notify(name, hook, event, self.settings.tool_timeout_seconds)
 
     async def write(self, decide: Decide, *, patient: bool = True) -> Sequence[r.Record]:
         """Append, unless the claim has been lost: this is the fence that keeps a stale runner out."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from hal_engine.callbacks import call, log_failure, logger, notify
+from hal_engine.callbacks import call, log_failure, logger
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError, ProviderError
 from hal_engine.core.hooks import (
@@ -48,7 +48,7 @@ class Runner:
         run.feed.listeners.add(run.log_changed)
         try:
             if recovered and (turn := run.state.turn):
-                await notify(
+                await self._run.notify(
                     "on_recovery", run.hooks.on_recovery, RecoveryEvent(*run.who(turn), turn.recoveries)
                 )
             while run.state.held_by(run.claim):
@@ -79,7 +79,7 @@ class Runner:
         except Exception as raised:
             content, error = _WITHHELD, raised
         else:
-            await notify("after_user_input", hooks.after_user_input, InputEvent(*who, content))
+            await self._run.notify("after_user_input", hooks.after_user_input, InputEvent(*who, content))
         change = None if content == message.content else content
         await self._append(lambda state, now: [r.Screened(now, message.id, change)], turn, error)
 
@@ -94,7 +94,7 @@ class Runner:
         reply = model_call.outcome(error)
         if reply and not error and (hook := self._run.hooks.after_model_response):
             event = ResponseEvent(*self._run.who(step.turn), AssistantMessage(reply.parts).text, reply.usage)
-            await notify("after_model_response", hook, event)
+            await self._run.notify("after_model_response", hook, event)
 
         def outcome(state: State, now: float) -> Sequence[r.Record]:
             if reply is None:
@@ -127,7 +127,7 @@ class Runner:
             for record in await run.write(decide):
                 if isinstance(record, r.Finished):
                     event = TurnEndEvent(*run.who(turn), record.status, record.usage)
-                    await notify("after_turn", run.hooks.after_turn, event)
+                    await self._run.notify("after_turn", run.hooks.after_turn, event)
         finally:
             run.feed.closing.pop(turn.id, None)
             closed.set()
@@ -140,7 +140,7 @@ class Runner:
             logger.warning("The model call failed: %s %s %s", error.code, error.message, error.detail)
         elif not isinstance(error, HalError):
             log_failure("A turn", error)
-        await notify("on_error", self._run.hooks.on_error, ErrorEvent(*self._run.who(turn), error))
+        await self._run.notify("on_error", self._run.hooks.on_error, ErrorEvent(*self._run.who(turn), error))
         if isinstance(error, HalError):
             return r.Failure(error.code, mend(error.message), error.retry_after)
         return r.Failure("SERVER_ERROR", "Something went wrong on the server.")

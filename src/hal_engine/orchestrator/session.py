@@ -2,20 +2,23 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from typing import TypedDict, Unpack, get_args
 
 from pydantic.alias_generators import to_snake
 
 from hal_engine.config.settings import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
+from hal_engine.core.attachments import attachment_of
 from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
-from hal_engine.core.fork import fork
+from hal_engine.core.fork import files_of, fork
+from hal_engine.core.messages import Attachment
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.text import JsonObject, mend, mend_json, one_line
 from hal_engine.orchestrator.feed import Caller
+from hal_engine.orchestrator.files import MAX_REQUEST_BYTES
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.turn import Turn, TurnResult
@@ -26,6 +29,14 @@ MAX_ID_CHARS = 128
 PromptOverride = PromptSettings | Mapping[str, object]
 
 
+class TurnOptions(TypedDict, total=False):
+    id: str | None
+    if_busy: IfBusy | None
+    prompt: PromptOverride | None
+    provider: str | None
+    attachments: Sequence[tuple[str, bytes]]
+
+
 class Session:
     """Its methods refuse with `HalError`."""
 
@@ -34,19 +45,9 @@ class Session:
         self._orchestrator, self._caller = orchestrator, caller
         self._settings = orchestrator.runtime.settings
 
-    async def run_turn(
-        self,
-        content: str,
-        *,
-        id: str | None = None,
-        if_busy: IfBusy | None = None,
-        prompt: PromptOverride | None = None,
-        provider: str | None = None,
-    ) -> TurnResult:
-        """Send a message, and wait until its turn has ended or needs a person."""
-        return await (
-            await self.start_turn(content, id=id, if_busy=if_busy, prompt=prompt, provider=provider)
-        )
+    async def run_turn(self, content: str, **options: Unpack[TurnOptions]) -> TurnResult:
+        """As `start_turn`, and then wait until the turn has ended or needs a person."""
+        return await (await self.start_turn(content, **options))
 
     async def start_turn(
         self,
@@ -56,10 +57,12 @@ class Session:
         if_busy: IfBusy | None = None,
         prompt: PromptOverride | None = None,
         provider: str | None = None,
+        attachments: Sequence[tuple[str, bytes]] = (),
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
         `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
+        Each attachment is a name and the bytes of an image or a PDF.
         """
         if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
             raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
@@ -75,6 +78,7 @@ class Session:
             scopes=tuple(self._caller.user.scopes),
             prompt=None if prompt is None else self._prompt_changes(prompt),
             route=provider,
+            attachments=await self._attach(attachments) if attachments else (),
         )
         policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
         state = await self._submit(lambda state, now: commands.send(state, now, message, policy, max_queued))
@@ -104,6 +108,13 @@ class Session:
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
             return list((await read_entries(feed.log)).values())
 
+    async def file(self, id: str) -> Attachment:
+        """A file that an entry refers to, with its bytes."""
+        async with self._orchestrator.open(self._caller.user, self.id) as feed:
+            if file := await feed.files.get(id):
+                return file
+        raise HalError("NOT_FOUND", "This chat has no such file.")
+
     async def fork(self, index: int) -> "Session":
         """A new session with the entries before `index`. To edit or regenerate, fork and send."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
@@ -111,9 +122,12 @@ class Session:
                 raise _invalid(f"index must be from 0 to {count}.")
             records = [record async for record in feed.log.replay()]
         with self._orchestrator.fresh(self._caller.user) as copy:
-            await copy.log.write(
+            kept = await copy.log.write(
                 lambda state, now: [r.Created(now, r.FORMAT), *fork(records, index, now), r.Released(now)]
             )
+            for id in files_of(kept):
+                if file := await feed.files.get(id):
+                    await copy.files.put(file)
             return Session(self._orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
@@ -126,6 +140,17 @@ class Session:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             await feed.log.write(commands.erase)
+
+    async def _attach(self, attachments: Sequence[tuple[str, bytes]]) -> tuple[Attachment, ...]:
+        if len(attachments) > (limit := self._settings.max_attachments):
+            raise _invalid(f"A message may have {limit} attachments.")
+        files = [attachment_of(name, data, self._settings.max_attachment_bytes) for name, data in attachments]
+        if sum(file.size for file in files) > MAX_REQUEST_BYTES:
+            raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
+        async with self._orchestrator.open(self._caller.user, self.id) as feed:
+            # The session is stored first, because its files are deleted only with it.
+            await feed.log.write(lambda state, now: [] if state.length else [r.Created(now, r.FORMAT)])
+            return tuple([await feed.files.put(file) for file in files])
 
     async def _submit(self, command: Decide) -> State:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:

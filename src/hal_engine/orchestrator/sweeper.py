@@ -13,6 +13,7 @@ from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
+from hal_engine.orchestrator.files import purge
 from hal_engine.orchestrator.log import ERASED, SESSION, from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import ClaimLost, Run
@@ -73,7 +74,7 @@ class Sweeper:
         if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
             return None
         if page.head.kind != SESSION:
-            return await from_store(self._store.delete(id))  # For any other log, being due means being over.
+            return await purge(self._store, id)  # For any other log, being due means being over.
         with self._orchestrator.feeds.hold(id) as feed:
             try:
                 await feed.log.refresh()

@@ -8,7 +8,7 @@ from functools import partial
 
 import tenacity
 
-from hal_engine.callbacks import call, log_failure, notify
+from hal_engine.callbacks import call, log_failure
 from hal_engine.core import records as r
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
 from hal_engine.core.state import Call, State, Turn
@@ -214,4 +214,4 @@ class ToolCallRun:
             event = ToolResultEvent(
                 *self._who, call.id, call.request.name, self._event.arguments, result, error
             )
-            await notify("after_tool_call", hook, event, run.settings.tool_timeout_seconds)
+            await run.notify("after_tool_call", hook, event)

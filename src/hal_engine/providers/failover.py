@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from asyncio import sleep
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
@@ -75,7 +76,7 @@ class Retried:
                     raise
                 backoff = min(_FIRST_WAIT_SECONDS * 2**attempt, MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
                 logger.info("The model call failed and will be repeated: %s %s", error.code, error.detail)
-                await asyncio.sleep(backoff if error.retry_after is None else error.retry_after)
+                await sleep(backoff if error.retry_after is None else error.retry_after)
         async with stack:
             yield chunks
 

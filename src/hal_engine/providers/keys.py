@@ -16,7 +16,7 @@ async def key_for(source: str | Callable[..., object], user: User | None) -> str
     except HalError as error:
         raise ProviderError(error.code, error.message, retry_after=error.retry_after) from None
     except Exception as error:
-        log_failure("provider.api_key", error)
+        log_failure("The provider's credential function", error)
         raise ProviderError("SERVER_ERROR", "The model's API key could not be looked up.") from None
     if not (isinstance(key, str) and (key := key.strip()) and key.isascii() and key.isprintable()):
         raise ProviderError("FORBIDDEN", "There is no usable model API key for this user.")

@@ -12,7 +12,7 @@ from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.thinking import ThinkingParser
 from hal_engine.core.window import fit
 
-_USUAL_REPLY_TOKENS = 4096
+_USUAL_REPLY_TOKENS = 32_000
 
 
 async def close(*providers: Provider) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeVar
+from urllib.parse import quote
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -84,7 +85,7 @@ class _Opened:
     async def start_turn(self) -> Turn:
         await self.service.gate.count(self.caller.user, "messages")
         message = await self.body(requests.UserMessage)
-        return await self.session.start_turn(message.content, id=message.id, if_busy=message.if_busy)
+        return await message.send(self.session, message.id)
 
 
 def _service(request: Request) -> Service:
@@ -177,6 +178,19 @@ async def start_turn(chat: Opened) -> Response:
 async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
     """The server frames, as server-sent events."""
     return event_stream(chat.service, chat.request, chat.caller.user, chat.feed, last_event_id)
+
+
+@router.get("/{id}/files/{file_id}", **documented({200: None}))
+async def download(chat: Opened, file_id: str) -> Response:
+    """The bytes of a file that an entry refers to."""
+    file = await chat.session.file(file_id)
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
+        "Content-Security-Policy": "sandbox",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, no-store",
+    }
+    return Response(file.data, headers=headers, media_type=file.media_type)
 
 
 @router.post("/{id}/stop", **documented({202: None}))

@@ -29,13 +29,16 @@ def event_stream(
     position = after if after is not None and after <= feed.log.state.length else None
 
     watcher = Watcher(feed, position or 0)
-    is_admitted = True
+    refusal: HalError | None = None
 
     async def guard() -> None:
-        nonlocal is_admitted
-        async for _ in service.gate.recheck(request, user):
-            pass
-        is_admitted = False
+        nonlocal refusal
+        try:
+            async for _ in service.gate.recheck(request, user):
+                pass
+            refusal = HalError("UNAUTHORIZED", "The credential is no longer valid.")
+        except HalError as error:
+            refusal = error
         watcher.wake()
 
     async def events() -> AsyncIterator[bytes]:
@@ -43,11 +46,11 @@ def event_stream(
             with service.gate.connection(user), watcher:
                 if position is None:
                     yield _encode(await service.greet(feed, watcher, resumed=True), watcher.position)
-                while is_admitted:
+                while refusal is None:
                     frames, record = await watcher.next()
                     if frames:
                         yield _encode(frames, watcher.position if record else None)
-            raise HalError("UNAUTHORIZED", "The credential is no longer valid.")
+            raise refusal
         except HalError as error:
             if error.code != "SERVICE_UNAVAILABLE":  # Then the client only needs to resume.
                 yield _encode([f.Error.of(error)], None)

@@ -59,13 +59,20 @@ class Gate:
         return user
 
     async def recheck(self, connection: HTTPConnection, user: User) -> AsyncIterator[User]:
-        """The user after each periodic check. Ends once their credential has expired or been refused."""
+        """The user after each periodic check. Ends once their credential has expired or been refused.
+
+        Raises HalError if the check itself fails, which says nothing about the credential.
+        """
         while True:
             await asyncio.sleep(min(_seconds_left(user), self._settings.recheck_seconds or _NEVER))
             try:
                 async with asyncio.timeout(_seconds_left(user)):  # A check that hangs extends no credential.
                     checked = await self.authenticate(connection) if _seconds_left(user) > _EARLY else None
-            except (HalError, TimeoutError):
+            except TimeoutError:
+                return
+            except HalError as error:
+                if error.code == "SERVER_ERROR":
+                    raise
                 return
             if checked is None or checked.owner != user.owner:
                 return

@@ -11,20 +11,34 @@ from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.text import mend, one_line, parse_json
+from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.turn import Turn
 
 T = TypeVar("T")
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200
+MAX_COMMAS = 250_000
+"""Bounds the number of values, and so the time, that parsing takes. Files make a frame's size no guide."""
 
 
 class _Request(Wire, frozen=True, tag_field="type"):
     pass
 
 
+class Upload(Wire, frozen=True):
+    name: str
+    data: bytes
+
+
 class UserMessage(_Request, frozen=True, tag="user_message"):
     content: str
     id: str | None = None
     if_busy: IfBusy | None = None
+    attachments: list[Upload] | None = None
+
+    async def send(self, session: Session, id: str | None) -> Turn:
+        files = [(upload.name, upload.data) for upload in self.attachments or ()]
+        return await session.start_turn(self.content, id=id, if_busy=self.if_busy, attachments=files)
 
 
 class Ping(_Request, frozen=True, tag="ping"):
@@ -72,6 +86,8 @@ ClientFrame = UserMessage | Ping | ListConversations | Stop | Decide | Answer
 
 
 def load(source: str | bytes) -> object:
+    if (source.count(",") if isinstance(source, str) else source.count(b",")) > MAX_COMMAS:
+        raise HalError("TOO_LARGE", f"This JSON has more than {MAX_COMMAS} commas.")
     # Not msgspec, which refuses the lone surrogates that JavaScript writes.
     try:
         return parse_json(source)

@@ -69,8 +69,11 @@ class Socket:
             await self._send(list(self._endings.weave(frames, is_caught_up)))
 
     async def _guard(self) -> None:
-        async for user in self._service.gate.recheck(self._websocket, self._caller.user):
-            self._caller = replace(self._caller, user=user)
+        try:
+            async for user in self._service.gate.recheck(self._websocket, self._caller.user):
+                self._caller = replace(self._caller, user=user)
+        except HalError:
+            await self._close(1011, "The credential could not be checked")
         await self._close(4401, "The credential is no longer valid")
 
     async def _close(self, code: int, reason: str) -> NoReturn:
@@ -119,8 +122,7 @@ class Socket:
         self._endings.expect(id)
         try:
             await self._service.gate.count(self._caller.user, "messages")
-            message = requests.validate(value, requests.UserMessage)
-            turn = await self._session.start_turn(message.content, id=id, if_busy=message.if_busy)
+            turn = await requests.validate(value, requests.UserMessage).send(self._session, id)
         except HalError as error:
             end = f.StreamEnd(
                 "failed" if isinstance(error, OutcomeUnknown) else "rejected", message_id=own_id

@@ -1,0 +1,30 @@
+from contextlib import AsyncExitStack
+from itertools import permutations
+
+from hal_engine import Text, Thinking, ToolCall, ToolRegistry, User, create_hal_engine
+from hal_engine.testing import Play
+from tests.providers.test_bedrock import dummy_credentials  # noqa: F401
+from tests.support.vendors.anthropic import AnthropicServer
+from tests.support.vendors.bedrock import BedrockServer
+from tests.support.vendors.openai_chat import OpenAIChatServer
+from tests.support.vendors.openai_responses import OpenAIResponsesServer
+from tests.support.vendors.vertex import VertexServer
+
+VENDORS = AnthropicServer, BedrockServer, OpenAIChatServer, OpenAIResponsesServer, VertexServer
+
+
+async def test_every_vendor_continues_a_session_that_any_other_began():
+    tools = ToolRegistry()
+    tools.tool(name="clock", description="The time.")(lambda: "noon")
+    async with AsyncExitStack() as stack:
+        vendors = {kind.__name__: await stack.enter_async_context(kind()) for kind in VENDORS}
+        routes = [{"name": name, "provider": v.settings(thinking="low")} for name, v in vendors.items()]
+        engine = create_hal_engine(provider={"type": "mock", "routes": routes}, tools=tools)
+        await stack.enter_async_context(engine)
+        for first, second in permutations(vendors, 2):
+            chat = await engine.create_session(User("ada"))
+            for name in first, second, first:
+                vendors[name].play(Play([Thinking("Hm"), ToolCall("clock"), ToolCall("clock")]), Play([Text(name)]))
+                result = await chat.run_turn("What time is it?", provider=name, attachments=[("a.pdf", b"%PDF-1")])
+                assert (result.text, vendors[name].objections) == (name, [])
+            assert first in vendors[second].bodies[-1]
