@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test check constraints
+.PHONY: run test check check-js constraints
 
 run: $(VENV)/.base
 	$(BIN)/python example/server.py
@@ -16,6 +16,9 @@ check: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+check-js:
+	npx --yes --package typescript@7.1.2 tsc --project tsconfig.json
 
 # Pins the newest releases that pyproject.toml allows, in a scratch environment so that no stray package is listed.
 constraints:

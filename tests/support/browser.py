@@ -1,0 +1,55 @@
+"""Chromium, driven by Playwright. A test module imports both fixtures, and its tests share one process:
+
+from tests.support.browser import browser, chromium  # noqa: F401
+"""
+
+import subprocess
+import time
+
+import pytest
+from playwright.async_api import async_playwright
+
+from tests.support.programs import need
+
+FLAGS = (
+    "--headless",
+    "--remote-debugging-port=0",
+    "--no-sandbox",  # It cannot start as root or in most containers, and the pages are our own.
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-background-timer-throttling",
+    "--disable-component-update",
+    # No name is looked up. One under .test is loopback, but not a secure context as localhost is.
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+)
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    """A running Chromium's address. Playwright does not launch it, as each test has its own event loop."""
+    program, profile = need("chromium"), tmp_path_factory.mktemp("chromium")
+    port_file = profile / "DevToolsActivePort"
+    with subprocess.Popen(
+        [program, *FLAGS, f"--user-data-dir={profile}", "about:blank"], stdout=subprocess.DEVNULL
+    ) as process:
+        try:
+            while not (port_file.exists() and "\n" in port_file.read_text()):
+                assert process.poll() is None, "Chromium did not start"
+                time.sleep(0.02)
+            yield f"http://127.0.0.1:{port_file.read_text().split()[0]}"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+async def browser(chromium):
+    """Playwright's `Browser`. The pages and contexts that a test makes are closed after it."""
+    async with async_playwright() as playwright:
+        connected = await playwright.chromium.connect_over_cdp(chromium)
+        yield connected
+        await connected.close()
