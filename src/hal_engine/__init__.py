@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, OrchestratorSettings, PromptSettings, TransportSettings
+from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
     ConnectionEvent,
@@ -64,6 +65,7 @@ __all__ = [
     "AssistantMessage",
     "Attachment",
     "AuthSettings",
+    "Broker",
     "Chunk",
     "ConfigError",
     "ConnectionEvent",

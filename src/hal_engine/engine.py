@@ -171,6 +171,8 @@ class Engine:
             stack.push_async_callback(self._service.aclose)
             self._orchestrator.runtime.agent.tools()  # Names that clash fail here, not in a user's turn.
             self._orchestrator.is_draining = False
+            if relay := self._orchestrator.relay:
+                await stack.enter_async_context(relay.running())
             await stack.enter_async_context(Sweeper(self._orchestrator).running())
             stack.push_async_callback(self._orchestrator.drain)
             yield

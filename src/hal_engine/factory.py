@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, TypedDict, Unpack, cast
 
+from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent
 from hal_engine.core.provider import Provider
 from hal_engine.core.steps import Limits
@@ -31,6 +33,7 @@ class Arguments(TypedDict, total=False):
     tools: ToolRegistry
     auth: s.AuthSettings | s.Authenticator | _Dict
     session_store: SessionStore | str
+    broker: Broker | str
     transport: s.TransportSettings | _Dict
     orchestrator: s.OrchestratorSettings | _Dict
     on_connect: Callback[ConnectionEvent, object]
@@ -47,6 +50,7 @@ def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
 
 def build_engine(settings: s.Settings) -> Engine:
     store = open_store(url) if isinstance(url := settings.session_store, str) else url
+    broker = _broker(settings)
     plugins = [*settings.plugins, *([ask_user_plugin()] if "ask_user" in settings.toolkit.allow else [])]
     model = provider = build_provider(settings.provider)
     for plugin in reversed(plugins):
@@ -63,10 +67,22 @@ def build_engine(settings: s.Settings) -> Engine:
     runtime = Runtime(agent, settings.orchestrator, _limits(settings.orchestrator), budget, settings.state)
 
     resources: list[Resource] = [lambda: aclosing(cast(Any, model))]
-    if isinstance(store, AbstractAsyncContextManager):
-        resources.append(lambda: store)
+    resources += [
+        _entering(each) for each in (store, broker) if isinstance(each, AbstractAsyncContextManager)
+    ]
     resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
-    return Engine(settings, Orchestrator(store, runtime), resources)
+    return Engine(settings, Orchestrator(store, runtime, broker), resources)
+
+
+def _broker(settings: s.Settings) -> Broker | None:
+    named, store = settings.broker, settings.session_store
+    if named is None and isinstance(store, str) and is_redis(store):
+        named = store
+    return open_broker(named) if isinstance(named, str) else named
+
+
+def _entering(context: AbstractAsyncContextManager[object]) -> Resource:
+    return lambda: context
 
 
 def _limits(settings: s.OrchestratorSettings) -> Limits:

@@ -20,6 +20,7 @@ from starlette.routing import Router
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
+from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent, Hooks
 from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
 from hal_engine.core.provider import Provider
@@ -201,6 +202,7 @@ class Settings(Section):
     tools: ToolRegistry | None = None
     auth: AuthSettings | None = None
     session_store: str | InstanceOf[SessionStore] = Field(default="memory://", repr=False)
+    broker: str | InstanceOf[Broker] | None = Field(default=None, repr=False)
     transport: TransportSettings = Field(default_factory=TransportSettings)
     orchestrator: OrchestratorSettings = OrchestratorSettings()
     on_connect: Callback[ConnectionEvent, object] | None = None

@@ -12,7 +12,8 @@ from hal_engine.core.view import Draft
 from hal_engine.orchestrator.files import Files
 from hal_engine.orchestrator.log import SessionLog
 
-Observer = Callable[[str, Sequence[r.Record]], None]
+Observer = Callable[["Feed", Sequence[r.Record], bool], None]
+"""Gets the records that moved a feed on, and whether this process wrote them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +54,14 @@ class Feed:
         if self._timer:
             self._has_grown = True
             return
-        self._wake()
+        self.wake()
         if self._window:
             self._timer = asyncio.get_running_loop().call_later(self._window, self._window_closed)
 
     def close(self) -> None:
         """The engine is stopping. Watchers get what is stored, and then an error."""
         self.is_closed = True
-        self._wake()
+        self.wake()
 
     def _window_closed(self) -> None:
         self._timer = None
@@ -84,11 +85,10 @@ class Feed:
             self._timer, self._has_grown = None, False
         for listener in self.listeners:
             listener()
-        self._wake()
-        if written_here:
-            self._observer(self.id, records)
+        self.wake()
+        self._observer(self, records, written_here)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         for watcher in self.watchers:
             watcher()
 
@@ -98,13 +98,15 @@ class Feeds:
 
     def __init__(self, store: SessionStore, window: float, observer: Observer) -> None:
         self.open: dict[str, Feed] = {}
+        self.busy: set[Feed] = set()
+        """Those with a turn, so that no periodic job has to look at every idle socket."""
         self._store, self._window, self._observer = store, window, observer
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Feed]:
         feed = self.open.get(session_id)
-        if feed is None:
-            feed = self.open[session_id] = Feed(self._store, session_id, self._window, self._observer)
+        if feed is None or feed.log.is_lost:
+            feed = self.open[session_id] = Feed(self._store, session_id, self._window, self._changed)
         self.retain(feed)
         try:
             yield feed
@@ -117,4 +119,13 @@ class Feeds:
     def release(self, feed: Feed) -> None:
         feed.holders -= 1
         if not feed.holders:
-            del self.open[feed.id]
+            self.busy.discard(feed)
+            if self.open.get(feed.id) is feed:
+                del self.open[feed.id]
+
+    def _changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
+        if feed.log.state.turn and feed.holders:
+            self.busy.add(feed)
+        else:
+            self.busy.discard(feed)
+        self._observer(feed, records, written_here)

@@ -60,6 +60,8 @@ class SessionLog:
         self.owner: str | None = None
         """None until the log is loaded, and for one that does not exist."""
         self.state = State()
+        self.is_lost = False
+        """The store came back from a failover with less than this process had seen. Load the log anew."""
         self._store = store
         self._on_change = on_change
         self._recent: list[r.Record] = []
@@ -107,7 +109,7 @@ class SessionLog:
         while True:
             now = time.time()
             if self.state.erased:
-                raise not_found()
+                raise unavailable() if self.is_lost else not_found()
             records = decide(self.state, now)
             if not records:
                 return records
@@ -148,6 +150,7 @@ class SessionLog:
             page = await from_store(self._store.read(self.id, self.state.length, _PAGE))
             if page is None or page.head.length < self.state.length:
                 if self.state.length:
+                    self.is_lost = page is not None
                     self._advance(replace(self.state, erased=True, claim=None), (), False)
                 break
             if page.head.kind not in (SESSION, ERASED):

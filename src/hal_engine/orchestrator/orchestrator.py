@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hal_engine.callbacks import log_failure
 from hal_engine.core import records as r
+from hal_engine.core.broker import Broker
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
@@ -17,6 +18,7 @@ from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed, Feeds
 from hal_engine.orchestrator.log import SESSION, Decide, from_store, not_found
+from hal_engine.orchestrator.relay import Relay
 from hal_engine.orchestrator.run import ClaimLost, Run, Runtime
 from hal_engine.orchestrator.runner import Runner
 
@@ -24,11 +26,12 @@ _MAX_ID_CHARS = 128
 
 
 class Orchestrator:
-    def __init__(self, store: SessionStore, runtime: Runtime) -> None:
-        self.store, self.runtime = store, runtime
-        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, self._observe)
+    def __init__(self, store: SessionStore, runtime: Runtime, broker: Broker | None) -> None:
+        self.store, self.runtime, self.broker = store, runtime, broker
+        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, self._log_changed)
         self.runs: dict[Run, asyncio.Task[None]] = {}
         self._id = uuid.uuid4().hex[:12]
+        self.relay = Relay(broker, self._id, self.feeds) if broker else None
 
     @property
     def is_draining(self) -> bool:
@@ -83,7 +86,8 @@ class Orchestrator:
             records = await feed.log.write(decide)
         except HalError as refusal:
             # A refusal is only as good as the state behind it, and another process may have moved that on.
-            if refusal.code == "SERVICE_UNAVAILABLE" or not await feed.log.refresh():
+            # One with a cause comes from the store itself.
+            if refusal.__cause__ or feed.log.is_lost or not await feed.log.refresh():
                 raise
             return await self.submit(feed, command)
         if not records and feed.log.state.length == length and await feed.log.refresh():
@@ -95,7 +99,14 @@ class Orchestrator:
     async def check_ready(self) -> None:
         if self.is_draining:
             raise HalError("SERVICE_UNAVAILABLE", "The server is shutting down.")
+        self.check_broker()
         await from_store(self.store.read("ready", 0, 0))
+
+    def check_broker(self) -> None:
+        if self.relay and not self.relay.link.is_up:
+            raise HalError(
+                "SERVICE_UNAVAILABLE", "The broker cannot be reached. Try again shortly.", retry_after=1
+            )
 
     async def drain(self) -> None:
         """Start nothing new, give running turns the grace period, and hand the rest to the next process."""
@@ -136,11 +147,13 @@ class Orchestrator:
         except Exception as error:
             log_failure("A runner", error)  # Its lease runs out, and the turn is recovered as after a crash.
 
-    def _observe(self, session_id: str, records: Sequence[r.Record]) -> None:
-        for plugin in self.runtime.agent.plugins:
+    def _log_changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
+        if self.relay:
+            self.relay.log_changed(feed, written_here)
+        for plugin in self.runtime.agent.plugins if written_here else ():
             if plugin.observe:
                 for record in records:
                     try:
-                        plugin.observe(session_id, msgspec.to_builtins(record))
+                        plugin.observe(feed.id, msgspec.to_builtins(record))
                     except Exception as error:
                         log_failure(f"The observer of plugin {plugin.name}", error)

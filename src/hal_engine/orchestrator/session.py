@@ -80,9 +80,16 @@ class Session:
             route=provider,
             attachments=await self._attach(attachments) if attachments else (),
         )
-        policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
-        state = await self._submit(lambda state, now: commands.send(state, now, message, policy, max_queued))
-        return self._turn(state, message.id)
+
+        def send(state: State, now: float) -> list[r.Record]:
+            records = commands.send(
+                state, now, message, if_busy or self._settings.if_busy, self._settings.max_queued
+            )
+            if records:  # A message that was accepted earlier is never refused.
+                self._orchestrator.check_broker()
+            return records
+
+        return self._turn(await self._submit(send), message.id)
 
     async def stop(self) -> None:
         """Stop the running turn, if there is one. Queued messages still get theirs."""

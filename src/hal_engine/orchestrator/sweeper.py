@@ -89,11 +89,11 @@ class Sweeper:
         feeds, started_at = self._orchestrator.feeds.open, time.time()
         since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
         # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.
-        stale = {feed for feed in feeds.values() if feed.log.state.turn and not feed.claims}
+        stale = {feed for feed in self._orchestrator.feeds.busy if not feed.claims}
         while feeds:
             heads = await from_store(self._store.find(SESSION, None, before, _BATCH))
             stale.update(
-                f for head in heads if (f := feeds.get(head.id)) and head.length > f.log.state.length
+                f for head in heads if (f := feeds.get(head.id)) and head.length != f.log.state.length
             )
             if len(heads) < _BATCH or heads[-1].updated_at < since:
                 break

@@ -10,7 +10,7 @@ from hal_engine.core.entries import Entry, transcribe
 from hal_engine.core.errors import HalError
 from hal_engine.core.view import View, waiting_frame
 from hal_engine.orchestrator.feed import Feed
-from hal_engine.orchestrator.log import SessionLog, not_found
+from hal_engine.orchestrator.log import SessionLog, not_found, unavailable
 
 
 class Update(NamedTuple):
@@ -73,7 +73,7 @@ class Watcher:
             self.position += 1
             return Update(list(self._view.of_record(record)), record)
         if self._feed.log.state.erased:
-            raise not_found()
+            raise unavailable() if self._feed.log.is_lost else not_found()
         if self._feed.is_closed:
             raise HalError("SERVICE_UNAVAILABLE", "The server is restarting. The turn goes on afterwards.")
         self._has_news = False

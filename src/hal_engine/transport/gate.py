@@ -12,6 +12,7 @@ from starlette.requests import HTTPConnection
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.config.settings import AuthSettings, TransportSettings
+from hal_engine.core.broker import Broker, SharedRates
 from hal_engine.core.errors import HalError
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Caller
@@ -20,17 +21,23 @@ from hal_engine.transport.rate_limit import RateLimiter
 
 REQUESTS_PER_MESSAGE = 10
 """Whatever is not a message may come this many times as often."""
+RENDERS_PER_MESSAGE = 40
+"""The chat page asks for Markdown up to ten times a second in each tab."""
 
 
 class Gate:
-    def __init__(self, auth: AuthSettings | None, settings: TransportSettings) -> None:
+    def __init__(self, auth: AuthSettings | None, settings: TransportSettings, broker: Broker | None) -> None:
         self._authenticators = authenticators(auth) if auth else {}
         self._settings = settings
         self._connections = Counter[str]()
         self._limiters: dict[str, RateLimiter] = {}
         if limit := settings.rate_limit:
-            for kind, factor in ("messages", 1), ("requests", REQUESTS_PER_MESSAGE):
-                self._limiters[kind] = RateLimiter(limit.messages_per_minute * factor, limit.burst * factor)
+            shared = broker if isinstance(broker, SharedRates) else None
+            factors = {"messages": 1, "requests": REQUESTS_PER_MESSAGE, "renders": RENDERS_PER_MESSAGE}
+            for kind, factor in factors.items():
+                self._limiters[kind] = RateLimiter(
+                    limit.messages_per_minute * factor, limit.burst * factor, shared
+                )
 
     async def admit(self, connection: HTTPConnection) -> Caller:
         if connection.scope.get("method") != "GET":  # CORS already keeps another site from reading a GET.
@@ -78,8 +85,8 @@ class Gate:
                 return
             yield (user := checked)
 
-    async def count(self, user: User, kind: Literal["messages", "requests"]) -> None:
-        if self._limiters and (wait := await self._limiters[kind].take(user.owner)):
+    async def count(self, user: User, kind: Literal["messages", "requests", "renders"]) -> None:
+        if self._limiters and (wait := await self._limiters[kind].take(f"{kind}:{user.owner}")):
             raise HalError("TOO_MANY_REQUESTS", f"Too many {kind}. Wait a moment.", retry_after=wait)
 
     @contextmanager

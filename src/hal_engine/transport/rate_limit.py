@@ -1,19 +1,35 @@
 """Per-user rates."""
 
+import asyncio
 import time
 from collections import OrderedDict
+from contextlib import suppress
+
+from hal_engine.core.broker import SharedRates
+
+_SHARED_SECONDS = 0.5
 
 
 class RateLimiter:
     """A token bucket for each key, kept as the time at which it will be full again."""
 
-    def __init__(self, per_minute: float, burst: int) -> None:
+    def __init__(self, per_minute: float, burst: int, shared: SharedRates | None) -> None:
+        self._per_minute, self._burst, self._shared = per_minute, burst, shared
         self._interval = 60 / per_minute
         self._tolerance = self._interval * (burst - 1)
         self._full_at: OrderedDict[str, float] = OrderedDict()
 
     async def take(self, key: str) -> float:
         """0 if the key may go ahead, or else the seconds that it must wait."""
+        # This process's own count spares the shared one a flood, and still holds while that is unreachable.
+        if (wait := self._take_here(key)) or not self._shared:
+            return wait
+        with suppress(Exception):
+            async with asyncio.timeout(_SHARED_SECONDS):
+                return await self._shared.take(key, self._per_minute, self._burst)
+        return 0
+
+    def _take_here(self, key: str) -> float:
         now = time.monotonic()
         while self._full_at and next(iter(self._full_at.values())) <= now:
             self._full_at.popitem(last=False)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from hal_engine.callbacks import logger, notify
+from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import Settings
 from hal_engine.core import frames as f
 from hal_engine.core.hooks import ConnectionEvent
@@ -24,7 +25,8 @@ class Service:
         self, settings: Settings, orchestrator: Orchestrator, started: Callable[[], Awaitable[None]]
     ) -> None:
         self.settings, self.orchestrator = settings.transport, orchestrator
-        self.gate = Gate(settings.auth, settings.transport)
+        self.gate = Gate(settings.auth, settings.transport, orchestrator.broker)
+        self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
         self.started = started
         """Starts the engine if need be, since a mounted app gets no lifespan of its own."""
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}

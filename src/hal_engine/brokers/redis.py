@@ -1,0 +1,72 @@
+"""Redis pub/sub as the broker, and rate limits in the same Redis."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Self
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio.client import PubSub
+
+from hal_engine.core.errors import ConfigError
+
+_MAX_CONNECTIONS = 16
+
+# A token bucket, kept as the time at which it will be full again, on Redis's clock and so the same for all.
+_TAKE = """
+local time = redis.call('TIME')
+local now, interval, tolerance = time[1] + time[2] / 1e6, tonumber(ARGV[1]), tonumber(ARGV[2])
+local full_at = math.max(tonumber(redis.call('GET', KEYS[1]) or 0), now)
+if full_at - now > tolerance then return tostring(full_at - now - tolerance) end
+full_at = full_at + interval
+redis.call('SET', KEYS[1], string.format('%.6f', full_at), 'PX', math.ceil((full_at - now) * 1000))
+return '0'
+"""
+
+
+class RedisBroker:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            options = dict(parse_qsl(parts.query))
+            self._prefix = options.pop("prefix", "hal")
+            scheme, _, self._is_cluster = parts.scheme.partition("+")
+            self._url = parts._replace(scheme=scheme, query=urlencode(options)).geturl()
+            pool = self._pool()
+            pool.connection_class(**pool.connection_kwargs)  # An unknown option shows only here.
+        except (TypeError, ValueError):
+            raise ConfigError("broker has a port or an option that is not valid.") from None
+
+    async def __aenter__(self) -> Self:
+        # In a cluster any node passes messages on to the others, but a key has a node of its own.
+        self._node = Redis.from_pool(self._pool())
+        self._keys = RedisCluster.from_url(self._url) if self._is_cluster else self._node
+        self._take = self._keys.register_script(_TAKE)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._keys.aclose()
+        await self._node.aclose()
+
+    async def publish(self, topic: str, data: bytes) -> None:
+        await self._node.publish(f"{self._prefix}:{topic}", data)
+
+    @asynccontextmanager
+    async def subscribe(self, topic: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with self._node.pubsub(ignore_subscribe_messages=True) as subscription:
+            await subscription.subscribe(f"{self._prefix}:{topic}")
+            async with aclosing(_data(subscription)) as messages:
+                yield messages
+
+    async def take(self, key: str, per_minute: float, burst: int) -> float:
+        interval = 60 / per_minute
+        return float(await self._take([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)]))
+
+    def _pool(self) -> BlockingConnectionPool:
+        # Without driver_info=None, each connection reads the package's version from disk, on the loop.
+        return BlockingConnectionPool.from_url(self._url, max_connections=_MAX_CONNECTIONS, driver_info=None)
+
+
+async def _data(subscription: PubSub) -> AsyncGenerator[bytes]:
+    async for message in subscription.listen():
+        yield message["data"]
