@@ -1,21 +1,31 @@
 """Real services that a test starts for itself, on loopback."""
 
 import asyncio
+import os
+import pwd
+import shutil
 import signal
 import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 from tests.support.programs import need
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Redis:
     """`async with Redis(tmp_path) as redis`: a server at `redis.url` that loses no confirmed write."""
 
-    def __init__(self, directory):
-        self._program, self._directory = need("redis-server"), directory
+    def __init__(self, directory, *options):
+        self._program, self._directory, self._options = need("redis-server"), directory, options
         self._process = None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     async def __aenter__(self):
@@ -31,6 +41,7 @@ class Redis:
             self._program,
             *("--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self._directory)),
             *("--appendonly", "yes", "--appendfsync", "always", "--save", ""),
+            *self._options,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
         )
@@ -57,3 +68,81 @@ class Redis:
 
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
+
+
+class Postgres:
+    """`async with Postgres(tmp_path) as postgres`: a server at `postgres.url`, whose user may do anything.
+
+    `programs` is another installation's bin folder, and `settings` are those of postgresql.conf.
+    """
+
+    def __init__(self, directory, programs=None, **settings):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        self._programs = Path(programs or Path(need("initdb", *debian)).resolve().parent)
+        self._data, self._process, self._user = Path(directory) / "postgres", None, {}
+        self.port = free_port()
+        self.url = f"postgresql://hal@127.0.0.1:{self.port}/postgres"
+        # Without fsync a killed server still loses nothing: only a power cut would.
+        self._settings = {"fsync": "off", "shared_buffers": "32MB", "unix_socket_directories": "", **settings}
+
+    async def __aenter__(self):
+        if os.geteuid() == 0:
+            # PostgreSQL refuses to run as root, and no other user can enter root's test folders.
+            nobody = pwd.getpwnam("nobody")
+            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self._data = Path(tempfile.mkdtemp(prefix="hal-postgres-"))
+            os.chown(self._data, nobody.pw_uid, nobody.pw_gid)
+        try:
+            options = "--username=hal", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"
+            initdb = await self._spawn("initdb", *options, output=asyncio.subprocess.PIPE)
+            log, _ = await initdb.communicate()
+            assert initdb.returncode == 0, log.decode()
+            await self.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_):
+        await self.kill()
+        shutil.rmtree(self._data, ignore_errors=True)
+
+    async def start(self):
+        """Returns once it takes queries. After `kill`, it has the same port and data."""
+        settings = {"listen_addresses": "127.0.0.1", "port": self.port, **self._settings}
+        log = self._data / "log"
+        with log.open("wb") as output:
+            options = (f"--{name}={value}" for name, value in settings.items())
+            self._process = await self._spawn("postgres", *options, output=output)
+        async with asyncio.timeout(30):
+            while b"ready to accept connections" not in log.read_bytes():
+                assert self._process.returncode is None, f"postgres did not start:\n{log.read_text()}"
+                await asyncio.sleep(0.01)
+
+    async def kill(self):
+        """As in a crash: every process quits at once, and the next start recovers from the WAL."""
+        if self._process and self._process.returncode is None:
+            self.thaw()
+            self._process.send_signal(signal.SIGQUIT)
+            await self._process.wait()
+
+    def freeze(self):
+        """Connections stay open and new ones are accepted, but nothing is answered until `thaw`."""
+        self._signal_all(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal_all(signal.SIGCONT)
+
+    def _signal_all(self, number):
+        self._process.send_signal(number)
+        pid = self._process.pid
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):
+                if f"\nPPid:\t{pid}\n".encode() in status.read_bytes():
+                    os.kill(int(status.parent.name), number)
+
+    async def _spawn(self, program, *options, output):
+        command = self._programs / program, "-D", self._data.absolute(), *options
+        return await asyncio.create_subprocess_exec(
+            *command, stdout=output, stderr=asyncio.subprocess.STDOUT, cwd="/", **self._user
+        )

@@ -1,0 +1,121 @@
+"""A store in PostgreSQL, which any number of machines may share."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import fields
+from operator import attrgetter
+from typing import Self
+
+import asyncpg
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.store import Head, Page
+from hal_engine.stores.postgres_schema import prepare
+from hal_engine.stores.remote import check_address, starting
+
+_CALL_SECONDS = 10
+_RELEASE_SECONDS = 2
+
+_FIELDS = [field.name for field in fields(Head)]
+_COLUMNS = ", ".join(_FIELDS)
+_head_values = attrgetter(*_FIELDS)
+
+_APPEND = "CALL hal_append(ROW($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11), $12, $13, NULL)"
+_READ = f"""
+    SELECT {_COLUMNS},
+        ARRAY(SELECT data FROM hal_records WHERE id = $1 AND position >= $2 ORDER BY position LIMIT $3)
+    FROM hal_heads WHERE id = $1
+"""
+_DUE = "SELECT id FROM hal_heads WHERE wake_at <= $1 ORDER BY wake_at LIMIT $2"
+
+
+class PostgresStore:
+    """Use it in `async with`, which raises ConfigError if the database cannot be used.
+
+    Each call is one statement. No transaction waits on this process, so freezing it blocks nobody.
+    """
+
+    def __init__(self, url: str, *, pool_size: int = 10, statement_cache_size: int = 100) -> None:
+        check_address("PostgreSQL", url, pool_size)
+        if statement_cache_size < 0:
+            raise ConfigError("session_store: statement_cache_size must be at least 0.")
+        self._url, self._pool_size, self._statement_cache_size = url, pool_size, statement_cache_size
+        self._pool: asyncpg.Pool[asyncpg.Record] | None = None
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        if self._pool is not None:
+            raise RuntimeError("This PostgresStore is already open. Give each engine its own.")
+        async with AsyncExitStack() as on_failure, starting("PostgreSQL", self._url):
+            pool = await asyncpg.create_pool(
+                self._url,
+                min_size=0,
+                max_size=self._pool_size,
+                statement_cache_size=self._statement_cache_size,
+                timeout=_CALL_SECONDS,
+                command_timeout=_CALL_SECONDS,
+                reset=_keep_as_is,
+            )
+            on_failure.callback(pool.terminate)
+            await prepare(pool)
+            on_failure.pop_all()
+        self._pool = pool
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            with suppress(Exception):  # A pool that cannot close politely drops its connections.
+                await asyncio.wait_for(pool.close(), _RELEASE_SECONDS)
+            await asyncio.gather(*self._releases)
+
+    async def append(
+        self, session_id: str, expected_length: int, records: Sequence[bytes], head: Head
+    ) -> bool:
+        (row,) = await self._fetch(_APPEND, *_head_values(head), expected_length, records)
+        return bool(row["accepted"])
+
+    async def read(self, session_id: str, after: int, limit: int) -> Page | None:
+        rows = await self._fetch(_READ, session_id, after, limit)
+        return Page(Head(*rows[0][:-1]), rows[0][-1]) if rows else None
+
+    async def find(
+        self, kind: str, owner: str | None, before: tuple[float, str] | None, limit: int
+    ) -> Sequence[Head]:
+        query = f"SELECT {_COLUMNS} FROM hal_heads WHERE kind = $2 AND (updated_at, id) < ($3, $4)"
+        values = [limit, kind, *(before or (float("inf"), ""))]
+        if owner is not None:
+            query += " AND owner = $5"
+            values.append(owner)
+        rows = await self._fetch(f"{query} ORDER BY updated_at DESC, id DESC LIMIT $1", *values)
+        return [Head(*row) for row in rows]
+
+    async def due(self, now: float, limit: int) -> Sequence[str]:
+        return [row["id"] for row in await self._fetch(_DUE, now, limit)]
+
+    async def delete(self, session_id: str) -> None:
+        await self._fetch("CALL hal_delete($1)", session_id)
+
+    async def _fetch(self, query: str, *values: object) -> list[asyncpg.Record]:
+        if (pool := self._pool) is None:
+            raise RuntimeError("This PostgresStore is not open. Start the engine, or use `async with store`.")
+        connection = await pool.acquire()
+
+        async def release() -> None:
+            with suppress(Exception):  # The pool has dropped the connection, and will open another.
+                await pool.release(connection, timeout=_RELEASE_SECONDS)
+
+        try:
+            rows = await connection.fetch(query, *values)
+        except BaseException:
+            # Releasing waits for the server to confirm the cancellation. The caller's deadline must not.
+            self._releases.add(task := asyncio.create_task(release()))
+            task.add_done_callback(self._releases.discard)
+            raise
+        await release()
+        return rows
+
+
+async def _keep_as_is(connection: object) -> None:
+    """No call leaves state on a connection, so the pool's usual reset would be a wasted round trip."""

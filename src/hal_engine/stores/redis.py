@@ -1,0 +1,125 @@
+"""A store in Redis or Redis Cluster, which any number of machines may share."""
+
+import asyncio
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError, ResponseError
+
+from hal_engine.callbacks import logger
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.store import Head, Page
+from hal_engine.stores import redis_scripts as scripts
+from hal_engine.stores.remote import bad_url, check_address, check_format, starting
+
+
+class RedisStore:
+    """Use it in `async with`, which raises ConfigError if the server cannot be used.
+
+    Each call is one script, sent once. The prefix is every key's hash tag, so a cluster keeps the whole
+    store on one shard: that is what lets an append change the log and the indexes together.
+    """
+
+    def __init__(self, url: str, *, prefix: str = "hal", pool_size: int = 16) -> None:
+        check_address("Redis", url, pool_size)
+        if not re.fullmatch(r"[\w.:-]{1,100}", prefix):
+            raise ConfigError("session_store: prefix must be 1 to 100 letters, digits or _ . : -")
+        parts = urlsplit(url)
+        if not re.fullmatch(r"/?\d*", parts.path):  # The driver would silently use database 0.
+            raise bad_url("Redis")
+        self._is_cluster = parts.scheme.endswith("+cluster")
+        self._url = parts.scheme.removesuffix("+cluster") + url[len(parts.scheme) :]
+        self._prefix, self._pool_size = prefix, pool_size
+        self._client: Redis | RedisCluster | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._client is not None:
+            raise RuntimeError("This RedisStore is already open. Give each engine its own.")
+        async with AsyncExitStack() as on_failure, starting("Redis", self._url):
+            self._client = (RedisCluster if self._is_cluster else Redis).from_url(
+                self._url,
+                # One spare, for a cluster client's own questions about the topology.
+                max_connections=self._pool_size + 1,
+                # A write that is sent again finds its own records and reports that it lost a race.
+                retry=Retry(NoBackoff(), 0),
+                protocol=2,
+                # Left to itself, each connection reads the package's version from disk, on the loop.
+                driver_info=None,
+            )
+            on_failure.push_async_callback(self.__aexit__)
+            # The driver's pools refuse a call when they are full. This makes it wait, in order.
+            self._turns = asyncio.Semaphore(self._pool_size)
+            found = await self._run(scripts.CLAIM, ["format"], scripts.FORMAT_VERSION)
+            check_format("Redis", found, scripts.FORMAT_VERSION)
+            await self._warn_of_eviction(self._client)
+            on_failure.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.aclose()
+
+    async def append(
+        self, session_id: str, expected_length: int, records: Sequence[bytes], head: Head
+    ) -> bool:
+        keys = [*scripts.SHARED_KEYS, f"log:{session_id}"]
+        wake_at = "" if head.wake_at is None else head.wake_at
+        arguments = session_id, expected_length, scripts.encode_head(head), wake_at, *records
+        return bool(await self._run(scripts.APPEND, keys, *arguments))
+
+    async def read(self, session_id: str, after: int, limit: int) -> Page | None:
+        keys = ["heads", f"log:{session_id}"]
+        reply = await self._run(scripts.READ, keys, session_id, after, after + limit - 1)
+        return Page(scripts.decode_head(reply[0]), reply[1]) if reply else None
+
+    async def find(
+        self, kind: str, owner: str | None, before: tuple[float, str] | None, limit: int
+    ) -> Sequence[Head]:
+        index, names = ("by_kind", [kind]) if owner is None else ("by_owner", [kind, owner])
+        time, session_id = before or (math.inf, "")
+        below = scripts.sortable(time) + session_id.encode()
+        heads = await self._run(scripts.FIND, ["heads", index], scripts.scope(*names), below, limit)
+        return [scripts.decode_head(head) for head in heads]
+
+    async def due(self, now: float, limit: int) -> Sequence[str]:
+        return [session_id.decode() for session_id in await self._run(scripts.DUE, ["by_wake"], now, limit)]
+
+    async def delete(self, session_id: str) -> None:
+        await self._run(scripts.DELETE, [*scripts.SHARED_KEYS, f"log:{session_id}"], session_id)
+
+    def _key(self, name: str) -> str:
+        return f"{{{self._prefix}}}:{name}"
+
+    async def _run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
+        if self._client is None:
+            raise RuntimeError("This RedisStore is not open. Start the engine, or use `async with store`.")
+        send: Any = self._client.execute_command
+        digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+        rest = len(keys), *map(self._key, keys), *arguments
+        async with self._turns:
+            try:
+                return await send("EVALSHA", digest, *rest)
+            except NoScriptError:  # Nothing has run. EVAL also loads the script, on the node that needs it.
+                return await send("EVAL", script, *rest)
+
+    async def _warn_of_eviction(self, client: Redis | RedisCluster) -> None:
+        with suppress(ResponseError):  # An ACL may forbid INFO.
+            if isinstance(client, RedisCluster):
+                memory = await client.info("memory", target_nodes=client.get_node_from_key(self._key("")))
+            else:
+                memory = await client.info("memory")
+            # The volatile policies take only keys that expire, and none of ours does.
+            if (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
+                logger.warning(
+                    "Redis has maxmemory-policy %s, so it drops sessions when full. Set it to noeviction.",
+                    policy,
+                )
