@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from hal_engine.cli.chat import chat
 from hal_engine.cli.check import check
 from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.serve import serve
@@ -14,7 +15,7 @@ def main() -> None:
     # Typer's own tracebacks can print local variables, and those hold credentials.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
-    for command in (serve, check):
+    for command in (serve, chat, check):
         app.command()(command)
     app.add_typer(sessions_app(), name="sessions")
     with one_line_errors():

@@ -1,0 +1,49 @@
+"""Markdown that is still growing: which blocks are finished, and how each looks."""
+
+from collections.abc import Sequence
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich.markdown import Markdown
+
+from hal_engine.cli.chat.text import visible
+
+_PREVIEW_CHARS = 6_000
+_HEAD_LINES = {"fence": 1, "table_open": 2}
+
+
+class Blocks:
+    def __init__(self) -> None:
+        # Rich would drop raw HTML, and a reference may come after its link is printed: both stay text.
+        self._parser = MarkdownIt("js-default").disable("reference")
+        self._outliner = MarkdownIt("js-default").disable(["reference", "inline"])
+
+    def finished(self, source: str) -> int:
+        """The length of the leading blocks that no further text can change."""
+        lines = source.split("\n")[:-1]  # Half a line may yet turn out to belong to the block before it.
+        starts = [token.map[0] for token in self._outline("\n".join(lines)) if token.map]
+        return sum(len(line) + 1 for line in lines[: starts[-1]]) if len(starts) > 1 else 0
+
+    def render(self, source: str) -> Markdown:
+        markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        markdown.parsed = self._parser.parse(source)
+        _disarm(markdown.parsed)
+        return markdown
+
+    def preview(self, source: str, height: int) -> Markdown:
+        """About a screen's worth of the end, so that a long block is not rendered whole for each token."""
+        end = "\n".join(source[-_PREVIEW_CHARS:].split("\n")[-height:])
+        *before, _ = source[: len(source) - len(end)].split("\n", 2)
+        first = self._outline("\n".join(before))
+        head = before[: _HEAD_LINES.get(first[0].type, 0)] if first else []
+        return self.render("\n".join([*head, end]))
+
+    def _outline(self, source: str) -> list[Token]:
+        return [token for token in self._outliner.parse(source) if token.level == 0]
+
+
+def _disarm(tokens: Sequence[Token]) -> None:
+    """Parsing makes new characters, from `&#12;` or from the `%1B` in an address."""
+    for token in tokens:
+        token.content = visible(token.content)
+        _disarm(token.children or ())

@@ -1,0 +1,85 @@
+"""The chat in a pipeline: one message in, and the answer's text alone out."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from itertools import dropwhile
+from typing import TextIO
+
+from rich.console import Console
+
+from hal_engine.cli.chat.client import Client
+from hal_engine.cli.chat.screen import tool_line
+from hal_engine.cli.chat.state import Chat, Entry
+from hal_engine.cli.chat.text import literal
+from hal_engine.core.errors import ConfigError
+
+MAX_INPUT_BYTES = 16 * 1024 * 1024
+_NOBODY = "The user is running a script and cannot be asked."
+_STOP_SECONDS = 5
+
+
+def read_message(errors: Console) -> str:
+    if sys.stdin.isatty():
+        errors.print("Type one message, then Ctrl-D.")
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise ConfigError(f"Standard input has more than {MAX_INPUT_BYTES} bytes.")
+    try:
+        message = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"Standard input is not UTF-8 text: see byte {error.start}.") from None
+    if not message.strip():
+        raise ConfigError("Standard input is empty. Pipe in a message, or run this on a terminal.")
+    return message
+
+
+async def answer_once(message: str, out: TextIO, errors: Console, client: Client) -> int:
+    """The text is written when the turn has ended, because until then the server may replace it."""
+    chat = client.chat
+    chat.notices.clear()  # They are about earlier turns.
+    id = await client.say(message)
+    try:
+        await _follow(client, id, errors)
+    except asyncio.CancelledError:  # Ctrl-C
+        await client.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_SECONDS):
+                await _follow(client, id, errors)
+    said = [entry for entry in _turn(chat, id).values() if entry.role == "assistant" and entry.content]
+    if said:
+        print("\n\n".join(entry.content for entry in said).rstrip("\n"), file=out, flush=True)
+    if any(entry.truncated for entry in said):
+        errors.print("The answer was cut short.")
+    return 0 if chat.own[id] == "done" else 1
+
+
+async def _follow(client: Client, message_id: str, errors: Console) -> None:
+    chat, reported = client.chat, set[str]()
+    while chat.own[message_id] is None:
+        await client.news()
+        if any(notice.style == "red" for notice in chat.notices) and chat.requests:
+            await asyncio.sleep(1)  # A refusal, such as a rate limit's, is not to be retried at once.
+        turn = _turn(chat, message_id)
+        for entry in turn.values():
+            if entry.role == "tool" and not entry.is_open and entry.tool_call_id not in reported:
+                reported.add(entry.tool_call_id)
+                errors.print(tool_line(entry))
+        for request in chat.requests:
+            if request.index in turn and request.status == "awaiting_approval":
+                await client.decide(request.tool_call_id, "deny", _NOBODY)
+            elif request.index in turn:
+                await client.answer(request.tool_call_id, _NOBODY)
+        while chat.notices:
+            errors.print(literal(*chat.notices.pop(0)))
+
+
+def _turn(chat: Chat, message_id: str) -> dict[int, Entry]:
+    """What follows the message, up to the next one that comes after an answer."""
+    turn: dict[int, Entry] = {}
+    for index, entry in dropwhile(lambda item: item[1].message_id != message_id, chat.entries.items()):
+        if entry.role != "user":
+            turn[index] = entry
+        elif turn and turn[max(turn)].role != "tool":
+            break
+    return turn

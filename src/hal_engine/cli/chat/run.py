@@ -1,0 +1,50 @@
+"""Joins the parts: a server, a client of it, and a terminal or a pipe."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, redirect_stderr, redirect_stdout
+from functools import partial
+
+from rich.console import Console
+
+from hal_engine.cli.chat.client import Client
+from hal_engine.cli.chat.keyboard import Keyboard
+from hal_engine.cli.chat.piped import answer_once, read_message
+from hal_engine.cli.chat.server import Address, server_of
+from hal_engine.cli.chat.terminal import converse
+from hal_engine.cli.chat.text import Aside, literal
+from hal_engine.cli.logs import set_up_logging
+
+Front = Callable[[Client], Awaitable[int]]
+
+
+def run(target: str | None, model: str | None, base_url: str | None, session_id: str | None) -> int:
+    """Returns the exit status."""
+    errors = Console(file=sys.stderr, soft_wrap=True)
+    front: Front
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        console = Console(file=sys.stdout)
+        front = partial(converse, console, Keyboard(sys.stdout))
+        aside = Aside(console if errors.is_terminal else errors)
+    else:
+        front, aside = partial(answer_once, read_message(errors), sys.stdout, errors), Aside(errors)
+    os.environ.setdefault("LOG_LEVEL", "warning")
+    # A config's tools run in this process, and what they print or log is no part of the answer.
+    with redirect_stdout(aside), redirect_stderr(aside):
+        set_up_logging()
+        return asyncio.run(_chat(server_of(target, model, base_url), session_id, front, errors))
+
+
+async def _chat(
+    server: AbstractAsyncContextManager[Address], session_id: str | None, front: Front, errors: Console
+) -> int:
+    async with server as address:
+        client = Client(address, session_id)
+        try:
+            async with client:
+                return await front(client)
+        finally:
+            if client.chat.is_stored:
+                errors.print(literal(f"To go on with this chat, add --session {client.session_id}", "dim"))

@@ -1,0 +1,107 @@
+"""Shows a chat. What is finished is printed once; only the rest is redrawn, and it fits the screen."""
+
+from collections.abc import Iterator
+from itertools import count, takewhile
+
+from rich.console import Console, Group, RenderableType
+from rich.segment import SegmentLines
+from rich.text import Text
+
+from hal_engine.cli.chat.markdown import Blocks
+from hal_engine.cli.chat.state import Chat, Entry, arguments_of
+from hal_engine.cli.chat.text import literal
+from hal_engine.core.text import one_line
+
+PROMPT = "> "
+_LABEL_CHARS = 100
+_STATUSES = {
+    "running": ("running", "cyan"),
+    "awaiting_approval": ("waits for approval", "yellow"),
+    "awaiting_answer": ("waits for an answer", "yellow"),
+    "done": ("done", "green"),
+}
+
+
+def tool_line(entry: Entry) -> Text:
+    status, colour = _STATUSES.get(entry.status, (entry.status, "red"))
+    arguments = arguments_of(entry.tool_input) if entry.tool_input else ""
+    if len(arguments) > _LABEL_CHARS:
+        arguments = f"{arguments[:_LABEL_CHARS]}…"
+    progress = f": {one_line(entry.progress, _LABEL_CHARS)}" if entry.progress else ""
+    parts = (
+        Text("●", colour),
+        literal(one_line(entry.tool_name, _LABEL_CHARS), "bold"),
+        literal(arguments, "dim"),
+        literal(status + progress, colour),
+    )
+    return Text(" ").join(filter(None, parts))
+
+
+class Screen:
+    def __init__(self, console: Console, chat: Chat) -> None:
+        self._console, self._chat = console, chat
+        self._blocks = Blocks()
+        self._printed: dict[int, tuple[str, str]] = {}
+        """By index: the entry's role, and as much of its text, or its call's id, as has been printed."""
+
+    def print_finished(self) -> None:
+        chat = self._chat
+        for index, entry in self._rest():
+            self._print_entry(index, entry)
+            if entry.is_open:
+                break
+            chat.changed_from = index + 1
+        while chat.notices:
+            self.print(literal(*chat.notices.pop(0)))
+
+    def unfinished(self, status: RenderableType) -> RenderableType:
+        """Always shorter than the screen, because lines that have scrolled off cannot be redrawn."""
+        height = max(self._console.height - 2, 1)
+        parts: list[RenderableType] = []
+        for index, entry in self._rest():
+            if entry.role == "tool":
+                parts.append(tool_line(entry))
+            elif (rest := entry.content[len(self._printed.get(index, ("", ""))[1]) :]).strip():
+                parts.append(self._text(entry, rest, height))
+        lines = self._console.render_lines(Group(*parts, status), pad=False)
+        return SegmentLines(lines[-height:], new_lines=True)
+
+    def print(self, block: RenderableType) -> None:
+        """With one blank line after it, whatever margins it has of its own."""
+        lines = self._console.render_lines(block, pad=False)
+        filled = [n for n, line in enumerate(lines) if any(segment.text.strip() for segment in line)]
+        if filled:
+            self._console.print(SegmentLines([*lines[filled[0] : filled[-1] + 1], []], new_lines=True))
+
+    def _rest(self) -> Iterator[tuple[int, Entry]]:
+        entries = self._chat.entries
+        return ((i, entries[i]) for i in takewhile(entries.__contains__, count(self._chat.changed_from)))
+
+    def _print_entry(self, index: int, entry: Entry) -> None:
+        whole = entry.tool_call_id or entry.content
+        role, printed = self._printed.get(index, (entry.role, ""))
+        if entry.is_streaming and printed.startswith(whole):
+            return  # After a crash the model starts again, and may be on its way to the same words.
+        if role != entry.role or not whole.startswith(printed):
+            self.print(Text("The server has withdrawn the unfinished answer above.", "yellow"))
+            self._printed = {i: text for i, text in self._printed.items() if i < index}
+            printed = ""
+        new = whole[len(printed) :]
+        if entry.is_open:
+            new = new[: self._blocks.finished(new)]
+        if not new:
+            return
+        self._printed[index] = entry.role, printed + new
+        if entry.role == "tool":
+            self.print(tool_line(entry))
+        elif entry.message_id not in self._chat.own:  # The prompt has left those on the screen.
+            self.print(self._text(entry, new))
+        if entry.truncated and not entry.is_open:
+            self.print(Text("(cut short)", "dim"))
+
+    def _text(self, entry: Entry, text: str, height: int | None = None) -> RenderableType:
+        if entry.role == "user":
+            return Text(PROMPT, "bold cyan") + literal(text)
+        markdown = self._blocks.render(text) if height is None else self._blocks.preview(text, height)
+        markdown.style = "dim italic" if entry.role == "thinking" else "none"
+        return markdown

@@ -1,0 +1,144 @@
+"""The chat on a terminal: read a message, follow its turn, and ask whatever the turn needs."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+
+from prompt_toolkit.keys import Keys
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from hal_engine.cli.chat.client import Client
+from hal_engine.cli.chat.keyboard import Interrupted, Keyboard
+from hal_engine.cli.chat.screen import Screen
+from hal_engine.cli.chat.state import arguments_of
+from hal_engine.cli.chat.text import literal
+from hal_engine.core.frames import ToolStatus
+from hal_engine.core.records import Decision
+
+_FRAME_SECONDS = 0.06
+_HELP = "Enter sends, Alt-Enter adds a line, Ctrl-C stops an answer, Ctrl-D leaves."
+_VERDICTS: dict[str, Decision] = {
+    **dict.fromkeys(("y", "yes"), "allow"),
+    **dict.fromkeys(("n", "no"), "deny"),
+    **dict.fromkeys(("a", "always"), "allow_and_remember"),
+}
+
+
+async def converse(console: Console, keyboard: Keyboard, client: Client) -> int:
+    """Returns the exit status, once the user leaves."""
+    with suppress(EOFError):
+        await _Terminal(console, keyboard, client).run()
+    return 0
+
+
+class _Terminal:
+    def __init__(self, console: Console, keyboard: Keyboard, client: Client) -> None:
+        self._console, self._keyboard, self._client = console, keyboard, client
+        self._chat, self._screen = client.chat, Screen(console, client.chat)
+
+    async def run(self) -> None:
+        greeting = self._client.greeting
+        examples = [] if greeting.resumed else [f"Try: {prompt}" for prompt in greeting.example_prompts[:3]]
+        self._screen.print(literal("\n".join([greeting.message, _HELP, *examples]), "dim"))
+        self._keyboard.remember(e.content for e in self._chat.entries.values() if e.role == "user")
+        while True:
+            self._screen.print_finished()
+            if self._needs_the_user():
+                await self._respond(self._chat.requests[0])
+            elif self._chat.is_busy:
+                await self._follow()
+            else:
+                await self._read_message()
+
+    def _needs_the_user(self) -> bool:
+        return bool(self._chat.requests) and self._client.is_online and not self._client.is_stopping
+
+    async def _read_message(self) -> None:
+        chat, length = self._chat, len(self._chat.entries)
+        with suppress(Interrupted):
+            text = await self._unless(lambda: len(chat.entries) != length, self._keyboard.message())
+            if text and text.strip():
+                self._console.print()
+                await self._client.say(text)
+
+    async def _follow(self) -> None:
+        client, spinner = self._client, Spinner("dots", style="cyan")
+        controls: list[Keys] = []
+        live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        with self._keyboard.listening(controls.append), live:
+            while self._chat.is_busy and not self._needs_the_user():
+                while controls:
+                    if controls.pop(0) == Keys.ControlD:
+                        raise EOFError
+                    await client.stop()
+                began = time.monotonic()
+                with self._console:  # One write, so that nothing flickers.
+                    live.update("")
+                    self._screen.print_finished()
+                    spinner.update(text=Text(self._status(), "dim"))
+                    live.update(self._screen.unfinished(spinner), refresh=True)
+                # A private server shares this loop, so drawing never gets more than a third of it.
+                await asyncio.sleep(max(_FRAME_SECONDS, min(2 * (time.monotonic() - began), 1)))
+                client.check()
+            live.update("")
+
+    def _status(self) -> str:
+        if not self._client.is_online:
+            return "The connection is lost. Reconnecting. Ctrl-D leaves"
+        return "Stopping" if self._client.is_stopping else "Ctrl-C stops"
+
+    async def _respond(self, request: ToolStatus) -> None:
+        try:
+            await (self._approve if request.status == "awaiting_approval" else self._answer)(request)
+        except Interrupted:
+            await self._client.stop()
+        self._console.print()
+
+    async def _approve(self, request: ToolStatus) -> None:
+        name = self._chat.entries[request.index].tool_name
+        title = literal(name, "bold") + Text(" needs your approval to run with:")
+        self._screen.print(Group(title, literal(arguments_of(request.tool_input or {}, indent=2))))
+        while (reply := await self._reply(request, "Allow? [y]es, [n]o, [a]lways: ")) is not None:
+            word, _, reason = reply.partition(" ")
+            verdict = _VERDICTS.get(word.lower().rstrip(","))
+            if verdict == "deny" or (verdict and not reason):  # "a moment" allows nothing.
+                return await self._client.decide(request.tool_call_id, verdict, reason)
+
+    async def _answer(self, request: ToolStatus) -> None:
+        options = {str(number): option for number, option in enumerate(request.options or (), 1)}
+        listed = (literal(f"  {number}. {option}") for number, option in options.items())
+        self._screen.print(Group(literal(request.question or "", "bold"), *listed))
+        choose = "Numbers" if request.multiple else "A number"
+        label = f"{choose}, or your own words: " if options else "Your answer: "
+        while (reply := await self._reply(request, label)) is not None:
+            numbers = dict.fromkeys(re.split(r"[,\s]+", reply))
+            if reply and not numbers.keys() <= options.keys():
+                return await self._client.answer(request.tool_call_id, reply)
+            if reply and (request.multiple or len(numbers) == 1):
+                return await self._client.answer(request.tool_call_id, [options[n] for n in numbers])
+
+    async def _reply(self, request: ToolStatus, label: str) -> str | None:
+        """None if the call is settled elsewhere, or expires, first."""
+        reply = await self._unless(lambda: request not in self._chat.requests, self._keyboard.reply(label))
+        return reply and reply.strip()
+
+    async def _unless(self, is_moot: Callable[[], bool], prompt: Coroutine[None, None, str]) -> str | None:
+        tasks = asyncio.create_task(prompt), asyncio.create_task(self._client.until(is_moot))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return tasks[0].result() if tasks[0] in done else tasks[1].result()
