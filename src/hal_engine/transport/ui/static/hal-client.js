@@ -133,7 +133,10 @@ export class HalClient extends EventTarget {
     this.#setStatus("closed");
   }
 
-  /** Leave this chat as `close()` does, and connect to another. @param {string | null} sessionId */
+  /**
+   * Leave this chat as `close()` does, and connect to another.
+   * @param {string | null} sessionId
+   */
   open(sessionId) {
     if (sessionId && sessionId === this.sessionId) return this.connect();
     this.#abandon();
@@ -203,7 +206,10 @@ export class HalClient extends EventTarget {
     return (await (await this.request(chatPath(id), json("PATCH", { title }))).json()).title;
   }
 
-  /** Erasing the open chat opens a new one. @param {string} id */
+  /**
+   * Erasing the open chat opens a new one.
+   * @param {string} id
+   */
   async erase(id) {
     this.#erasing = id;
     try {
@@ -216,7 +222,8 @@ export class HalClient extends EventTarget {
 
   /** @param {number} index @returns {Promise<string>} The id of a new chat with the entries before `index`. */
   async fork(index) {
-    return (await (await this.request(`${chatPath(this.sessionId)}/fork`, json("POST", { index }))).json()).id;
+    const response = await this.request(`${chatPath(this.sessionId)}/fork`, json("POST", { index }));
+    return (await response.json()).id;
   }
 
   /** @param {string} fileId @returns {Promise<Blob>} An attachment of the open chat. */
@@ -239,7 +246,9 @@ export class HalClient extends EventTarget {
     const url = `${this.#base}/${path.replace(/^\//, "")}`;
     const credentials = token ? "same-origin" : "include";
     const response = await fetch(url, { credentials, ...init, headers }).catch((error) => {
-      throw init.signal?.aborted ? error : new HalError("SERVICE_UNAVAILABLE", "The server cannot be reached.");
+      throw init.signal?.aborted
+        ? error
+        : new HalError("SERVICE_UNAVAILABLE", "The server cannot be reached.");
     });
     if (response.ok) return response;
     const body = await response.json().catch(() => null); // A proxy's error page is not JSON.
@@ -263,7 +272,10 @@ export class HalClient extends EventTarget {
 
   // The connection
 
-  /** End the current attempt. @returns {AbortSignal} The next one's signal. */
+  /**
+   * End the current attempt.
+   * @returns {AbortSignal} The next one's signal.
+   */
   #restart() {
     this.#attempt.abort();
     this.#attempt = new AbortController();
@@ -330,7 +342,10 @@ export class HalClient extends EventTarget {
     socket.addEventListener("close", onClose, { signal });
   }
 
-  /** Give up on a link that moves nothing from one heartbeat to the next. @param {WebSocket} socket @param {AbortSignal} signal */
+  /**
+   * Give up on a link that moves nothing from one heartbeat to the next.
+   * @param {WebSocket} socket @param {AbortSignal} signal
+   */
   #watch(socket, signal) {
     let isHeard = true;
     let unsent = 0;
@@ -366,7 +381,10 @@ export class HalClient extends EventTarget {
 
   // What comes in
 
-  /** Take on the server's state in one step. @param {Frame[]} frames @param {AbortSignal} signal */
+  /**
+   * Take on the server's state in one step.
+   * @param {Frame[]} frames @param {AbortSignal} signal
+   */
   #join(frames, signal) {
     const connected = /** @type {Connected} */ (frames[0]);
     const live = frames.splice(1 + (connected.entryCount ?? 0));
@@ -375,9 +393,10 @@ export class HalClient extends EventTarget {
     const before = this.entries;
     /** @type {(Entry | null)[]} */
     const entries = [];
-    for (const frame of frames.filter(isEntryFrame)) entries[frame.index] = applied(entries[frame.index], frame);
+    for (const frame of frames.filter(isEntryFrame))
+      entries[frame.index] = applied(entries[frame.index], frame);
     this.entries = entries.map((entry, index) =>
-      JSON.stringify(entry) === JSON.stringify(before[index]) ? (before[index] ?? null) : entry,
+      fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
     );
     const changed = [...entries.keys()].filter((index) => this.entries[index] !== before[index]);
     const asked = entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
@@ -495,13 +514,19 @@ export class HalClient extends EventTarget {
     this.#flush();
   }
 
-  /** The server has the message, so a repeat needs no files. @param {string} id @param {"queued" | "shown"} stage */
+  /**
+   * The server has the message, so a repeat needs no files.
+   * @param {string} id @param {"queued" | "shown"} stage
+   */
   #advance(id, stage) {
     const outgoing = this.#outbox.get(id);
     if (outgoing) Object.assign(outgoing, { stage, uploads: [] });
   }
 
-  /** If any frame was too large, the largest was. @param {number} code */
+  /**
+   * If any frame was too large, the largest was.
+   * @param {number} code
+   */
   #dropOversized(code) {
     const [largest] = [...this.#outbox.values()]
       .filter(({ stage, sentBytes }) => stage === "new" && sentBytes > this.#largestCommand)
@@ -514,7 +539,10 @@ export class HalClient extends EventTarget {
     }
   }
 
-  /** End a message as the server does when it refuses one. @param {Outgoing} outgoing @param {ErrorFrame} error */
+  /**
+   * End a message as the server does when it refuses one.
+   * @param {Outgoing} outgoing @param {ErrorFrame} error
+   */
   #refuse({ message }, error) {
     this.#take(message.id)?.resolve({ type: "stream_end", status: "rejected", messageId: message.id, error });
     this.#emit("error", error);
@@ -567,6 +595,14 @@ function applied(entry, frame) {
   return { role, timestamp, toolName, toolInput, ...state };
 }
 
+/**
+ * Equal for equal entries, whatever the order of their keys.
+ * @param {Entry | null | undefined} entry
+ */
+function fingerprint(entry) {
+  return entry && JSON.stringify(Object.entries(entry).sort(([a], [b]) => (a < b ? -1 : 1)));
+}
+
 /** @param {unknown} error @returns {ErrorFrame} */
 function errorFrame(error) {
   const { code, message, retryAfterMs } =
@@ -586,10 +622,15 @@ function upload(file) {
 
 /** Pages on plain http have no `crypto.randomUUID`. */
 function randomId() {
-  return Array.from(crypto.getRandomValues(new Uint8Array(16)), (n) => n.toString(16).padStart(2, "0")).join("");
+  return Array.from(crypto.getRandomValues(new Uint8Array(16)), (n) => n.toString(16).padStart(2, "0")).join(
+    "",
+  );
 }
 
-/** Jitter keeps a restarted server's clients from all returning at once. @param {number} failures */
+/**
+ * Jitter keeps a restarted server's clients from all returning at once.
+ * @param {number} failures
+ */
 function pause(failures) {
   return Math.min(FIRST_PAUSE_MS * 2 ** failures, LONGEST_PAUSE_MS) * (0.5 + Math.random() / 2);
 }
