@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 import pexpect
 import pyte
 import pytest
+from rich.console import Console
 
 from hal_engine import ToolContext, ToolRegistry
 from hal_engine.cli.chat.markdown import Blocks
@@ -253,6 +254,13 @@ def test_blocks_are_finished_at_the_same_places_however_the_text_arrives():
 def test_only_the_end_of_a_long_block_is_rendered_while_it_grows():
     [code] = Blocks().preview("```python\n" + "\n".join(map(str, range(5000))), 3).parsed
     assert (code.info, code.content.split()) == ("python", ["4997", "4998", "4999"])
+
+
+def test_a_narrow_table_and_an_image_lose_no_text():
+    console = Console(width=40, record=True)
+    console.print(Blocks().render(f"a|b\n-|-\n1|{'w' * 90}\n\nSee ![this](p.png)."))
+    assert (text := console.export_text()).count("w") == 90
+    assert "See !this (p.png)." in text
 
 
 def test_any_address_of_a_server_leads_to_its_socket():

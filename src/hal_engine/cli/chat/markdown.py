@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.markdown import Markdown, TableElement
+from rich.table import Table
 
 from hal_engine.cli.chat.text import visible
 
@@ -12,10 +14,24 @@ _PREVIEW_CHARS = 6_000
 _HEAD_LINES = {"fence": 1, "table_open": 2}
 
 
+class _FoldingTable(TableElement):
+    """Rich's own cuts off a word that is wider than its column."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Markdown(Markdown):
+    elements = Markdown.elements | {"table_open": _FoldingTable}
+
+
 class Blocks:
     def __init__(self) -> None:
-        # Rich would drop raw HTML, and a reference may come after its link is printed: both stay text.
-        self._parser = MarkdownIt("js-default").disable("reference")
+        # Rich would drop raw HTML and move images, and a reference may come after its link is printed.
+        self._parser = MarkdownIt("js-default").disable(["reference", "image"])
         self._outliner = MarkdownIt("js-default").disable(["reference", "inline"])
 
     def finished(self, source: str) -> int:
@@ -25,7 +41,7 @@ class Blocks:
         return sum(len(line) + 1 for line in lines[: starts[-1]]) if len(starts) > 1 else 0
 
     def render(self, source: str) -> Markdown:
-        markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
         markdown.parsed = self._parser.parse(source)
         _disarm(markdown.parsed)
         return markdown
