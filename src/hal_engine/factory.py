@@ -1,7 +1,8 @@
 """`create_hal_engine()`: the one place that picks implementations."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from functools import partial
 from typing import Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
@@ -67,9 +68,7 @@ def build_engine(settings: s.Settings) -> Engine:
     runtime = Runtime(agent, settings.orchestrator, _limits(settings.orchestrator), budget, settings.state)
 
     resources: list[Resource] = [lambda: aclosing(cast(Any, model))]
-    resources += [
-        _entering(each) for each in (store, broker) if isinstance(each, AbstractAsyncContextManager)
-    ]
+    resources += [partial(_opened, each) for each in (store, broker)]
     resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
     return Engine(settings, Orchestrator(store, runtime, broker), resources)
 
@@ -81,8 +80,8 @@ def _broker(settings: s.Settings) -> Broker | None:
     return open_broker(named) if isinstance(named, str) else named
 
 
-def _entering(context: AbstractAsyncContextManager[object]) -> Resource:
-    return lambda: context
+def _opened(part: object) -> AbstractAsyncContextManager[object]:
+    return part if isinstance(part, AbstractAsyncContextManager) else nullcontext()
 
 
 def _limits(settings: s.OrchestratorSettings) -> Limits:

@@ -21,7 +21,8 @@ class Process:
 
     def __init__(self, script, directory, **environment):
         self._script, self._directory = ROOT / script, directory
-        self._environment = {"PORT": str(free_port()), "PYTHONPATH": str(ROOT), **environment}
+        self.port = free_port()
+        self._environment = {"PORT": str(self.port), "PYTHONPATH": str(ROOT), **environment}
         self._process = None
 
     async def __aenter__(self):

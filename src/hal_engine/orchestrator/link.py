@@ -45,7 +45,7 @@ class Link:
     async def _first_contact(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
-                while not self.is_up:
+                while not self.is_up:  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
                 return
         raise ConfigError("The broker does not answer. Check its address and password, and that it is up.")
