@@ -6,6 +6,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, redirect_stderr, redirect_stdout
 from functools import partial
+from io import TextIOWrapper
+from typing import cast
 
 from rich.console import Console
 
@@ -22,6 +24,7 @@ Front = Callable[[Client], Awaitable[int]]
 
 def run(target: str | None, model: str | None, base_url: str | None, session_id: str | None) -> int:
     """Returns the exit status."""
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     errors = Console(file=sys.stderr, soft_wrap=True)
     front: Front
     if sys.stdin.isatty() and sys.stdout.isatty():
