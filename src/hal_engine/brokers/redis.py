@@ -30,6 +30,7 @@ class RedisBroker:
             parts = urlsplit(url)
             options = dict(parse_qsl(parts.query))
             self._prefix = options.pop("prefix", "hal")
+            options.pop("pool_size", None)  # The URL may be the store's, and this option is its own.
             scheme, _, self._is_cluster = parts.scheme.partition("+")
             self._url = parts._replace(scheme=scheme, query=urlencode(options)).geturl()
             pool = self._pool()
