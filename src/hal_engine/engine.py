@@ -2,12 +2,12 @@
 
 import asyncio
 import signal
+import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Self, TypeVar, overload
 
-import uvicorn
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
@@ -24,7 +24,7 @@ from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
 from hal_engine.transport.app import FastAPI, create_app, current_user
-from hal_engine.transport.server import Server
+from hal_engine.transport.server import Server, listen, new_runner
 from hal_engine.transport.service import Service
 
 M = TypeVar("M", bound=BaseModel)
@@ -79,19 +79,20 @@ class Engine:
                 (on_listening or _announce)(self.url)
                 await signalled.wait()
 
-        with asyncio.Runner(
-            loop_factory=uvicorn.Config(self.app, log_config=None).get_loop_factory()
-        ) as runner:
+        _ = self.app  # Without auth, fail before anything is opened.
+        with new_runner() as runner:
             runner.run(serve())
 
-    async def start(self, port: int | None = None, *, host: str | None = None) -> int:
-        """Serve in the background. Returns the port."""
+    async def start(
+        self, port: int | None = None, *, host: str | None = None, listener: socket.socket | None = None
+    ) -> int:
+        """Serve in the background, on `listener` if you have bound a socket yourself. Returns the port."""
         if self._server:
             raise ConfigError(f"The engine is already serving at {self.url}.")
-        transport = self.settings.transport
-        self._server = Server(
-            self.app, transport, host or transport.host, transport.port if port is None else port
-        )
+        app, transport = self.app, self.settings.transport
+        host = host or (listener.getsockname()[0] if listener else transport.host)
+        listener = listener or listen(host, transport.port if port is None else port)
+        self._server = Server(app, transport, host, listener)
         try:
             await self._open()
             await self._server.start()

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
 import msgspec
 
+from hal_engine.cli.copy import Outcome, copy_logs, count_logs
 from hal_engine.core import commands
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.store import Head, SessionStore
@@ -30,9 +31,26 @@ def locate(config: str | None, url: str | None) -> SessionStore:
     store = open_store(named) if isinstance(named, str) else named
     if isinstance(store, MemoryStore):
         raise ConfigError("This store is in memory, so only the process that serves it can see its sessions.")
-    if isinstance(store, SqliteStore) and not (path := store._connect.args[0].expanduser()).is_file():
+    if isinstance(store, SqliteStore) and not (path := store.path.expanduser()).is_file():
         raise ConfigError(f"There is no store at {path}. Name one with --config or --store.")
     return store
+
+
+def destination(url: str) -> SessionStore:
+    if isinstance(store := open_store(url), MemoryStore):
+        raise ConfigError("--to names a store in memory, so the copy would end with this command.")
+    return store
+
+
+async def copy(
+    source: SessionStore,
+    target: SessionStore,
+    on_total: Callable[[int], None],
+    report: Callable[[Head, Outcome], None],
+) -> None:
+    async with _opened(source), _opened(target):
+        on_total(await count_logs(source))
+        await copy_logs(source, target, report)
 
 
 async def find(

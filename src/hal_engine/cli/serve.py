@@ -7,13 +7,17 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.logs import set_up_logging
 from hal_engine.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from hal_engine.cli.workers import Load
+    from hal_engine.engine import Engine
 
 # Longer than the default shutdown grace, so that running turns finish.
 _RELOAD_KILLS_AFTER_SECONDS = 30
@@ -31,9 +35,15 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")] = None,
     reload: Annotated[bool, typer.Option("--reload", help="Restart when code or config changes.")] = False,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="How many processes share the port.")] = 1,
 ) -> None:
     """Serve chat over WebSocket and HTTP."""
-    run = partial(_run, target, model, base_url, host, port, _token())
+    if reload and workers > 1:
+        raise ConfigError(
+            "--reload restarts a single process, for development. Leave out --workers or --reload."
+        )
+    token = _token()
+    run = partial(_run, partial(_load, target, model, base_url, token), host, port, token, workers)
     if reload:
         _run_on_every_change(run, target)
     else:
@@ -49,27 +59,35 @@ def _token() -> str:
     return token
 
 
-def _run(
-    target: str | None,
-    model: str | None,
-    base_url: str | None,
-    host: str | None,
-    port: int | None,
-    token: str,
-) -> None:
-    """Under --reload this is the whole life of a child process, so it does its own set-up."""
+def _load(target: str | None, model: str | None, base_url: str | None, token: str) -> tuple["Engine", bool]:
+    """The set-up that every serving process does for itself. Also says whether `token` guards the engine."""
     from hal_engine.cli.target import load_engine
+    from hal_engine.transport.ui.routes import lead_to_page
+
+    set_up_logging()
+    engine, uses_token = load_engine(target, model=model, base_url=base_url, token=token)
+    if engine.settings.transport.ui:
+        lead_to_page(engine.app, engine.settings.transport)
+    return engine, uses_token
+
+
+def _run(load: "Load", host: str | None, port: int | None, token: str, workers: int) -> None:
+    """Under --reload this is the whole life of a child process."""
+    from hal_engine.cli.workers import run_workers
 
     with one_line_errors():
-        set_up_logging()
-        engine, uses_token = load_engine(target, model=model, base_url=base_url, token=token)
+        engine, uses_token = load()
+        transport = engine.settings.transport
 
         def announce(url: str) -> None:
             print(f"HAL Engine is serving at {url}", flush=True)
             if uses_token:
-                print(f"{url}/ui/#token={token}", flush=True)
+                print(f"{url}/ui/#token={token}" if transport.ui else f"Token: {token}", flush=True)
 
-        engine.run(host=host, port=port, on_listening=announce)
+        if workers == 1:
+            engine.run(host=host, port=port, on_listening=announce)
+        else:
+            run_workers(engine, load, workers, host, port, announce)
 
 
 def _run_on_every_change(run: Callable[[], None], target: str | None) -> None:

@@ -4,13 +4,16 @@ import asyncio
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from hal_engine.cli import archive
+from hal_engine.cli.copy import Outcome
 from hal_engine.cli.trace import summary, trace
+from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 
 Config = Annotated[
@@ -31,10 +34,11 @@ _JOINERS = "\u200c\u200d"  # Not printable, but harmless, and part of Persian wo
 
 
 def sessions_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, help="List, export or delete stored sessions.")
+    app = typer.Typer(no_args_is_help=True, help="List, export, delete or copy stored sessions.")
     app.command("list")(list_sessions)
     app.command()(export)
     app.command()(delete)
+    app.command()(copy)
     return app
 
 
@@ -77,6 +81,34 @@ def delete(
     asyncio.run(archive.delete(archive.locate(config, store), ids))
     for id in ids:
         print(f"Deleted {id}")
+
+
+def copy(
+    to: Annotated[str, typer.Option(metavar="URL", help="The store to copy to.")],
+    config: Config = None,
+    store: Store = None,
+) -> None:
+    """Copy all sessions, files and budgets to another store. Run it again to copy what is new."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    source, target = archive.locate(config, store), archive.destination(to)
+    outcomes = Counter[Outcome]()
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Copying", total=None)
+
+        def report(head: Head, outcome: Outcome) -> None:
+            outcomes[outcome] += 1
+            progress.advance(task)
+            if outcome == "refused":
+                print(f"Refused {head.kind} {_plain(head.id)}: the destination's differs.", file=sys.stderr)
+
+        asyncio.run(archive.copy(source, target, lambda total: progress.update(task, total=total), report))
+    print("Logs:", ", ".join(f"{n} {outcome}" for outcome, n in sorted(outcomes.items())) or "none")
+    if outcomes["refused"]:
+        raise typer.Exit(1)
 
 
 def _parse_cursor(cursor: str) -> tuple[float, str]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -128,6 +129,7 @@ class TransportSettings(Section):
     send_timeout_seconds: PositiveFloat = 30
     recheck_seconds: PositiveFloat | None = 300
     forward_headers: list[str] = []
+    trusted_proxies: list[IPv4Network | IPv6Network] = [ip_network("127.0.0.0/8"), ip_network("::1")]
     ui: bool = True
     additional_routes: object = None
     root_routes: object = None
@@ -150,6 +152,22 @@ class TransportSettings(Section):
     @classmethod
     def _one_or_many(cls, origins: object) -> object:
         return origins.split(",") if isinstance(origins, str) else origins
+
+    @field_validator("trusted_proxies", mode="before")
+    @classmethod
+    def _are_networks(cls, given: object) -> object:
+        names = given.split(",") if isinstance(given, str) else given
+        try:
+            # Through str(), because a bare number would otherwise be taken for an address.
+            return (
+                [ip_network(str(name).strip()) for name in names]
+                if isinstance(names, list | tuple)
+                else names
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"{error}: give addresses or networks, such as 10.0.0.5 or 10.0.0.0/24"
+            ) from None
 
     @field_validator("cors_origin")
     @classmethod

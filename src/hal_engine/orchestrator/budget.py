@@ -8,6 +8,8 @@ from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.log import from_store
 
+BUDGET = "budget"
+
 _DAY = 86_400
 
 
@@ -29,7 +31,7 @@ class DailyBudget:
         id = _log_id(user, now)
         while tokens:
             length, spent = await self._read(id)
-            head = Head(id, "budget", user.owner, length + 1, now, now, wake_at=now + _DAY)
+            head = Head(id, BUDGET, user.owner, length + 1, now, now, wake_at=now + _DAY)
             if await from_store(self._store.append(id, length, [b"%d" % (spent + tokens)], head)):
                 return
 

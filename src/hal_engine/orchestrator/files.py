@@ -33,7 +33,7 @@ class Files:
     async def get(self, id: str) -> Attachment | None:
         is_possible = id.isascii() and id.isalnum()
         page = await from_store(self._store.read(self._log_id(id), 0, _ALL)) if is_possible else None
-        if page is None:
+        if page is None or page.head.kind != FILE:
             return None
         data = b"".join(page.records)
         return Attachment(id, page.head.title, page.head.preview, len(data), data)

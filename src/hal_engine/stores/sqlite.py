@@ -40,7 +40,8 @@ class SqliteStore:
     def __init__(self, path: str | os.PathLike[str], *, synchronous: str = "normal") -> None:
         if synchronous.lower() not in ("normal", "full"):
             raise ConfigError("session_store: synchronous must be normal or full.")
-        self._connect = partial(connect, Path(path), synchronous)
+        self.path = Path(path)
+        self._connect = partial(connect, self.path, synchronous)
         self._threads: _Threads | None = None
         self._cleanup = AsyncExitStack()
 

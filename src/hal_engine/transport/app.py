@@ -21,9 +21,11 @@ from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
 from hal_engine.transport.http import ErrorBody, error_response, respond
 from hal_engine.transport.openapi import documented
+from hal_engine.transport.proxy import BehindProxy
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.files import file_routes
+from hal_engine.transport.ui.routes import page_routes
 
 __all__ = ["FastAPI", "create_app", "current_user"]
 
@@ -60,6 +62,7 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
         allow_headers=["*"],
         expose_headers=["Retry-After"],
     )
+    app.add_middleware(BehindProxy, settings.trusted_proxies)
 
     @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
     async def health() -> Response:
@@ -76,6 +79,8 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
     app.include_router(file_routes(with_page=settings.ui), prefix=base)
+    if settings.ui:
+        app.include_router(page_routes(service), prefix=base)
     for key, prefix in ("additional_routes", base), ("root_routes", ""):
         for router in _routers(getattr(settings, key), key):
             app.include_router(router, prefix=prefix)

@@ -17,6 +17,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Caller
 from hal_engine.transport.auth import authenticators, offered_tokens
+from hal_engine.transport.proxy import public_host
 from hal_engine.transport.rate_limit import RateLimiter
 
 REQUESTS_PER_MESSAGE = 10
@@ -110,7 +111,9 @@ class Gate:
     def _check_origin(self, connection: HTTPConnection) -> None:
         """A browser sends cookies for any site that asks, and CORS guards neither sockets nor form posts."""
         origin, allowed = connection.headers.get("origin", "").lower(), self._settings.cors_origin
-        is_ours = origin.partition("://")[2] == connection.headers.get("host", "").lower()
+        is_ours = (
+            origin.partition("://")[2] == public_host(connection, self._settings.trusted_proxies).lower()
+        )
         if origin and not (is_ours or origin in allowed or "*" in allowed):
             raise HalError("FORBIDDEN", "This origin is not allowed. Add it to transport.cors_origin.")
 

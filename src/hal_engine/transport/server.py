@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.loops.auto import auto_loop_factory
 
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.errors import ConfigError
@@ -64,15 +65,25 @@ def quieten(library: str) -> None:
         logger.setLevel(logging.WARNING)
 
 
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        cause = str(error.args[-1]).partition(" (")[0].rstrip(".")
+        raise ConfigError(f"Cannot listen on {host} port {port}: {cause}. Choose another.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def new_runner() -> asyncio.Runner:
+    """On the fastest event loop that is installed."""
+    return asyncio.Runner(loop_factory=auto_loop_factory())
+
+
 class Server:
-    def __init__(self, app: ASGIApp, settings: TransportSettings, host: str, port: int) -> None:
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            self._socket = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        except (OSError, OverflowError) as error:
-            cause = str(error.args[-1]).partition(" (")[0].rstrip(".")
-            raise ConfigError(f"Cannot listen on {host} port {port}: {cause}. Choose another.") from None
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, app: ASGIApp, settings: TransportSettings, host: str, listener: socket.socket) -> None:
+        self._socket = listener
         self.port: int = self._socket.getsockname()[1]
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{self.port}{settings.base_path}"
@@ -82,6 +93,7 @@ class Server:
             log_config=None,
             access_log=False,
             server_header=False,
+            proxy_headers=False,  # The app does this, and needs to see who the peer is.
             backlog=_BACKLOG,
             ws="websockets-sansio",
             ws_max_size=settings.max_frame_bytes,

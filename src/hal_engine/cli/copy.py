@@ -1,0 +1,84 @@
+"""Copies logs from one store to another. It may be cut off at any point, and run again."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.orchestrator.files import purge
+from hal_engine.orchestrator.kinds import KINDS
+from hal_engine.orchestrator.log import from_store
+
+Outcome = Literal["copied", "continued", "unchanged", "gone", "refused"]
+
+PARTIAL = "copying"
+"""A log's kind until its last record has arrived. No engine lists, opens or wakes such a log."""
+
+_HEADS = 256
+_LOGS_AT_ONCE = 8
+_RECORDS = 64
+
+
+async def count_logs(store: SessionStore) -> int:
+    total = 0
+    async for heads in _pages(store, KINDS, _HEADS):
+        total += len(heads)
+    return total
+
+
+async def copy_logs(
+    source: SessionStore, target: SessionStore, report: Callable[[Head, Outcome], None]
+) -> None:
+    """Never changes a record that the target has. Holds a few pages at a time, whatever the stores' size."""
+    async for heads in _pages(source, KINDS, _LOGS_AT_ONCE):
+        copies = (_copy(source, target, head) for head in heads)
+        for head, outcome in zip(heads, await asyncio.gather(*copies, return_exceptions=True), strict=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            report(head, outcome)
+    # Nothing else would ever remove the first part of a log that was erased before the rest was copied.
+    async for heads in _pages(target, [PARTIAL], _HEADS):
+        for head in heads:
+            if await from_store(source.read(head.id, 0, 0)) is None:
+                await purge(target, head.id)
+
+
+async def _copy(source: SessionStore, target: SessionStore, head: Head) -> Outcome:
+    """Bring the target's log to where the source's stood when it had this head."""
+    page = await from_store(target.read(head.id, 0, 0))
+    had = page.head.length if page else 0
+    if page and (had > head.length or page.head.owner != head.owner):
+        return "refused"
+    position = 0
+    while position < head.length:
+        limit = min(_RECORDS, (had if position < had else head.length) - position)
+        records = await _records(source, head.id, position, limit)
+        if not records:
+            return "gone"
+        end = position + len(records)
+        if position < had:
+            agrees = records == await _records(target, head.id, position, len(records))
+        else:
+            partial = replace(head, kind=PARTIAL, length=end, checkpoint=0, wake_at=None)
+            new = head if end == head.length else partial
+            agrees = await from_store(target.append(head.id, position, records, new))
+        if not agrees:
+            return "refused"
+        position = end
+    if page and had == head.length:
+        return "unchanged" if page.head == head else "refused"
+    return "continued" if had else "copied"
+
+
+async def _records(store: SessionStore, id: str, after: int, limit: int) -> list[bytes]:
+    page = await from_store(store.read(id, after, limit))
+    return list(page.records) if page else []
+
+
+async def _pages(store: SessionStore, kinds: Sequence[str], size: int) -> AsyncIterator[Sequence[Head]]:
+    for kind in kinds:
+        before = None
+        while heads := await from_store(store.find(kind, None, before, size)):
+            yield heads
+            before = heads[-1].updated_at, heads[-1].id

@@ -1,0 +1,138 @@
+"""`hal serve --workers`: processes that accept from one port, under a parent that serves nothing."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.engine import Engine
+from hal_engine.stores import MemoryStore, open_store
+from hal_engine.transport.server import listen, new_runner
+
+Load = Callable[[], tuple[Engine, bool]]
+"""Builds the engine anew in each worker, so it must be picklable."""
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Worker:
+    process: BaseProcess
+    report: Connection
+    """Gives the worker's URL once it serves, or the error that keeps it from serving."""
+    url: str | None = None
+
+
+def run_workers(
+    engine: Engine,
+    load: Load,
+    count: int,
+    host: str | None,
+    port: int | None,
+    on_listening: Callable[[str], None],
+) -> None:
+    """Serve until SIGINT or SIGTERM, then let every worker drain. A second signal ends them all at once.
+
+    `engine` is only read for its settings. Raises ConfigError if a worker cannot start.
+    """
+    store, transport = engine.settings.session_store, engine.settings.transport
+    if isinstance(open_store(store) if isinstance(store, str) else store, MemoryStore):
+        raise ConfigError(
+            "--workers needs a store that processes can share, and memory:// is private to each. "
+            "Set session_store to a SQLite file, PostgreSQL or Redis."
+        )
+    host = host or transport.host
+    try:
+        with listen(host, transport.port if port is None else port) as listener, suppress(KeyboardInterrupt):
+            for number in _SIGNALS:
+                signal.signal(number, signal.default_int_handler)
+            _supervise(lambda: _spawn(load, host, listener), count, on_listening)
+    finally:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        processes = multiprocessing.active_children()
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join()
+
+
+def _supervise(spawn: Callable[[], _Worker], count: int, on_listening: Callable[[str], None]) -> None:
+    workers = [spawn() for _ in range(count)]
+    is_announced = False
+    while True:
+        ready = wait([w.process.sentinel if w.url else w.report for w in workers])
+        for place, worker in enumerate(workers):
+            if worker.report in ready:
+                worker.url = _url_of(worker)
+                if not is_announced and all(w.url for w in workers):
+                    is_announced = True
+                    on_listening(worker.url)
+            elif worker.process.sentinel in ready:
+                worker.process.join()
+                pid, status = worker.process.pid, worker.process.exitcode
+                logger.warning("Worker %s ended with status %s: starting another.", pid, status)
+                workers[place] = spawn()
+
+
+def _spawn(load: Load, host: str, listener: socket.socket) -> _Worker:
+    # A fork would share whatever the user's module has opened, such as a database connection.
+    context = multiprocessing.get_context("spawn")
+    report, reporter = context.Pipe(duplex=False)
+    with reporter:
+        process = context.Process(target=_work, args=(load, host, listener, reporter), name="hal worker")
+        process.start()
+    return _Worker(process, report)
+
+
+def _url_of(worker: _Worker) -> str:
+    try:
+        with worker.report:
+            outcome: str | ConfigError = worker.report.recv()
+    except EOFError:
+        worker.process.join()
+        raise ConfigError(f"A worker ended at start-up with status {worker.process.exitcode}.") from None
+    if isinstance(outcome, ConfigError):
+        raise outcome
+    return outcome
+
+
+def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which stops us.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    async def serve(engine: Engine) -> None:
+        loop, must_stop = asyncio.get_running_loop(), asyncio.Event()
+        # A repeat changes nothing, since a process manager may signal us as well as the parent.
+        signal.signal(signal.SIGTERM, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(must_stop.set))
+        async with engine:
+            await engine.start(host=host, listener=listener)
+            reporter.send(engine.url)
+            await must_stop.wait()
+
+    try:
+        engine, _ = load()
+        with new_runner() as runner:
+            runner.run(serve(engine))
+    except (ConfigError, HalError) as error:
+        reporter.send(ConfigError(str(error)))
+        sys.exit(1)
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
