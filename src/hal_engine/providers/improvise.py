@@ -13,6 +13,23 @@ _ADVICE = (
     "I am the mock model. For a real one, run `hal serve --model openai:MODEL`, "
     "or set `provider` in your code or config file."
 )
+_SHOWCASE = """## A little Markdown
+
+Answers stream in as **Markdown**, with lists, `code` and tables:
+
+| Provider | Setting | Streams |
+|---|---|:-:|
+| OpenAI, or a compatible server | `openai:MODEL` | yes |
+| Anthropic | `anthropic:MODEL` | yes |
+
+A tool is a plain function:
+
+```python
+@tools.tool
+async def get_weather(city: str) -> str:
+    # The schema comes from the annotations.
+    return f"It is sunny in {city}."
+```"""
 _VAGUE_WORDS = frozenset(
     {"get", "fetch", "look", "lookup", "up", "do", "run", "current", "a", "the", "to", "by"}
 )
@@ -34,6 +51,8 @@ def improvise(request: Request) -> list[Part]:
     said = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
     if not request.must_answer and (tool := _named_tool(request.tools, said)):
         return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, said))]
+    if "markdown" in said.lower():
+        return [Thinking("A table and some code will show it."), Text(_SHOWCASE)]
     return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {said}\n\n{_ADVICE}")]
 
 

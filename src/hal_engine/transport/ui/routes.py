@@ -1,0 +1,75 @@
+"""What the page asks of the server beyond the public API. It ships with the page, and may change with it."""
+
+from typing import Annotated
+
+import anyio
+import msgspec
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.responses import RedirectResponse
+
+from hal_engine.config.settings import TransportSettings
+from hal_engine.core.entries import Wire
+from hal_engine.core.errors import HalError
+from hal_engine.core.user import User
+from hal_engine.transport.http import read_body, respond
+from hal_engine.transport.service import Service
+from hal_engine.transport.ui.markdown import Source, render_all
+
+_MAX_CHARS = 200_000
+_MAX_BODY_BYTES = 6 * _MAX_CHARS + 10_000
+"""JSON may spend six bytes on a character."""
+_CHARS_PER_RENDER = 2_000
+"""A longer request counts as several against the user's rate."""
+
+
+class _Batch(Wire, frozen=True):
+    sources: Annotated[list[Source], msgspec.Meta(max_length=100)]
+
+
+class _Info(Wire, frozen=True):
+    mock: bool
+    max_attachments: int
+    max_attachment_bytes: int
+    max_frame_bytes: int
+
+
+def page_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/ui/api", include_in_schema=False)
+    # Its own threads, so that rendering never keeps a tool or an authenticator waiting for one.
+    threads = anyio.CapacityLimiter(2)
+
+    async def admit(request: Request) -> User:
+        await service.started()
+        user = (await service.gate.admit(request)).user
+        await service.gate.count(user, "renders")
+        return user
+
+    @router.get("/info")
+    async def info(request: Request) -> Response:
+        await admit(request)
+        limits = service.orchestrator.runtime.settings
+        frame_bytes = service.settings.max_frame_bytes
+        return respond(
+            _Info(service.is_mock, limits.max_attachments, limits.max_attachment_bytes, frame_bytes)
+        )
+
+    @router.post("/markdown")
+    async def markdown(request: Request) -> Response:
+        user = await admit(request)
+        sources = (await read_body(request, _Batch, _MAX_BODY_BYTES)).sources
+        if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
+            raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")
+        for _ in range(chars // _CHARS_PER_RENDER):
+            await service.gate.count(user, "renders")
+        return respond(await anyio.to_thread.run_sync(render_all, sources, limiter=threads))
+
+    return router
+
+
+def lead_to_page(app: FastAPI, settings: TransportSettings) -> None:
+    """Send `/` to the page, unless the app has a route of its own there."""
+
+    async def root() -> Response:
+        return RedirectResponse(f".{settings.base_path}/ui/")
+
+    app.add_api_route("/", root, include_in_schema=False)

@@ -1,0 +1,48 @@
+/** What outlives a reload: the token, in the browser's storage, and the open chat, in the fragment. */
+
+const TOKEN_KEY = `hal-token:${new URL(".", location.href).pathname}`;
+
+/** @param {string} name */
+function fromFragment(name) {
+  return new URLSearchParams(location.hash.slice(1)).get(name);
+}
+
+/** A browser may forbid storage, and then the token lasts as long as the page. */
+function storage() {
+  try {
+    return localStorage;
+  } catch {
+    return null;
+  }
+}
+
+export function storedToken() {
+  return storage()?.getItem(TOKEN_KEY) ?? null;
+}
+
+/** @param {string | null} token */
+export function storeToken(token) {
+  if (token) storage()?.setItem(TOKEN_KEY, token);
+  else storage()?.removeItem(TOKEN_KEY);
+}
+
+/** @param {() => void} action Runs when another tab signs in or out. */
+export function onTokenChange(action) {
+  addEventListener("storage", ({ key }) => key === TOKEN_KEY && action());
+}
+
+/** Takes `#token=` out of the address bar and out of this step of the history. */
+export function takeToken() {
+  const token = fromFragment("token");
+  if (token !== null) history.replaceState(null, "", addressOf(chatInAddress()));
+  return token;
+}
+
+export function chatInAddress() {
+  return fromFragment("chat") || null;
+}
+
+/** @param {string | null} chat */
+export function addressOf(chat) {
+  return location.pathname + location.search + (chat ? `#${new URLSearchParams({ chat })}` : "");
+}

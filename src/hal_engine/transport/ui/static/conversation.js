@@ -1,0 +1,99 @@
+/** The open chat: its entries, what is on its way, and how the last turn ended. */
+
+/** @import { ErrorFrame, Frame, HalClient, StreamEnd } from "./hal-client.js" */
+import { announce, clone, find, setText } from "./dom.js";
+import { EntryList } from "./entries.js";
+import { Markdown } from "./markdown.js";
+import { dismiss, explain, report } from "./notice.js";
+
+/** @typedef {{send: (content: string) => void, retry: (index: number, content?: string) => void}} Actions */
+
+const MAX_EXAMPLES = 6;
+const MAX_ANNOUNCED_CHARS = 2_000;
+
+export class Conversation {
+  /** @type {string[]} Offered after the tools' own. */
+  moreExamples = [];
+  #client;
+  #actions;
+  #entries;
+  /** @type {Omit<StreamEnd, "type"> | undefined} */
+  #ending;
+  /** @type {ErrorFrame | undefined} The latest. A failed turn's comes just before its ending. */
+  #error;
+
+  /** @param {HalClient} client @param {Actions} actions */
+  constructor(client, actions) {
+    const markdown = new Markdown(client);
+    this.#client = client;
+    this.#actions = actions;
+    this.#entries = new EntryList(find(document, "#entries"), {
+      render: (prose) => markdown.render(prose),
+      file: (id) => client.file(id),
+      decide: (id, verdict, reason) => client.decide(id, verdict, reason),
+      answer: (id, content) => client.answer(id, content),
+      retry: actions.retry,
+      report,
+    });
+    find(document, "#ending button").onclick = () => actions.retry(client.entries.length - 1);
+  }
+
+  /** @param {Frame} frame */
+  receive(frame) {
+    if (frame.type === "connected") this.#ending = frame.lastTurn;
+    if (frame.type === "error") this.#error = frame;
+    if (frame.type !== "stream_end" || !frame.turnId) return;
+    this.#ending = { ...frame, error: frame.status === "failed" ? this.#error : undefined };
+    const last = this.#client.entries.at(-1);
+    if (frame.status === "done" && last?.role === "assistant") announce(last.content.slice(0, MAX_ANNOUNCED_CHARS));
+  }
+
+  showEntries() {
+    const { entries, busy } = this.#client;
+    this.#entries.show(entries);
+    const isEvident = find(document, "#entries").querySelector(
+      ':scope > :is([aria-busy="true"], [data-status="running"], [data-status^="awaiting"])',
+    );
+    find(document, "#working").hidden = !busy || isEvident !== null;
+  }
+
+  show() {
+    const { entries, pending, status } = this.#client;
+    this.showEntries();
+    this.#showEnding();
+    find(document, "#outbox").replaceChildren(
+      ...pending.map(({ content, queued }) =>
+        clone("unsent", {
+          ".bubble": content,
+          ".note": queued ? "Queued" : status === "open" ? "Sending…" : "Will be sent once connected",
+        }),
+      ),
+    );
+    const isEmpty = !entries.length && !pending.length && (status === "open" || !this.#client.sessionId);
+    find(document, "#welcome").hidden = !isEmpty;
+    if (isEmpty) this.#showExamples();
+  }
+
+  #showEnding() {
+    const { busy, entries } = this.#client;
+    const ending = busy || !entries.length ? undefined : this.#ending;
+    const element = find(document, "#ending");
+    const text = ending?.error ? explain(ending.error) : ending?.status === "stopped" ? "Stopped." : "";
+    // A failed turn's error came as a notice first.
+    if (text && element.hidden && text === find(document, "#notice span").textContent) dismiss();
+    element.hidden = !text;
+    element.classList.toggle("problem", Boolean(ending?.error));
+    setText(find(element, "span"), text);
+  }
+
+  #showExamples() {
+    const element = find(document, "#examples");
+    const prompts = [...this.#client.examplePrompts, ...this.moreExamples].slice(0, MAX_EXAMPLES);
+    if (element.textContent === prompts.join("")) return;
+    element.replaceChildren(
+      ...prompts.map((prompt) =>
+        Object.assign(clone("example", { button: prompt }), { onclick: () => this.#actions.send(prompt) }),
+      ),
+    );
+  }
+}

@@ -1,0 +1,145 @@
+/** Shows any list of entries. It knows no client: what a person does goes to the `Host`. */
+
+/** @import { Attachment, Entry, TextEntry, UserEntry, Verdict } from "./hal-client.js" */
+import { clone, copyOnClick, find, findAs, setChildren, setText } from "./dom.js";
+import { Prose } from "./prose.js";
+import { toolView } from "./tool.js";
+
+/**
+ * @typedef {object} Host
+ * @property {(prose: Prose) => void} render
+ * @property {(id: string) => Promise<Blob>} file
+ * @property {(error: unknown) => void} report
+ * @property {(toolCallId: string, verdict: Verdict, reason?: string) => void} decide
+ * @property {(toolCallId: string, content: string | string[]) => void} answer
+ * @property {(index: number, content?: string) => void} [retry] Ask again for the message at or before `index`.
+ */
+
+/** @template T @typedef {{element: HTMLElement, update: (entry: T) => void}} View */
+
+/** By role. An entry of any other role is not shown. */
+const VIEWS = { user: userView, assistant: assistantView, thinking: thinkingView, tool: toolView };
+
+export class EntryList {
+  #element;
+  #host;
+  /** @type {({entry: Entry, view: View<Entry>} | null)[]} */
+  #shown = [];
+
+  /** @param {HTMLElement} element @param {Host} host */
+  constructor(element, host) {
+    this.#element = element;
+    this.#host = host;
+  }
+
+  /** Touches only the entries that are not the same objects as last time. @param {(Entry | null)[]} entries */
+  show(entries) {
+    this.#shown = Array.from(entries, (entry, index) => {
+      if (!entry || !(entry.role in VIEWS) || isBlank(entry)) return null;
+      const before = this.#shown[index];
+      if (before?.entry === entry) return before;
+      const view =
+        before && identity(before.entry) === identity(entry)
+          ? before.view
+          : /** @type {View<Entry>} */ (VIEWS[entry.role](this.#host, index));
+      view.update(entry);
+      return { entry, view };
+    });
+    setChildren(this.#element, this.#shown.flatMap((shown) => (shown ? [shown.view.element] : [])));
+  }
+}
+
+/** @param {Entry} entry */
+function isBlank(entry) {
+  return "isStreaming" in entry && !/\S/.test(entry.content);
+}
+
+/** @param {Entry} entry */
+function identity(entry) {
+  return entry.role === "user" ? entry.messageId : entry.role === "tool" ? entry.toolCallId : entry.role;
+}
+
+/** @param {Host} host @param {number} index @returns {View<UserEntry>} */
+function userView(host, index) {
+  const element = clone("user");
+  const [bubble, form, edit] = [".bubble", "form", ".edit"].map((selector) => find(element, selector));
+  const field = findAs(form, "textarea", HTMLTextAreaElement);
+  const cancel = () => {
+    form.hidden = true;
+    edit.focus();
+  };
+  copyOnClick(find(element, ".copy"), () => bubble.textContent ?? "");
+  edit.hidden = !host.retry;
+  edit.onclick = () => {
+    field.value = bubble.textContent ?? "";
+    form.hidden = false;
+    field.focus();
+  };
+  find(form, ".cancel").onclick = cancel;
+  field.onkeydown = ({ key }) => key !== "Escape" || cancel();
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    if (field.value.trim()) host.retry?.(index, field.value);
+  };
+  return {
+    element,
+    update({ content, attachments = [] }) {
+      setText(bubble, content);
+      find(element, ".files").replaceChildren(...attachments.map((file) => fileButton(host, file)));
+    },
+  };
+}
+
+/** Saves the file when pressed, and shows it if it is an image. @param {Host} host @param {Attachment} file */
+function fileButton(host, { id, name, mediaType }) {
+  const button = clone("file", { span: name });
+  const address = async () => URL.createObjectURL(await host.file(id));
+  const save = async () => {
+    const href = await address();
+    Object.assign(document.createElement("a"), { href, download: name }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  };
+  const preview = async () => {
+    const image = Object.assign(new Image(), { src: await address(), alt: name });
+    await image.decode().finally(() => URL.revokeObjectURL(image.src));
+    button.replaceChildren(image);
+  };
+  button.title = `Save ${name}`;
+  button.onclick = () => save().catch(host.report);
+  if (mediaType.startsWith("image/")) preview().catch(() => {}); // Its name stands in for it.
+  return button;
+}
+
+/** @param {Host} host @param {number} index @returns {View<TextEntry>} */
+function assistantView(host, index) {
+  const element = clone("assistant");
+  const prose = new Prose(find(element, ".prose"));
+  const [again, cutShort] = [find(element, ".again"), find(element, ":scope > .note")];
+  let text = "";
+  copyOnClick(find(element, ".copy"), () => text);
+  again.hidden = !host.retry;
+  again.onclick = () => host.retry?.(index);
+  return {
+    element,
+    update({ content, isStreaming, truncated }) {
+      text = content;
+      element.ariaBusy = String(isStreaming);
+      cutShort.hidden = !truncated;
+      prose.set(content, isStreaming);
+      host.render(prose);
+    },
+  };
+}
+
+/** @returns {View<TextEntry>} */
+function thinkingView() {
+  const element = clone("thinking");
+  return {
+    element,
+    update({ content, isStreaming }) {
+      element.ariaBusy = String(isStreaming);
+      setText(find(element, "summary"), isStreaming ? "Thinking…" : "Thoughts");
+      setText(find(element, "div"), content.trim());
+    },
+  };
+}

@@ -1,0 +1,174 @@
+/** Joins the parts of the page to one client. */
+
+/** @import { Frame } from "./hal-client.js" */
+import { addressOf, chatInAddress, onTokenChange, storedToken, storeToken, takeToken } from "./address.js";
+import { ChatList } from "./chats.js";
+import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { find, findAs, setText } from "./dom.js";
+import { HalClient } from "./hal-client.js";
+import { dismiss, report } from "./notice.js";
+import { follow } from "./scroll.js";
+
+const STATUSES = {
+  connecting: "Connecting…",
+  open: "Connected",
+  reconnecting: "Reconnecting…",
+  unauthorized: "Signed out",
+  closed: "Offline",
+};
+
+let token = takeToken() || storedToken();
+/** The chat that the address names. A new one has none until its first message. */
+let addressed = chatInAddress();
+let isForking = false;
+
+const client = new HalClient({ token: () => token, sessionId: addressed });
+const sidebar = find(document, "#sidebar");
+const signInForm = find(document, "#sign-in");
+const tokenField = findAs(document, "#token", HTMLInputElement);
+const toBottom = follow(find(document, "#scroller"), find(document, "#latest"));
+const chats = new ChatList(client, report);
+const conversation = new Conversation(client, { send, retry });
+const composer = new Composer(findAs(document, "#composer", HTMLFormElement), {
+  send,
+  stop: () => client.stop(),
+  report,
+});
+
+/** @param {string} content @param {File[]} attachments */
+async function send(content, attachments = []) {
+  dismiss();
+  toBottom();
+  composer.focus();
+  const ending = await client.send(content, { attachments }).catch(() => null); // The chat was left.
+  if (ending?.status === "rejected") composer.restore(content, attachments);
+}
+
+/** Edit or regenerate. The old chat stays as it was. @param {number} index @param {string} [content] */
+async function retry(index, content) {
+  const start = client.entries.findLastIndex((entry, at) => at <= index && entry?.role === "user");
+  const message = client.entries[start];
+  if (isForking || message?.role !== "user") return;
+  isForking = true;
+  try {
+    const from = client.sessionId;
+    const files = await Promise.all(
+      (message.attachments ?? []).map(async ({ id, name }) => new File([await client.file(id)], name)),
+    );
+    if (client.sessionId !== from) return;
+    goTo(await client.fork(start));
+    send(content ?? message.content, files);
+  } catch (error) {
+    report(error);
+  } finally {
+    isForking = false;
+  }
+}
+
+/** @param {string | null} chat */
+function goTo(chat) {
+  if (chat !== chatInAddress()) history.pushState(null, "", addressOf(chat));
+  openAddressed();
+}
+
+function openAddressed() {
+  for (const { content, attachments, queued } of client.pending) {
+    if (!queued && client.status !== "open") composer.restore(content, attachments);
+  }
+  addressed = chatInAddress();
+  dismiss();
+  closeDrawer();
+  client.open(addressed);
+  toBottom();
+  composer.focus();
+}
+
+function closeDrawer() {
+  sidebar.togglePopover(false);
+}
+
+/** @param {string | null} given */
+function signIn(given) {
+  token = given;
+  client.close();
+  client.connect();
+}
+
+function show() {
+  const { status, sessionId, entries, pending } = client;
+  const isSignedOut = status === "unauthorized" || (status === "connecting" && !signInForm.hidden);
+  if (signInForm.hidden !== !isSignedOut || find(document, "#app").hidden !== isSignedOut) {
+    signInForm.hidden = !isSignedOut;
+    find(document, "#app").hidden = isSignedOut;
+    (isSignedOut ? tokenField : composer).focus();
+  }
+  const connection = find(document, "#connection");
+  setText(connection, STATUSES[status]);
+  connection.classList.toggle("live", status === "open");
+  find(document, "#sign-out").hidden = !token;
+  composer.setBusy(client.busy);
+  conversation.show();
+  chats.markOpen();
+
+  const chat = entries.length || pending.length ? sessionId : null;
+  const isKnown = status === "open" || !sessionId;
+  if (isKnown && chat !== addressed) history.replaceState(null, "", addressOf((addressed = chat)));
+}
+
+async function loadInfo() {
+  const info = await (await client.request("ui/api/info")).json();
+  composer.limits = info;
+  find(document, "#mock").hidden = !info.mock;
+  conversation.moreExamples = info.mock ? ["Show me some Markdown"] : [];
+  conversation.show();
+}
+
+/** @param {Frame} frame */
+function receive(frame) {
+  conversation.receive(frame);
+  if (frame.type === "connected") {
+    if (token) storeToken(token); // Only now, so that a stale link does not replace a token that works.
+    if (addressed && !frame.resumed && !client.pending.length) report("That chat no longer exists.");
+    loadInfo().catch(() => {}); // Asked again at the next connection.
+  }
+  const isFirstMessage = frame.type === "entry_upsert" && client.entries.length === 1;
+  if (frame.type === "connected" || frame.type === "stream_end" || isFirstMessage) chats.refresh();
+}
+
+/** @param {Event} event */
+const detail = (event) => /** @type {CustomEvent} */ (event).detail;
+
+client.addEventListener("change", show);
+client.addEventListener("frame", (event) => {
+  if (detail(event).type === "entry_delta") conversation.showEntries();
+  else receive(detail(event));
+});
+client.addEventListener("error", (event) => {
+  if (detail(event).code !== "UNAUTHORIZED") return report(detail(event));
+  setText(find(document, "#sign-in-problem"), token ? "That token was not accepted. It may have expired." : "");
+});
+
+signInForm.onsubmit = (event) => {
+  event.preventDefault();
+  signIn(tokenField.value.trim());
+  tokenField.value = "";
+};
+find(document, "#sign-out").onclick = () => {
+  storeToken(null);
+  history.replaceState(null, "", addressOf(null));
+  location.reload();
+};
+find(document, "#new-chat").onclick = () => goTo(null);
+sidebar.onclick = ({ target }) => {
+  if (target instanceof HTMLAnchorElement) closeDrawer();
+};
+addEventListener("hashchange", () => {
+  const linked = takeToken();
+  if (linked) signIn(linked);
+  if (chatInAddress() !== addressed) openAddressed();
+});
+addEventListener("focus", () => client.status === "open" && chats.refresh());
+onTokenChange(() => (storedToken() ? signIn(storedToken()) : location.reload()));
+
+client.connect();

@@ -1,0 +1,97 @@
+/** A tool call's card, with the approval or the question that it waits for. */
+
+/** @import { ToolEntry, Verdict } from "./hal-client.js" */
+/** @import { Host, View } from "./entries.js" */
+import { announce, clone, find, findAs, setText } from "./dom.js";
+
+const STATUSES = {
+  running: "Running",
+  awaiting_approval: "Needs approval",
+  awaiting_answer: "Needs an answer",
+  done: "Done",
+  failed: "Failed",
+  denied: "Denied",
+  interrupted: "Interrupted",
+};
+
+/** @param {Host} host @returns {View<ToolEntry>} */
+export function toolView(host) {
+  const element = clone("tool");
+  const [progress, prompt] = [find(element, ".progress"), find(element, ".prompt")];
+  return {
+    element,
+    update(entry) {
+      const { status, toolName, toolInput } = entry;
+      element.dataset.status = status;
+      setText(find(element, ".name"), toolName);
+      setText(find(element, ".status"), STATUSES[status] ?? status);
+      setText(progress, entry.progress ?? "");
+      progress.hidden = !entry.progress;
+      find(element, "dl").replaceChildren(...Object.entries(toolInput).flatMap(argument));
+
+      // The call is only described in full, with an expiry, once its `tool_status` has come.
+      const awaited = entry.expiresAt ? status : null;
+      if (prompt.dataset.expiresAt === (entry.expiresAt ?? "")) return;
+      prompt.dataset.expiresAt = entry.expiresAt ?? "";
+      if (prompt.contains(document.activeElement)) find(element, "summary").focus({ preventScroll: true });
+      prompt.replaceChildren();
+      if (awaited === "awaiting_approval") {
+        findAs(element, "details", HTMLDetailsElement).open = true;
+        prompt.append(approval(host, entry));
+        announce(`${toolName} needs your approval.`);
+      } else if (awaited === "awaiting_answer") {
+        prompt.append(question(host, entry));
+        announce(`The assistant asks: ${entry.question}`);
+      }
+    },
+  };
+}
+
+/** @param {[string, unknown]} argument */
+function argument([name, value]) {
+  const text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  return [
+    Object.assign(document.createElement("dt"), { textContent: visible(name) }),
+    Object.assign(document.createElement("dd"), { textContent: visible(text) }),
+  ];
+}
+
+/** Characters that reorder text would let a call look like another when it is approved. @param {string} text */
+function visible(text) {
+  return text.replace(/\p{Bidi_Control}/gu, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
+
+/** @param {Host} host @param {ToolEntry} entry */
+function approval(host, { toolCallId }) {
+  const form = clone("approval");
+  const reason = findAs(form, "input", HTMLInputElement);
+  form.onsubmit = (event) => event.preventDefault();
+  for (const button of form.querySelectorAll("button")) {
+    const verdict = /** @type {Verdict} */ (button.value);
+    button.onclick = ({ detail: clicks }) => {
+      if (clicks <= 1) host.decide(toolCallId, verdict, verdict === "deny" ? reason.value.trim() : undefined);
+    };
+  }
+  return form;
+}
+
+/** @param {Host} host @param {ToolEntry} entry */
+function question(host, { toolCallId, question = "", options = [], multiple }) {
+  const form = clone("question", { legend: question });
+  const own = findAs(form, ".own", HTMLInputElement);
+  const boxes = options.map((value) => {
+    const label = find(form, ".options").appendChild(clone("option", { span: value }));
+    return Object.assign(findAs(label, "input", HTMLInputElement), { value, type: multiple ? "checkbox" : "radio" });
+  });
+  if (!multiple) {
+    own.oninput = () => boxes.forEach((box) => (box.checked = false));
+    for (const box of boxes) box.onchange = () => (own.value = "");
+  }
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    const given = [...boxes.filter((box) => box.checked), own].map(({ value }) => value.trim()).filter(Boolean);
+    if (given.length) host.answer(toolCallId, multiple ? given : given[0]);
+    else own.focus();
+  };
+  return form;
+}

@@ -1,0 +1,289 @@
+import asyncio
+import base64
+import re
+from contextlib import asynccontextmanager
+
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from playwright.async_api import expect
+
+from hal_engine import ProviderError, Thinking, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
+from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.process import free_port
+from tests.support.server import Server, eventually, token_is_user
+
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture
+async def page(browser):  # noqa: F811
+    """Its test fails on an uncaught exception or a breach of the CSP."""
+    context, faults = await browser.new_context(reduced_motion="reduce"), []
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    yield await context.new_page()
+    await context.close()
+    assert faults == []
+
+
+async def say(page, text):
+    await page.get_by_label("Message", exact=True).fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def begin(page, server, text):
+    await page.goto(f"{server.url}/ui/#token=ada")
+    await say(page, text)
+
+
+async def press(scope, name):
+    await scope.get_by_role("button", name=name, exact=True).last.click()
+
+
+def answers(page):
+    return page.locator(".assistant .prose")
+
+
+async def test_a_tool_turn_shows_thinking_progress_and_markdown(serve, page):
+    tools, finish = ToolRegistry(), asyncio.Event()
+
+    @tools.tool(example_prompts=["Weather in Oslo?"])
+    async def weather(city: str, context: ToolContext) -> str:
+        context.progress("Asking the satellite")
+        await finish.wait()
+        return "Sunny"
+
+    reply = "a|b\n-|-:\n1|2\n\n```python\nimport sun\n```"
+    server = await serve(
+        [[Thinking("Look it up"), ToolCall("weather", {"city": "Oslo"})], reply], tools=tools
+    )
+    await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    await page.goto(f"{server.url}/ui#token=ada")
+    await press(page, "Weather in Oslo?")
+    await expect(page.locator(".tool")).to_contain_text(re.compile("Running.*the satellite", re.DOTALL))
+    await expect(page).to_have_url(re.compile(r"/ui/#chat=[\w-]+$"))
+    finish.set()
+    await expect(page.locator(".tool .status")).to_have_text("Done")
+    await expect(page.get_by_role("cell")).to_have_text(["1", "2"])
+    await expect(page.locator("pre .keyword")).to_have_text("import")
+    await press(page, "Copy code")
+    await expect(page.locator("#announcer")).to_have_text("Copied")
+    assert await page.evaluate("navigator.clipboard.readText()") == "import sun"
+    await expect(page.get_by_text("Look it up")).to_be_hidden()
+    await page.get_by_text("Thoughts").click()
+    await expect(page.get_by_text("Look it up")).to_be_visible()
+    await expect(page.locator("#mock")).to_be_hidden()
+
+
+async def test_a_reload_and_a_second_tab_in_mid_answer_show_the_same_and_either_can_stop_it(serve, page):
+    more, code = asyncio.Event(), "".join(f"x = {n}\n" for n in range(30))
+    server = await serve([[f"**One** 😀\n\n```py\n{code}y", more, f"\n{code}```\nTwo", asyncio.Event()]])
+    await begin(page, server, "Count")
+    await expect(page.locator("pre")).to_have_text(f"{code}y")
+    await page.reload()
+    other = await page.context.new_page()
+    await other.goto(page.url)
+    for tab in page, other:
+        await expect(tab.locator("pre")).to_have_text(f"{code}y")
+    more.set()
+    await expect(page.locator(".prose > *")).to_have_text([re.compile("One"), re.compile("y\nx"), "Two"])
+    await press(other, "Stop")
+    for tab in page, other:
+        await expect(tab.locator("#ending span")).to_have_text("Stopped.")
+        await expect(tab.locator(".prose p")).to_have_text(["One 😀", "Two"])
+        await expect(tab.locator("pre")).to_have_text(f"{code}y\n{code}")
+
+
+async def test_a_message_written_during_a_restart_is_sent_after_it(page, tmp_path):
+    port, store = free_port(), f"sqlite:///{tmp_path}/hal.db"
+
+    @asynccontextmanager
+    async def running(reply):
+        server = Server([reply], session_store=store)
+        async with server.engine:
+            await server.engine.start(port)
+            yield server.engine
+
+    async with running("Before") as engine:
+        await begin(page, engine, "One")
+        await expect(page.locator("#announcer")).to_have_text("Before")
+    await expect(page.locator("#connection")).to_have_text("Reconnecting…")
+    await say(page, "Two")
+    await expect(page.locator("#outbox")).to_contain_text("Will be sent once connected")
+    async with running("After"):
+        await expect(answers(page)).to_have_text(["Before", "After"])
+        await expect(page.locator(".bubble")).to_have_text(["One", "Two"])
+
+
+async def test_approvals_and_a_question_are_settled_with_buttons(serve, page):
+    tools, refunded = ToolRegistry(), []
+
+    @tools.tool(needs_approval=True)
+    async def refund(euros: int) -> str:
+        refunded.append(euros)
+        return "Refunded"
+
+    asks = ToolCall("ask_user", {"question": "Which?", "options": ["red", "blue"], "multiple": True})
+    script = [ToolCall("refund", {"euros": 90}), ToolCall("refund", {"euros": 50}), asks, "Good"]
+    server = await serve(script, tools=tools, toolkit={"allow": ["ask_user"]})
+    await begin(page, server, "Refund")
+    await page.get_by_label("Reason, if you deny").fill("Too much")
+    await press(page, "Deny")
+    await expect(page.locator("dd").last).to_have_text("50")
+    await page.reload()
+    await press(page, "Allow")
+    await page.get_by_label("blue").check()
+    await page.get_by_label("Your own answer").fill("green")
+    await press(page, "Answer")
+    await expect(answers(page)).to_have_text(["Good"])
+    await expect(page.locator(".tool .status")).to_have_text(["Denied", "Done", "Done"])
+    told = [request.messages[-1].outputs[0].content for request in server.model.requests[1:]]
+    assert (refunded, "Too much" in told[0], told[2]) == ([50], True, "blue\ngreen")
+
+
+async def test_editing_and_regenerating_keep_the_attachment_and_the_old_chat(serve, page):
+    script = ["First", ProviderError("RATE_LIMITED", "429"), "Second", "Third"]
+    server = await serve(script, orchestrator={"max_attachment_bytes": 1000})
+    await page.goto(f"{server.url}/ui/#token=ada")
+    picker = page.locator("input[type=file]")
+    await picker.set_input_files({"name": "x.png", "mimeType": "image/png", "buffer": b"not an image"})
+    await say(page, "Look")
+    await expect(page.locator("#notice")).to_contain_text("x.png")
+    await expect(page.get_by_label("Message", exact=True)).to_have_value("Look")
+    await press(page, "Remove x.png")
+    await picker.set_input_files({"name": "dot.png", "mimeType": "image/png", "buffer": PNG})
+    await press(page, "Send")
+    await expect(answers(page)).to_have_text(["First"])
+    await press(page, "Regenerate")
+    await expect(page.locator("#ending")).to_contain_text("The model is busy")
+    await expect(page.locator("#notice")).to_be_hidden()
+    await press(page, "Try again")
+    await expect(answers(page)).to_have_text(["Second"])
+    await press(page, "Edit")
+    await page.get_by_label("Edited message").fill("Look again")
+    await press(page, "Send in a new chat")
+    await expect(answers(page)).to_have_text(["Third"])
+    await expect(page.locator(".bubble")).to_have_text(["Look again"])
+    async with page.expect_download() as download:
+        await page.get_by_alt_text("dot.png").click()
+    assert (await download.value).suggested_filename == "dot.png"
+    await page.go_back()
+    await expect(answers(page)).to_have_text(["Second"])
+
+
+async def test_chats_are_made_renamed_and_deleted_on_a_phone(serve, page):
+    await page.set_viewport_size({"width": 375, "height": 700})
+    await begin(page, await serve(["A" * 300, "B"]), "One")
+    await expect(answers(page)).to_have_text(["A" * 300])
+    assert await page.locator("#scroller").evaluate("e => e.scrollWidth <= e.clientWidth")
+    await press(page, "Show chats")
+    await press(page, "New chat")
+    await say(page, "Two")
+    await expect(answers(page)).to_have_text(["B"])
+    await press(page, "Show chats")
+    await page.get_by_role("link", name="One").hover()
+    await press(page.get_by_role("listitem").filter(has_text="One"), "Rename")
+    await page.get_by_label("Title").fill("<b>Mine</b>")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#chats a")).to_contain_text(["<b>Mine</b>"])
+    await press(page, "Show chats")
+    await page.get_by_role("link", name="Two").hover()
+    await press(page.get_by_role("listitem").filter(has_text="Two"), "Delete")
+    await press(page.get_by_role("dialog"), "Delete")
+    await expect(page.locator("#chats a")).to_have_text(["<b>Mine</b>"])
+    await expect(page.get_by_text("How can I help?")).to_be_visible()
+    await expect(page.locator("#notice")).to_be_hidden()
+    await press(page, "Show chats")
+    await page.get_by_role("link", name="Mine").click()
+    await expect(answers(page)).to_have_text(["A" * 300])
+
+
+async def test_scrolling_follows_only_a_reader_at_the_bottom(serve, page):
+    second, third, lines = asyncio.Event(), asyncio.Event(), "Line\n\n" * 40
+    await begin(
+        page, await serve([[f"{lines}One\n\n", second, f"{lines}Two\n\n", third, f"{lines}Three"]]), "Go"
+    )
+    await expect(answers(page).get_by_text("One")).to_be_in_viewport()
+    await page.locator("#scroller").evaluate("e => e.scrollTo(0, 100)")
+    await expect(page.locator("#latest")).to_be_visible()
+    second.set()
+    await expect(answers(page).get_by_text("Two")).to_be_attached()
+    await page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert await page.locator("#scroller").evaluate("e => e.scrollTop") == 100
+    await press(page, "Go to the latest message")
+    third.set()
+    await expect(answers(page).get_by_text("Three")).to_be_in_viewport()
+
+
+async def test_hostile_markdown_runs_and_loads_nothing_and_is_plain_if_rendering_fails(serve, page):
+    server = await serve(lambda _: hostile)
+    leak = server.url.replace("127.0.0.1", "localhost") + "/leak"
+    hostile = (
+        f"<script>window.ran = 1</script> <img src={leak} onerror='window.ran = 1'> <iframe src={leak}>\n\n"
+        f"[click](javascript:window.ran=1) ![secret]({leak}) <style>@import '{leak}'</style> **End**"
+    )
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    await page.route("**/api/markdown", lambda route: route.abort())
+    await begin(page, server, hostile)
+    await expect(page.locator(".prose .plain")).to_have_text(hostile)
+    await page.unroute("**/api/markdown")
+    await expect(page.locator(".prose strong")).to_have_text("End")
+    await expect(page.get_by_role("link", name="Image: secret")).to_have_attribute("href", leak)
+    await expect(
+        page.locator("body :is(script, iframe, style, [onerror], [href^=javascript])")
+    ).to_have_count(0)
+    assert await page.evaluate("window.ran") is None
+    assert [url for url in requested if not url.startswith(server.url)] == []
+
+
+async def test_the_page_asks_for_a_token_unless_a_cookie_signs_in(serve, page):
+    def authenticate(connection):
+        given = (
+            f"{connection.headers.get('authorization')} {connection.headers.get('sec-websocket-protocol')}"
+        )
+        return User("ada") if "right" in given or connection.cookies.get("login") == "ada" else None
+
+    server = await serve(auth=authenticate)
+    await page.goto(f"{server.url}/ui/#token=wrong")
+    await expect(page.get_by_text("That token was not accepted")).to_be_visible()
+    await page.get_by_label("Access token").fill("right")
+    await press(page, "Continue")
+    await expect(page.locator("#connection")).to_have_text("Connected")
+    await press(page, "Sign out")
+    await expect(page.get_by_label("Access token")).to_be_visible()
+    await page.context.add_cookies([{"name": "login", "value": "ada", "url": server.url}])
+    await page.goto("about:blank")
+    await page.goto(f"{server.url}/ui/#chat=gone")
+    await expect(page.locator("#notice")).to_have_text("That chat no longer exists.")
+    await say(page, "Show Markdown")
+    await expect(page.get_by_role("table")).to_be_visible()
+
+
+@pytest.mark.parametrize("prefix_is", ["mounted", "stripped"])
+async def test_the_page_works_under_a_prefix_and_says_that_the_mock_answers(page, prefix_is):
+    engine = create_hal_engine(auth=token_is_user, provider={"type": "mock", "delay_seconds": 0})
+    mounted = FastAPI()
+    mounted.mount("/a/b", engine.app)
+
+    async def stripped(scope, receive, send):
+        assert scope["path"].startswith("/a/b/")
+        await engine.app({**scope, "path": scope["path"].removeprefix("/a/b")}, receive, send)
+
+    app, port = mounted if prefix_is == "mounted" else stripped, free_port()
+    host = uvicorn.Server(uvicorn.Config(app, port=port, lifespan="off", log_config=None))
+    async with engine, asyncio.TaskGroup() as tasks:
+        tasks.create_task(host.serve())
+        try:
+            await eventually(lambda: host.started)
+            await page.goto(f"http://127.0.0.1:{port}/a/b/hal/ui#token=ada")
+            await press(page, "Show me some Markdown")
+            await expect(page.get_by_role("table")).to_be_visible()
+            await expect(page.locator("#mock")).to_contain_text("hal serve --model")
+            await page.close()
+        finally:
+            host.should_exit = True
