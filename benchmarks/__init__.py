@@ -1,0 +1,1 @@
+"""Measures HAL Engine beside a bare relay and its peers. See docs/performance.md."""

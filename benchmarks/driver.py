@@ -1,0 +1,173 @@
+"""The load driver. A turn that does not end with exactly the right answer raises Failure."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+
+from benchmarks.process import Failure, Process
+from benchmarks.question import Question
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+USERS = 2000
+"""Enough that no user comes near the default rate limit."""
+
+
+class Entry(msgspec.Struct):
+    role: str
+    content: str = ""
+
+
+class Frame(msgspec.Struct, rename="camel"):
+    type: str
+    delta: str = ""
+    entry: Entry | None = None
+    status: str = "done"
+    code: str = ""
+    session_id: str = ""
+    entry_count: int = 0
+    conversations: list[msgspec.Raw] = msgspec.field(default_factory=list)
+
+
+class Timing(NamedTuple):
+    """Seconds from sending a question to the answer's first text, and to its end."""
+
+    first: float
+    whole: float
+
+
+_decode = msgspec.json.Decoder(Frame).decode
+
+
+def token_of(user: int) -> str:
+    return f"token-{user}"
+
+
+async def at_most(width: int, work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """Work on each item, `width` at a time. Results come in the order that they finish."""
+    remaining, results = iter(items), []
+
+    async def worker() -> None:
+        for item in remaining:
+            results.append(await work(item))
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(width):
+            group.create_task(worker())
+    return results
+
+
+@dataclass
+class Client:
+    socket: aiohttp.ClientWebSocketResponse
+    user: int
+    session_id: str = ""
+
+    async def frame(self) -> Frame:
+        message = await self.socket.receive()
+        if message.type is not aiohttp.WSMsgType.TEXT:
+            raise Failure(f"the socket closed with code {self.socket.close_code}")
+        if (frame := _decode(message.data)).type == "error" or frame.status != "done":
+            raise Failure(f"the turn failed: {frame.code or frame.status}")
+        return frame
+
+    async def send(self, **frame: object) -> None:
+        await self.socket.send_frame(msgspec.json.encode(frame), aiohttp.WSMsgType.TEXT)
+
+    async def ask(self, question: Question) -> Timing:
+        sent = time.perf_counter()
+        await self.send(type="user_message", content=question.prompt)
+        return await self.watch(question, sent)
+
+    async def watch(self, question: Question, sent: float) -> Timing:
+        text, first = "", 0.0
+        while (frame := await self.frame()).type != "stream_end":
+            if frame.entry and frame.entry.role == "assistant":
+                text = frame.entry.content
+            text += frame.delta
+            if text and not first:
+                first = time.perf_counter() - sent
+        _check(question, text)
+        return Timing(first, time.perf_counter() - sent)
+
+    async def close(self) -> None:
+        await self.socket.close()
+
+
+class Driver:
+    """Drives one server. Each new client is the next user in turn."""
+
+    def __init__(self, http: aiohttp.ClientSession, process: Process, users: int = USERS) -> None:
+        self.process, self._http = process, http
+        self._users, self._numbers = itertools.cycle(range(users)), itertools.count(100_000)
+
+    def question(self, tokens: int, per_second: int = 0) -> Question:
+        return Question(tokens, per_second, next(self._numbers))
+
+    async def connect(self, beside: Client | None = None) -> Client:
+        """A socket on a fresh session, or on another client's, whose entries it has then received."""
+        user = beside.user if beside else next(self._users)
+        socket = await self._http.ws_connect(
+            f"{self.process.url}/hal/ws",
+            params=beside and {"sessionId": beside.session_id},
+            headers=_as(user),
+        )
+        client = Client(socket, user)
+        connected = await client.frame()
+        client.session_id = connected.session_id
+        if beside and beside.session_id != client.session_id:
+            raise Failure("a stored session was not rejoined")
+        for _ in range(connected.entry_count):
+            await client.frame()
+        return client
+
+    @asynccontextmanager
+    async def clients(self, besides: int | Iterable[Client]) -> AsyncIterator[list[Client]]:
+        """That many sockets on fresh sessions, or one beside each client."""
+        clients = await at_most(50, self.connect, [None] * besides if isinstance(besides, int) else besides)
+        try:
+            yield clients
+        finally:
+            await at_most(50, Client.close, clients)
+
+    async def visits(self, count: int, tokens: int = 20) -> list[Client]:
+        """Clients that each connect, take one turn and leave."""
+
+        async def visit(_: int) -> Client:
+            client = await self.connect()
+            await client.ask(self.question(tokens))
+            await client.close()
+            return client
+
+        return await at_most(10, visit, range(count))
+
+    async def post(self, client: Client, question: Question) -> None:
+        """A turn in the client's session, over HTTP."""
+        url = f"{self.process.url}/hal/chats/{client.session_id}/messages"
+        async with self._http.post(url, json={"content": question.prompt}, headers=_as(client.user)) as reply:
+            _check(question, (await reply.json())["assistantMessage"]["content"])
+
+    async def cpu_ms(self, work: Awaitable[object]) -> float:
+        """The server's CPU for the work, with what it does just after, and without what came before."""
+        await asyncio.sleep(0.05)
+        before = self.process.cpu_ms()
+        await work
+        await asyncio.sleep(0.02)
+        return self.process.cpu_ms() - before
+
+
+def _as(user: int) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token_of(user)}"}
+
+
+def _check(question: Question, text: str) -> None:
+    if text != question.answer:
+        raise Failure(f"wrong answer to {question.prompt!r}: {len(text)} characters, from {text[:40]!r}")

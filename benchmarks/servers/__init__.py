@@ -1,0 +1,1 @@
+"""The servers under test. Each runs as a program, and reads `PORT` and `MODEL_URL`."""

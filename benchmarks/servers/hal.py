@@ -1,0 +1,38 @@
+"""HAL Engine, with `SETTINGS` (JSON) and a token for each of `USERS` users.
+
+With `COUNT_READS`, `GET /reads` tells how often the store has been read.
+"""
+
+import json
+import os
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter
+
+from hal_engine import create_hal_engine
+from hal_engine.stores import open_store
+
+
+class Reads:
+    total = 0
+
+    def counting(self, method: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+        async def counted(*args: object, **kwargs: object) -> object:
+            self.total += 1
+            return await method(*args, **kwargs)
+
+        return counted
+
+
+settings = json.loads(os.environ["SETTINGS"])
+tokens = [{"token": f"token-{n}", "user": f"user-{n}"} for n in range(int(os.environ["USERS"]))]
+
+if os.environ.get("COUNT_READS"):
+    reads, routes = Reads(), APIRouter()
+    store = settings["session_store"] = open_store(settings["session_store"])
+    for name in "read", "find", "due":
+        setattr(store, name, reads.counting(getattr(store, name)))
+    routes.add_api_route("/reads", lambda: reads.total)
+    settings["transport"] = {"root_routes": routes}
+
+create_hal_engine(auth={"tokens": tokens}, **settings).run()
