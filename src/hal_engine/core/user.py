@@ -4,9 +4,13 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
+
+MAX_OWNER_CHARS = 2_000
+"""An index of PostgreSQL holds little more."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class User:
     id: str
     tenant: str | None = None
@@ -19,10 +23,12 @@ class User:
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not self.id:
             raise ValueError("User.id must be a non-empty string.")
+        if len(self.owner) > MAX_OWNER_CHARS:
+            raise ValueError(f"User.id and User.tenant may have {MAX_OWNER_CHARS} characters together, as JSON.")
         if isinstance(self.scopes, str):
             raise ValueError("User.scopes must be a list of strings, not one string.")
 
-    @property
+    @cached_property
     def owner(self) -> str:
         """Tenant and id as one ASCII key that no other user shares."""
         return json.dumps([self.tenant, self.id], separators=(",", ":"))
