@@ -10,7 +10,9 @@ import uvloop
 
 from benchmarks.bench import Workload
 from benchmarks.catalog import SERVERS, Server
+from benchmarks.chart import chart
 from benchmarks.process import find_program
+from benchmarks.report import report
 from benchmarks.run import run
 from benchmarks.workloads import WORKLOADS
 
@@ -56,9 +58,14 @@ def main() -> int:
     options = _options()
     for path in filter(None, (options.table, options.chart, options.profile)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("")  # A path that cannot be written fails now, not after the run.
+        path.touch()  # A path that cannot be written fails now, not after the run.
+    if options.profile:
+        options.profile.write_text("")
     results = uvloop.run(run(options.work, options.servers, options.rounds, options.scale, options.profile))
-    print(results)
+    tables = report(results, options.rounds, options.scale)
+    print(tables, end="")
+    options.table.write_text(tables, encoding="utf-8")
+    options.chart.write_text(chart(results), encoding="utf-8")
     return 1 if results.failures else 0
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from benchmarks.catalog import Server
 from benchmarks.driver import USERS, Driver
@@ -57,7 +58,7 @@ class Bench:
         if provider["type"] == "anthropic":
             provider["api_key"] = "dummy"
         async with AsyncExitStack() as stack:
-            store = await _store(server.store, stack)
+            store = _store(server.store, stack)
             ours = {"provider": provider, "orchestrator": server.orchestrator, "session_store": store}
             variables = {
                 "MODEL_URL": self.model.url,
@@ -80,11 +81,13 @@ class Workload:
     """For a long one whose figures hardly vary."""
 
 
-async def _store(kind: str, stack: AsyncExitStack) -> str:
+def _store(kind: str, stack: AsyncExitStack) -> str:
     directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="hal-bench-"))
     if service := {"redis": Redis, "postgres": Postgres}.get(kind):
+        # On a standard event loop, since uvloop cannot start a program as another user.
+        portal = stack.enter_context(start_blocking_portal())
         try:
-            return (await stack.enter_async_context(service(directory))).url
+            return stack.enter_context(portal.wrap_async_context_manager(service(directory))).url
         except (pytest.skip.Exception, pytest.fail.Exception) as missing:
             raise Failure(str(missing)) from None
     return f"sqlite:///{directory}/hal.db" if kind == "sqlite" else "memory://"

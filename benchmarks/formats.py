@@ -30,7 +30,8 @@ def openai_chat() -> Format:
         return _data({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
 
     def closing(count: int) -> bytes:
-        usage = dict(prompt_tokens=_INPUT_TOKENS, completion_tokens=count, total_tokens=_INPUT_TOKENS + count)
+        usage = {"prompt_tokens": _INPUT_TOKENS, "completion_tokens": count}
+        usage["total_tokens"] = sum(usage.values())
         return chunk("stop") + _data({**head, "choices": [], "usage": usage}) + b"data: [DONE]\n\n"
 
     return Format(chunk(role="assistant", content=""), lambda text: chunk(content=text), closing)
