@@ -77,8 +77,8 @@ class Workload:
     name: str
     measure: Callable[[Bench, Server], Awaitable[Figures]]
     servers: Sequence[Server]
-    once: bool = False
-    """For a long one whose figures hardly vary."""
+    once: Sequence[Server] = ()
+    """Those that get only one round, because it takes them long."""
 
 
 def _store(kind: str, stack: AsyncExitStack) -> str:

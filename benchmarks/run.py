@@ -46,7 +46,7 @@ async def run(
         bench = Bench(http, model, cores[-1], scale, profile, stack)
         for workload in workloads:
             chosen = [server for server in servers if server in workload.servers]
-            await _measure(bench, workload, chosen, 1 if workload.once else rounds, results)
+            await _measure(bench, workload, chosen, rounds, results)
     return results
 
 
@@ -56,7 +56,7 @@ async def _measure(
     """A server that fails in any round gets no figure for the workload."""
     taken = {server.name: [] for server in servers}
     for server in [*servers] * rounds:
-        if server.name not in taken:
+        if server.name not in taken or (server in workload.once and taken[server.name]):
             continue
         try:
             async with asyncio.timeout(_LONGEST_SECONDS):

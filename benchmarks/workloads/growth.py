@@ -20,7 +20,7 @@ LENGTH = {size: f"Answer of {size:,} tokens, CPU ms per 1,000" for size in (1000
 # One user does all the work here. The limiter still runs.
 _HIGH_LIMIT = {"rate_limit": {"messages_per_minute": 1_000_000, "burst": 100_000}}
 _PAGE = 50
-_IDLE_SECONDS = 3
+_IDLE_SECONDS = 5
 
 
 async def history(bench: Bench, server: Server) -> Figures:
