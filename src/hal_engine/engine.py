@@ -1,6 +1,7 @@
 """The engine: a life cycle around the orchestrator, with an app to serve it and methods to embed it."""
 
 import asyncio
+import gc
 import signal
 import socket
 import threading
@@ -29,6 +30,8 @@ from hal_engine.transport.service import Service
 
 M = TypeVar("M", bound=BaseModel)
 Resource = Callable[[], AbstractAsyncContextManager[object]]
+
+_YOUNG_OBJECTS = 10_000
 
 
 class Engine:
@@ -76,6 +79,7 @@ class Engine:
             signalled = _first_signal()
             async with self:
                 await self.start(port, host=host)
+                _spare_the_collector()
                 (on_listening or _announce)(self.url)
                 await signalled.wait()
 
@@ -191,6 +195,14 @@ def _first_signal() -> asyncio.Event:
     for number in signals:
         signal.signal(number, handle)
     return signalled
+
+
+def _spare_the_collector() -> None:
+    """Each full collection would walk all that was imported, and pause every stream while it does."""
+    gc.collect()
+    gc.freeze()
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
 
 
 def _announce(url: str) -> None:

@@ -376,3 +376,15 @@ async def test_streams_recorded_from_real_vendors(connect):
     assert (await failure(provider, into=chunks)).detail == "status=400 code=400"
     assert joined(chunks, Thinking).count("We need") == 1
     assert chunks[-1] == Usage(43, 10, reasoning_tokens=11)
+
+
+async def test_a_slow_stream_is_read_once_a_window_after_its_start(connect):
+    ticks = [asyncio.Event() for _ in range(150)]
+    provider, _ = await connect([*(step for tick in ticks for step in (tick, delta(content="a"))), *ending()])
+    reading = asyncio.create_task(collect(provider, asking(window_seconds=0.05)))
+    for tick in ticks:
+        await asyncio.sleep(0.004)
+        tick.set()
+    chunks = await reading
+    assert joined(chunks) == "a" * 150
+    assert len(only(Text, chunks)) < 100

@@ -24,7 +24,11 @@ async def test_every_vendor_continues_a_session_that_any_other_began():
         for first, second in permutations(vendors, 2):
             chat = await engine.create_session(User("ada"))
             for name in first, second, first:
-                vendors[name].play(Play([Thinking("Hm"), ToolCall("clock"), ToolCall("clock")]), Play([Text(name)]))
-                result = await chat.run_turn("What time is it?", provider=name, attachments=[("a.pdf", b"%PDF-1")])
+                vendors[name].play(
+                    Play([Thinking("Hm"), ToolCall("clock"), ToolCall("clock")]), Play([Text(name)])
+                )
+                result = await chat.run_turn(
+                    "What time is it?", provider=name, attachments=[("a.pdf", b"%PDF-1")]
+                )
                 assert (result.text, vendors[name].objections) == (name, [])
             assert first in vendors[second].bodies[-1]

@@ -28,6 +28,8 @@ class Request(Value, frozen=True):
     """Asks for a reply whose text is one JSON value that fits this JSON Schema."""
     route: str | None = None
     """The name of the route that the caller chose for this turn."""
+    window_seconds: float = 0
+    """Clients get deltas only this often, so reading the vendor more often gains nothing."""
     user: User | None = None
     session_id: str | None = None
     turn_id: str | None = None

@@ -24,7 +24,9 @@ class User:
         if not isinstance(self.id, str) or not self.id:
             raise ValueError("User.id must be a non-empty string.")
         if len(self.owner) > MAX_OWNER_CHARS:
-            raise ValueError(f"User.id and User.tenant may have {MAX_OWNER_CHARS} characters together, as JSON.")
+            raise ValueError(
+                f"User.id and User.tenant may have {MAX_OWNER_CHARS} characters together, as JSON."
+            )
         if isinstance(self.scopes, str):
             raise ValueError("User.scopes must be a list of strings, not one string.")
 

@@ -9,6 +9,7 @@ from hal_engine.core import records as r
 from hal_engine.core.store import SessionStore
 from hal_engine.core.user import User
 from hal_engine.core.view import Draft
+from hal_engine.orchestrator.delta_window import DeltaWindow
 from hal_engine.orchestrator.files import Files
 from hal_engine.orchestrator.log import SessionLog
 
@@ -25,7 +26,7 @@ class Caller:
 
 
 class Feed:
-    def __init__(self, store: SessionStore, session_id: str, window: float, observer: Observer) -> None:
+    def __init__(self, store: SessionStore, session_id: str, window: DeltaWindow, observer: Observer) -> None:
         self.id = session_id
         self.log = SessionLog(store, session_id, self._log_changed)
         self.files = Files(store, session_id)
@@ -46,28 +47,15 @@ class Feed:
         """Called when anything moves on, but for drafts at most once a window."""
         self._observer = observer
         self._window = window
-        self._timer: asyncio.TimerHandle | None = None
-        self._has_grown = False
 
     def grew(self) -> None:
         """A draft or some progress has changed. The first change goes out at once, later ones together."""
-        if self._timer:
-            self._has_grown = True
-            return
-        self.wake()
-        if self._window:
-            self._timer = asyncio.get_running_loop().call_later(self._window, self._window_closed)
+        self._window.request(self.wake)
 
     def close(self) -> None:
         """The engine is stopping. Watchers get what is stored, and then an error."""
         self.is_closed = True
         self.wake()
-
-    def _window_closed(self) -> None:
-        self._timer = None
-        if self._has_grown:
-            self._has_grown = False
-            self.grew()
 
     def _log_changed(self, records: Sequence[r.Record], written_here: bool) -> None:
         state = self.log.state
@@ -80,9 +68,8 @@ class Feed:
                 call.id for call in (state.turn.calls if state.turn else ()) if call.status == "started"
             }
             self.progress = {id: text for id, text in self.progress.items() if id in running}
-        if self._timer and not self.drafts:
-            self._timer.cancel()
-            self._timer, self._has_grown = None, False
+        if not self.drafts:
+            self._window.forget(self.wake)
         for listener in self.listeners:
             listener()
         self.wake()
@@ -100,7 +87,7 @@ class Feeds:
         self.open: dict[str, Feed] = {}
         self.busy: set[Feed] = set()
         """Those with a turn, so that no periodic job has to look at every idle socket."""
-        self._store, self._window, self._observer = store, window, observer
+        self._store, self._window, self._observer = store, DeltaWindow(window), observer
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Feed]:

@@ -88,6 +88,7 @@ class ModelCall:
             tools=tuple(tool.spec for tool in run.agent.tools().values()),
             must_answer=self._must_answer,
             route=opening.route,
+            window_seconds=run.settings.delta_window_seconds,
             user=self._who[0],
             session_id=run.feed.id,
             turn_id=self._turn.id,

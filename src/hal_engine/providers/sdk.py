@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import aiohttp
 import httpx2
@@ -92,8 +92,14 @@ class SdkClient:
         return await self._send(path, content, headers, resends - 1)
 
     async def _read(self, response: httpx2.Response) -> AsyncGenerator[bytes]:
+        # The bare stream spares each token two generators, which only a compressed body needs.
+        body = (
+            response.aiter_bytes()
+            if "content-encoding" in response.headers
+            else aiter(cast(httpx2.AsyncByteStream, response.stream))
+        )
         try:
-            async with aclosing(response.aiter_bytes()) as reads:
+            async with aclosing(cast(AsyncGenerator[bytes], body)) as reads:
                 async for received in reads:
                     yield received
         except self._package.APIConnectionError as error:

@@ -32,7 +32,9 @@ class Anthropic:
         try:
             async with (
                 self._client.post("/v1/messages", body, request.user) as reads,
-                aclosing(read_chunks(reads, MessageReply(self._vendor, prefix))) as chunks,
+                aclosing(
+                    read_chunks(reads, MessageReply(self._vendor, prefix), request.window_seconds)
+                ) as chunks,
             ):
                 yield chunks
         except anthropic.AnthropicError as error:

@@ -10,6 +10,7 @@ from hal_engine.providers.bedrock.client import Client
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.bedrock.reply import ConverseReply
 from hal_engine.providers.bedrock.request import converse_call
+from hal_engine.providers.stream import Pace
 
 
 class Bedrock:
@@ -23,7 +24,9 @@ class Bedrock:
         parameters, prefix = await asyncio.to_thread(converse_call, request, self._model)
         async with (
             self._client.post(parameters, request.user) as reads,
-            aclosing(ConverseReply(self._model.vendor, prefix).chunks(reads)) as chunks,
+            aclosing(
+                ConverseReply(self._model.vendor, prefix).chunks(reads, Pace(request.window_seconds))
+            ) as chunks,
         ):
             yield chunks
 

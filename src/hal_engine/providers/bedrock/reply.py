@@ -1,11 +1,11 @@
 """Reads the frames of one ConverseStream as chunks."""
 
 import base64
+import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from typing import cast
 
 import aiohttp
-from botocore.eventstream import EventStreamBuffer, EventStreamMessage, ParserError
+from botocore.eventstream import ParserError
 
 from hal_engine.core.errors import ProviderError, cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking
@@ -13,8 +13,10 @@ from hal_engine.core.provider import Chunk, Finish
 from hal_engine.core.text import JsonObject
 from hal_engine.providers import failures
 from hal_engine.providers.bedrock.events import Block, Reasoning, decode
+from hal_engine.providers.bedrock.frames import FrameDecoder
 from hal_engine.providers.openai.chat_calls import Calls
 from hal_engine.providers.openai.chat_events import CallFragment, Function
+from hal_engine.providers.stream import Pace
 
 _MAX_SEAL_BYTES = 32_000_000
 _STATUS_OF_EXCEPTION = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
@@ -30,7 +32,7 @@ _REASONS: Mapping[str, FinishReason] = {
 class ConverseReply:
     def __init__(self, vendor: str, prefix: str | None) -> None:
         self._vendor, self._prefix = vendor, prefix
-        self._frames = EventStreamBuffer()
+        self._frames = FrameDecoder()
         self._started = False
         self._reason: FinishReason | None = None
         self._calls = Calls()
@@ -41,7 +43,7 @@ class ConverseReply:
         self._kind: type[Text | Thinking] = Text
         self._signature, self._redacted, self._seal_bytes = "", b"", 0
 
-    async def chunks(self, reads: AsyncIterator[bytes]) -> AsyncGenerator[Chunk]:
+    async def chunks(self, reads: AsyncIterator[bytes], pace: Pace) -> AsyncGenerator[Chunk]:
         """Deltas that arrive together become one chunk. The text before a failure is kept."""
         try:
             async for received in reads:
@@ -53,6 +55,8 @@ class ConverseReply:
                     yield chunk
                 if failure:
                     raise failure
+                if not self._reason:
+                    await pace.after(received, chunks)
         except aiohttp.ClientError as error:
             if not self._reason:
                 raise failures.connection_lost(error, replying=True) from None
@@ -63,24 +67,22 @@ class ConverseReply:
         yield Finish(self._reason)
 
     def _read(self, received: bytes) -> ProviderError | None:
-        self._frames.add_data(received)
         try:
-            for frame in self._frames:
-                self._read_frame(frame)
+            for headers, payload in self._frames.feed(received):
+                self._read_frame(headers, payload)
         except ProviderError as error:
             return error
-        except (ParserError, ValueError, KeyError, RecursionError) as error:
+        except (ParserError, struct.error, ValueError, KeyError, RecursionError) as error:
             return failures.unreadable(type(error).__name__)
         return None
 
-    def _read_frame(self, frame: EventStreamMessage) -> None:
-        headers = cast(JsonObject, frame.headers)  # The stubs call them an int.
+    def _read_frame(self, headers: JsonObject, payload: bytes) -> None:
         if headers[":message-type"] != "event":
             name = str(headers.get(":exception-type") or headers.get(":error-code"))
             status = _STATUS_OF_EXCEPTION.get(name, 500)
-            raise failures.refused(status, {"type": name}, frame.payload.decode(errors="replace"))
+            raise failures.refused(status, {"type": name}, payload.decode(errors="replace"))
         self._started = True
-        event = decode(frame.payload)
+        event = decode(payload)
         if block := event.delta or event.start:
             self._read_block(block, event.content_block_index)
         elif headers[":event-type"] == "contentBlockStop":

@@ -38,7 +38,7 @@ class OpenAI:
             path, write, reader = "/responses", responses_body, ResponsesReply(vendor)
         async with (
             self._client.post(path, write(request, settings, host, vendor), request.user) as reads,
-            aclosing(read_chunks(reads, reader)) as chunks,
+            aclosing(read_chunks(reads, reader, request.window_seconds)) as chunks,
         ):
             yield chunks
 

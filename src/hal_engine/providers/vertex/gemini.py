@@ -28,7 +28,7 @@ class Vertex:
         reply = GeminiReply(self._vendor, tool_names, one_call=self._settings.parallel_tool_calls is False)
         async with (
             self._client.post(body, request.user) as reads,
-            aclosing(read_chunks(reads, reply)) as chunks,
+            aclosing(read_chunks(reads, reply, request.window_seconds)) as chunks,
         ):
             yield chunks
 

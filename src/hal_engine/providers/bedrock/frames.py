@@ -1,0 +1,42 @@
+"""Cuts AWS's binary event stream into frames. botocore's own buffer parses every header anew."""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from zlib import crc32
+
+from botocore.eventstream import EventStreamHeaderParser
+
+from hal_engine.core.text import JsonObject
+from hal_engine.providers.sse import MAX_EVENT_BYTES
+
+_PRELUDE = struct.Struct(">III")
+"""The frame's length, its headers' length, and the checksum of both."""
+_CHECKSUM_BYTES = 4
+
+
+class FrameDecoder:
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        # Nearly every frame repeats the headers of the one before it.
+        self._headers = lru_cache(maxsize=8)(EventStreamHeaderParser().parse)
+
+    def feed(self, received: bytes) -> Iterator[tuple[JsonObject, bytes]]:
+        """The headers and payload of each frame that these bytes complete. A bad one is a ValueError."""
+        pending = self._pending
+        pending += received
+        while len(pending) >= _PRELUDE.size:
+            length, header_length, checksum = _PRELUDE.unpack_from(pending)
+            payload_at = _PRELUDE.size + header_length
+            if (
+                crc32(pending[:8]) != checksum
+                or not payload_at + _CHECKSUM_BYTES <= length <= MAX_EVENT_BYTES
+            ):
+                raise ValueError("not a frame")
+            if len(pending) < length:
+                return
+            frame = bytes(pending[: length - _CHECKSUM_BYTES])
+            if crc32(frame) != int.from_bytes(pending[len(frame) : length]):
+                raise ValueError("a damaged frame")
+            del pending[:length]
+            yield self._headers(frame[_PRELUDE.size : payload_at]), frame[payload_at:]
