@@ -13,7 +13,8 @@ from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.log import ERASED, SESSION, TOMBSTONE_SECONDS, SessionLog, from_store
+from hal_engine.orchestrator.kinds import ERASED, SESSION
+from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, SessionLog, from_store
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
 
 _PAGE = 256

@@ -110,6 +110,13 @@ def erase(state: State, now: float) -> list[r.Record]:
     return [*end_turn(state, now, "stopped"), *(_unqueue(m, now) for m in state.queue), r.Erased(now)]
 
 
+def expire(state: State, now: float) -> list[r.Record]:
+    """Erase a scratch session whose time is up."""
+    is_idle = not state.turn and not state.queue
+    is_over = state.keep_seconds is not None and state.updated_at + state.keep_seconds <= now
+    return [r.Erased(now)] if is_idle and is_over else []
+
+
 def _unqueue(message: r.Input, now: float) -> r.Finished:
     return r.Finished(now, message.turn_id, (message.id,), "stopped")
 

@@ -10,7 +10,7 @@ import msgspec
 
 from hal_engine.core.errors import ErrorCode
 from hal_engine.core.hooks import TurnStatus
-from hal_engine.core.messages import Attachment, FinishReason, Part, Usage, Value
+from hal_engine.core.messages import Attachment, FinishReason, Message, Part, Usage, Value
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question
 
@@ -34,6 +34,8 @@ class Input(Value, frozen=True):
     prompt: JsonObject | None = None
     route: str | None = None
     interjects: bool = False
+    unattended: bool = False
+    """Nobody can approve a call or answer a question in its turn, so both are declined."""
     is_answer: bool = False
     """The model reads it as the result of the question that it answered."""
 
@@ -67,6 +69,7 @@ class Facts(Value, frozen=True):
     """All that an idle session knows, apart from its history."""
 
     created_at: float = 0
+    keep_seconds: float | None = None
     title: str = ""
     preview: str = ""
     entry_count: int = 0
@@ -88,6 +91,14 @@ class _Record(Value, frozen=True, tag_field="kind", tag=str.lower):
 
 class Created(_Record, frozen=True):
     format: int
+    keep_seconds: float | None = None
+    """Makes it a scratch session, which is deleted once it has been idle for this long."""
+
+
+class Seeded(_Record, frozen=True):
+    """History that a stateless caller brought. The model reads it, and it has no entries."""
+
+    messages: tuple[Message, ...]
 
 
 class Queued(_Record, frozen=True):
@@ -211,6 +222,7 @@ class Unknown(Value, frozen=True):
 
 _Known = (
     Created
+    | Seeded
     | Queued
     | Started
     | Joined

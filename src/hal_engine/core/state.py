@@ -115,7 +115,9 @@ def _change(state: State, record: r.Record) -> State:
         case r.Shown(_, lines):
             return replace(state, entry_count=max(state.entry_count, *(line.index + 1 for line in lines)))
         case r.Created(at):
-            return replace(state, created_at=at)
+            return replace(state, created_at=at, keep_seconds=record.keep_seconds)
+        case r.Seeded(_, messages):
+            return replace(state, history=messages, message_count=len(messages))
         case r.Renamed(_, title):
             return replace(state, title=title)
         case r.Erased():

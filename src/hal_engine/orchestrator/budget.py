@@ -6,9 +6,8 @@ import time
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
+from hal_engine.orchestrator.kinds import BUDGET
 from hal_engine.orchestrator.log import from_store
-
-BUDGET = "budget"
 
 _DAY = 86_400
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from hal_engine.core.attachments import attached, with_files
 from hal_engine.core.messages import Attachment, Message
 from hal_engine.core.store import Head, SessionStore
+from hal_engine.orchestrator.kinds import DEPENDANTS, FILE
 from hal_engine.orchestrator.log import from_store
 
-FILE = "file"
 MAX_REQUEST_BYTES = 15_000_000
 """Of files in one model call. As base64 that is the most that every vendor takes."""
 
@@ -54,8 +54,9 @@ class Files:
 
 
 async def purge(store: SessionStore, id: str) -> None:
-    """Delete a log with its files. They go first, so that a crash leaves none behind."""
-    while heads := await from_store(store.find(FILE, id, None, 100)):
-        for head in heads:
-            await from_store(store.delete(head.id))
+    """Delete a log with those that depend on it. They go first, so that a crash leaves none behind."""
+    for kind in DEPENDANTS:
+        while heads := await from_store(store.find(kind, id, None, 100)):
+            for head in heads:
+                await purge(store, head.id)
     await from_store(store.delete(id))

@@ -1,8 +1,16 @@
 """Every kind of log that the engine keeps. A store cannot list them, so a new kind must be added here."""
 
-from hal_engine.orchestrator.budget import BUDGET
-from hal_engine.orchestrator.files import FILE
-from hal_engine.orchestrator.log import ERASED, SESSION
+SESSION = "session"
+SCRATCH = "scratch"
+"""A session that serves one request. No list shows it, and it is deleted soon after its turn."""
+ERASED = "erased"
+FILE = "file"
+BUDGET = "budget"
+ALIAS = "alias"
 
-KINDS = (FILE, BUDGET, SESSION, ERASED)
+CONVERSATIONS = (SESSION, SCRATCH)
+"""Those that hold turns."""
+DEPENDANTS = (FILE, ALIAS)
+"""Those whose owner is a session's id, and which are deleted with it."""
+KINDS = (FILE, BUDGET, *CONVERSATIONS, ALIAS, ERASED)
 """In the order in which they are copied: what a log refers to comes before it."""

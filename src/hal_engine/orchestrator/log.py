@@ -14,12 +14,12 @@ from hal_engine.core.errors import HalError, OutcomeUnknown
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
+from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SCRATCH, SESSION
 
 T = TypeVar("T")
 Decide = Callable[[State, float], Sequence[r.Record]]
 """Says what to append, given the state and the time. It is asked again if another writer comes first."""
 
-SESSION, ERASED = "session", "erased"
 STORE_TIMEOUT_SECONDS = 10
 TOMBSTONE_SECONDS = 5
 """An erased log lingers this long, so that its watchers in other processes read how it ended."""
@@ -153,7 +153,7 @@ class SessionLog:
                     self.is_lost = page is not None
                     self._advance(replace(self.state, erased=True, claim=None), (), False)
                 break
-            if page.head.kind not in (SESSION, ERASED):
+            if page.head.kind not in (*CONVERSATIONS, ERASED):
                 break
             if not self.state.length and page.head.checkpoint:
                 self.state = State(length=page.head.checkpoint)
@@ -176,9 +176,14 @@ class SessionLog:
 
     def _head(self, state: State) -> Head:
         assert self.owner is not None
+        kind, due = SESSION, wake_at(state)
+        if state.erased:
+            kind, due = ERASED, state.updated_at + TOMBSTONE_SECONDS
+        elif state.keep_seconds:
+            kind, due = SCRATCH, due or state.updated_at + state.keep_seconds
         return Head(
             id=self.id,
-            kind=ERASED if state.erased else SESSION,
+            kind=kind,
             owner=self.owner,
             length=state.length,
             created_at=state.created_at,
@@ -187,5 +192,5 @@ class SessionLog:
             preview=state.preview,
             entry_count=state.entry_count,
             checkpoint=state.marks[0][0],
-            wake_at=state.updated_at + TOMBSTONE_SECONDS if state.erased else wake_at(state),
+            wake_at=due,
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import msgspec
@@ -17,7 +17,8 @@ from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed, Feeds
-from hal_engine.orchestrator.log import SESSION, Decide, from_store, not_found
+from hal_engine.orchestrator.kinds import SESSION
+from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, Decide, from_store, not_found
 from hal_engine.orchestrator.relay import Relay
 from hal_engine.orchestrator.run import ClaimLost, Run, Runtime
 from hal_engine.orchestrator.runner import Runner
@@ -47,6 +48,17 @@ class Orchestrator:
         with self.feeds.hold(str(uuid.uuid4())) as feed:
             feed.log.owner = user.owner
             yield feed
+
+    async def create(self, user: User, session_id: str, first: Callable[[float], Sequence[r.Record]]) -> None:
+        """Store a session under an id that the server derived, with these first records, unless it exists."""
+        with self.feeds.hold(session_id) as feed:
+            await feed.log.refresh()
+            if feed.log.state.erased:
+                raise HalError(
+                    "BUSY", "That chat is being erased. Try again shortly.", retry_after=TOMBSTONE_SECONDS
+                )
+            feed.log.owner = feed.log.owner or user.owner
+            await feed.log.write(lambda state, now: [] if state.length else first(now))
 
     @asynccontextmanager
     async def open(self, user: User, session_id: str, *, refresh: bool = False) -> AsyncIterator[Feed]:

@@ -35,6 +35,7 @@ class TurnOptions(TypedDict, total=False):
     prompt: PromptOverride | None
     provider: str | None
     attachments: Sequence[tuple[str, bytes]]
+    unattended: bool
 
 
 class Session:
@@ -58,11 +59,13 @@ class Session:
         prompt: PromptOverride | None = None,
         provider: str | None = None,
         attachments: Sequence[tuple[str, bytes]] = (),
+        unattended: bool = False,
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
         `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
-        Each attachment is a name and the bytes of an image or a PDF.
+        Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
+        would wait for a person are declined.
         """
         if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
             raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
@@ -78,6 +81,7 @@ class Session:
             scopes=tuple(self._caller.user.scopes),
             prompt=None if prompt is None else self._prompt_changes(prompt),
             route=provider,
+            unattended=unattended,
             attachments=await self._attach(attachments) if attachments else (),
         )
 

@@ -14,7 +14,8 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
 from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.log import ERASED, SESSION, from_store
+from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SESSION
+from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import ClaimLost, Run
 
@@ -73,12 +74,12 @@ class Sweeper:
         page = await from_store(self._store.read(id, 0, 0))
         if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
             return None
-        if page.head.kind != SESSION:
+        if page.head.kind not in CONVERSATIONS:
             return await purge(self._store, id)  # For any other log, being due means being over.
         with self._orchestrator.feeds.hold(id) as feed:
             try:
                 await feed.log.refresh()
-                await self._orchestrator.submit(feed, lambda state, now: [])
+                await self._orchestrator.submit(feed, commands.expire)
             except Exception as error:
                 if not (isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"):
                     log_failure(f"Waking session {id}", error)

@@ -183,6 +183,11 @@ class ToolCallRun:
         return report
 
     async def _park(self, question: Question | None) -> None:
+        if self._turn.inputs[-1].unattended:
+            needed = "an answer" if question else "approval"
+            return await self._finish(
+                _error(f"This call needs {needed}, and nobody is there to give it."), "denied"
+            )
         call, wait = self._call, self._run.settings.wait_timeout_seconds
         if question:
             question = Question(mend(question.text), mend_json(question.options), question.multiple)
