@@ -9,6 +9,7 @@ from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
     ConnectionEvent,
+    ContextEvent,
     ErrorEvent,
     FallbackEvent,
     Hooks,
@@ -36,7 +37,7 @@ from hal_engine.core.messages import (
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.core.store import Head, Page, SessionStore
-from hal_engine.core.tool import Question, ToolContext, ToolResult
+from hal_engine.core.tool import Note, Question, ToolContext, ToolResult
 from hal_engine.core.user import User
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn, TurnResult
@@ -69,6 +70,7 @@ __all__ = [
     "Chunk",
     "ConfigError",
     "ConnectionEvent",
+    "ContextEvent",
     "Echo",
     "Engine",
     "ErrorEvent",
@@ -79,6 +81,7 @@ __all__ = [
     "Hooks",
     "InputEvent",
     "MockProvider",
+    "Note",
     "OrchestratorSettings",
     "Overlay",
     "Page",

@@ -21,6 +21,7 @@ class UserEntry(Wire, frozen=True):
     timestamp: str
     message_id: str
     attachments: tuple[Attachment, ...] = ()
+    notes: dict[str, JsonObject] = {}
 
 
 class TextEntry(Wire, frozen=True):
@@ -97,7 +98,10 @@ def status_of(record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished) -> 
 
 def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
     """Bring a session's entries, by index, up to date with one more record."""
-    if not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
+    if isinstance(record, r.Noted):
+        if record.shown and isinstance(asked := entries.get(record.index), UserEntry):
+            entries[record.index] = replace(asked, notes={**asked.notes, record.name: record.data})
+    elif not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
         entries[record.index] = replace(entry, status=status_of(record))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
-from hal_engine.core.entries import layout
+from hal_engine.core.entries import entries_of, layout
 from hal_engine.core.messages import Part, ToolCall
 from hal_engine.core.state import State, apply
 from hal_engine.core.steps import end_turn
@@ -14,9 +14,10 @@ from hal_engine.core.steps import end_turn
 def fork(records: Iterable[r.Record], index: int, now: float) -> list[r.Record]:
     """The records behind the entries before `index`. Claims, queues and approvals are left behind."""
     kept: list[r.Record] = []
-    state = State()
+    state, is_past = State(), False
     for original in records:
-        if record := _before(original, index, state):
+        is_past = is_past or any(at >= index for at, _ in entries_of(original))
+        if record := _before(original, index, state, is_past):
             kept.append(record)
             state = apply(state, record)
     return kept + end_turn(state, now, "stopped")
@@ -32,9 +33,11 @@ def files_of(records: Iterable[r.Record]) -> set[str]:
     }
 
 
-def _before(record: r.Record, index: int, state: State) -> r.Record | None:
+def _before(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:
     match record:
         case r.Started() | r.Joined() | r.ToolStarted() | r.ToolFinished() if record.index < index:
+            return record
+        case r.Noted() if record.index < index and not is_past:
             return record
         case r.Replied() if record.index < index:
             return replace(record, parts=_first_parts(record, index))

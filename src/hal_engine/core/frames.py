@@ -51,6 +51,14 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     expires_at: str | None = None
 
 
+class EntryNote(_Frame, frozen=True, tag="entry_note"):
+    """Sets one of a user entry's `notes`."""
+
+    index: int
+    name: str
+    data: JsonObject
+
+
 class MessageQueued(_Frame, frozen=True, tag="message_queued"):
     message_id: str
 
@@ -125,6 +133,7 @@ TurnFrame = (
     | EntryDelta
     | EntryCommit
     | EntrySkip
+    | EntryNote
     | ToolStatus
     | MessageQueued
     | Error

@@ -1,11 +1,11 @@
 """Hooks, and the events that they receive."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from hal_engine.core.errors import ProviderError
-from hal_engine.core.messages import Usage
+from hal_engine.core.messages import Message, Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolResult
 from hal_engine.core.user import User
@@ -34,6 +34,18 @@ class TurnEvent:
 @dataclass(frozen=True, slots=True)
 class InputEvent(TurnEvent):
     content: str
+
+
+@dataclass(frozen=True, slots=True)
+class ContextEvent(InputEvent):
+    """Before a model call. `content` is the user's latest message."""
+
+    notes: Mapping[str, JsonObject]
+    """The data of the session's latest note of each name."""
+    history: Sequence[Message]
+    """The latest messages: all, or at least `context.max_messages`."""
+    earlier: int
+    """How many messages came before those."""
 
 
 @dataclass(frozen=True, slots=True)

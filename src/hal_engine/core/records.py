@@ -81,6 +81,7 @@ class Facts(Value, frozen=True):
     """Tools that the user allowed for the rest of the session."""
     interrupted: tuple[str, ...] = ()
     """Fingerprints of calls with an unknown outcome, which only the user may have repeated."""
+    notes: dict[str, JsonObject] = {}
     marks: tuple[tuple[int, int], ...] = ((0, 0),)
     """Position and message count of each checkpoint that the history reaches back to."""
 
@@ -189,6 +190,16 @@ class Shown(_Record, frozen=True):
     lines: tuple[Line, ...]
 
 
+class Noted(_Record, frozen=True):
+    """A plugin's own data. `index` is that of the user entry that began the turn."""
+
+    index: int
+    name: str
+    data: JsonObject
+    shown: bool = False
+    usage: Usage = Usage()
+
+
 class StopAsked(_Record, frozen=True, tag="stop_asked"):
     pass
 
@@ -236,6 +247,7 @@ _Known = (
     | ToolStarted
     | ToolFinished
     | Shown
+    | Noted
     | StopAsked
     | Finished
     | Renamed

@@ -48,6 +48,8 @@ class Call(Value, frozen=True):
 class Turn(Value, frozen=True):
     id: str
     position: int
+    index: int
+    """That of its first entry."""
     clock_started: float
     """When it started, moved on by any time in which it had no runner."""
     inputs: tuple[r.Input, ...]
@@ -106,7 +108,7 @@ def _change(state: State, record: r.Record) -> State:
         case r.Released(at):
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
-            turn = Turn(message.turn_id, state.length, at, (message,), (message,))
+            turn = Turn(message.turn_id, state.length, index, at, (message,), (message,))
             return _hear(replace(state, turn=turn), index, message)
         case r.Finished():
             return _finish(state, record)
@@ -136,6 +138,10 @@ def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
             return _change_call(state, turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
+        case r.Noted(_, _, name, data, _, usage):
+            return replace(
+                state, notes={**state.notes, name: data}, turn=replace(turn, usage=turn.usage + usage)
+            )
         case r.StopAsked():
             return replace(state, turn=replace(turn, stopping=True))
         case r.Joined(_, index, message):

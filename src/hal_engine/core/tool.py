@@ -3,7 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from hal_engine.core.messages import Usage
+from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that a plugin keeps in a session's log. It replaces the last note of its name."""
+
+    name: str
+    data: JsonObject
+    _: KW_ONLY
+    shown: bool = False
+    """Clients get it too, among the `notes` of the user entry that began the turn."""
+    usage: Usage = Usage()  # noqa: RUF009
+    """Tokens that were spent on it, which count against the budgets."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +33,8 @@ class ToolContext:
     """The `state` given to `create_hal_engine()`, such as a database pool."""
     progress: Callable[[str], None] = field(default=lambda text: None, repr=False)
     """Show a line of progress to whoever is watching. Safe to call from any thread."""
+    notes: Mapping[str, JsonObject] = field(default_factory=dict, repr=False)
+    """The data of the session's latest note of each name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +49,8 @@ class ToolResult:
     suppress_response: bool = False
     """Hide what the model says in this turn, before and after the call."""
     is_error: bool = False
+    notes: Sequence[Note] = ()
+    """Stored together with the result."""
 
 
 @dataclass(frozen=True, slots=True)

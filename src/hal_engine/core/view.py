@@ -64,6 +64,8 @@ class View:
                 for index, entry in entries_of(record):
                     self._sent.pop(index, None)
                     yield f.EntryUpsert(index, entry) if entry else f.EntrySkip(index)
+            case r.Noted(_, index, name, data, shown=True):
+                yield f.EntryNote(index, name, data)
             case r.Queued(_, message):
                 yield f.MessageQueued(message.id)
             case r.Parked():

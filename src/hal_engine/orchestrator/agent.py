@@ -7,10 +7,11 @@ from hal_engine.callbacks import call
 from hal_engine.config.parse import parse_section
 from hal_engine.config.settings import PromptSettings
 from hal_engine.core.errors import ConfigError
-from hal_engine.core.hooks import InputEvent
+from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import Note
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
@@ -37,16 +38,22 @@ class Agent:
     def example_prompts(self) -> list[str]:
         return [prompt for tool in self.tools().values() for prompt in tool.example_prompts]
 
-    async def system_prompt(self, event: InputEvent, override: JsonObject | None) -> SystemPrompt:
+    async def system_prompt(
+        self, event: ContextEvent, override: JsonObject | None
+    ) -> tuple[SystemPrompt, list[Note]]:
+        """The prompt, and the notes that plugins made on the way."""
         prompt = (self.prompt_with(override) if override else self.prompt).as_prompt()
-        added: list[Overlay] = []
+        added: list[Overlay | Note] = []
         for plugin in self.plugins if prompt.system is None else ():
             if plugin.prompt and (sections := await call(plugin.prompt, event)):
                 added += [Overlay(sections, stable=False)] if isinstance(sections, str) else sections
         instructions = {
             name: t.prompt_instructions for name, t in self.tools().items() if t.prompt_instructions
         }
-        return build_prompt(prompt, instructions, added)
+        overlays = (each for each in added if not isinstance(each, Note))
+        return build_prompt(prompt, instructions, overlays), [
+            each for each in added if isinstance(each, Note)
+        ]
 
     def prompt_with(self, changes: JsonObject) -> PromptSettings:
         """The prompt of one turn. Variables are merged, and a `system` on either side stands alone."""

@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
-from hal_engine.core.errors import HalError, cut_short
-from hal_engine.core.hooks import InputEvent, PromptEvent, TurnEvent
+from hal_engine.core.errors import cut_short
+from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import Reply
 from hal_engine.core.steps import CallModel
-from hal_engine.core.text import mend
+from hal_engine.core.text import mend, mend_json
 from hal_engine.core.window import FOLLOW_UP, fit, latest
 from hal_engine.orchestrator.run import Interrupted, Run
+from hal_engine.tools.results import render_notes
 
 _CONTINUE = "Your answer was cut off. Continue from exactly where it ended, and repeat nothing."
 _OUT_OF_CALLS = "I could not finish this within the number of tool calls that I am allowed."
@@ -44,8 +44,7 @@ class ModelCall:
             raise
         finally:
             if budget and self._was_billed(error):
-                with suppress(HalError):  # Logged already, and no reason to lose the reply.
-                    await budget.spend(user, self._reply.usage().total_tokens)
+                await self._run.spend(self._turn, self._reply.usage().total_tokens)
 
     def outcome(self, error: Exception | None) -> r.Replied | None:
         """The reply as far as it came. Calls are kept only if they may run."""
@@ -77,10 +76,16 @@ class ModelCall:
         messages = latest(run.state.history, run.settings.context.max_messages)
         asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
-            prompt = await run.agent.system_prompt(InputEvent(*self._who, asked), opening.prompt)
+            state = run.state
+            earlier = state.message_count - len(state.history)
+            event = ContextEvent(*self._who, asked, mend_json(state.notes), state.history, earlier)
+            prompt, notes = await run.agent.system_prompt(event, opening.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 system, stable_chars = rewritten, stable_chars * rewritten.startswith(system[:stable_chars])
+        if notes:
+            await run.write(lambda state, now: render_notes(notes, self._turn.index, now))
+            await run.spend(self._turn, sum(note.usage.total_tokens for note in notes))
         return Request(
             messages=await run.feed.files.fill(messages),
             system=mend(system),

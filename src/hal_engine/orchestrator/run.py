@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from hal_engine.callbacks import notify
@@ -62,6 +62,12 @@ class Run:
     async def notify(self, name: str, hook: Callback[E, R] | None, event: E) -> R | None:
         """Call a hook that can neither fail the turn nor hold it for long."""
         return await notify(name, hook, event, self.settings.tool_timeout_seconds)
+
+    async def spend(self, turn: Turn, tokens: int) -> None:
+        """Charge the user's daily budget. A failure is logged, and is no reason to lose what was paid for."""
+        if budget := self.runtime.budget:
+            with suppress(HalError):
+                await budget.spend(self.who(turn)[0], tokens)
 
     async def write(self, decide: Decide, *, patient: bool = True) -> Sequence[r.Record]:
         """Append, unless the claim has been lost: this is the fence that keeps a stale runner out."""

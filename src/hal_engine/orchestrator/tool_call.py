@@ -18,7 +18,7 @@ from hal_engine.core.tool import Question, ToolContext, ToolResult
 from hal_engine.orchestrator.run import Interrupted, Run
 from hal_engine.tools.policy import judge
 from hal_engine.tools.registry import Tool
-from hal_engine.tools.results import render, render_json
+from hal_engine.tools.results import render, render_json, render_notes
 
 MAX_PROGRESS_CHARS = 1_000
 
@@ -161,7 +161,13 @@ class ToolCallRun:
         run = self._run
         headers = run.feed.caller.headers if run.feed.caller else {}
         return ToolContext(
-            self._who[0], run.feed.id, self._call.id, headers, run.runtime.host_state, self._progress()
+            self._who[0],
+            run.feed.id,
+            self._call.id,
+            headers,
+            run.runtime.host_state,
+            self._progress(),
+            mend_json(run.state.notes),
         )
 
     def _progress(self) -> Callable[[str], None]:
@@ -212,9 +218,11 @@ class ToolCallRun:
                 [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
             )
             lines += state.turn.spoken if suppresses else ()
-            return [finished, r.Shown(now, tuple(lines))] if lines else [finished]
+            notes = render_notes(result.notes, state.turn.index, now)
+            return [*notes, finished, *([r.Shown(now, tuple(lines))] if lines else [])]
 
         await run.write(records)
+        await run.spend(self._turn, sum(note.usage.total_tokens for note in result.notes))
         if hook := run.hooks.after_tool_call:
             event = ToolResultEvent(
                 *self._who, call.id, call.request.name, self._event.arguments, result, error

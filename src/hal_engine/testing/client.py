@@ -118,7 +118,14 @@ class ChatClient:
             text = await self.socket.recv()
         frame: JsonObject = json.loads(text)
         self.frames.append(frame)
-        if frame["type"] in ("entry_upsert", "entry_skip", "entry_delta", "entry_commit", "tool_status"):
+        if frame["type"] in (
+            "entry_upsert",
+            "entry_skip",
+            "entry_delta",
+            "entry_commit",
+            "entry_note",
+            "tool_status",
+        ):
             self._apply(frame)
         return frame
 
@@ -130,6 +137,9 @@ class ChatClient:
             return
         entry = self.entries[index] if index < len(self.entries) else None
         assert entry is not None, f"{frame} is for an entry that was never sent"
+        if kind == "entry_note":
+            entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}
+            return
         if kind == "tool_status":
             entry["status"] = frame["status"]
             return

@@ -5,11 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from hal_engine.core.hooks import Callback, InputEvent, ToolCallEvent
+from hal_engine.core.hooks import Callback, ContextEvent, ToolCallEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject
-from hal_engine.core.tool import ToolResult
+from hal_engine.core.tool import Note, ToolResult
 from hal_engine.tools.registry import ToolRegistry
 
 Verdict = Literal["allow", "ask", "deny"]
@@ -24,8 +24,8 @@ class Plugin:
     """Entered before the first turn and left after the last, both in one task."""
     tools: ToolRegistry | None = None
     """Read anew for each model call, so it may gain tools while the engine runs."""
-    prompt: Callback[InputEvent, str | Sequence[Overlay] | None] | None = None
-    """Prompt sections for a model call. A string goes last, after the cache-stable text."""
+    prompt: Callback[ContextEvent, str | Sequence[Overlay | Note] | None] | None = None
+    """Prompt sections for a model call, and notes to store before it. A string goes last in the prompt."""
     policy: Callback[ToolCallEvent, Verdict | None] | None = None
     """Among all policies, deny beats ask beats allow. One that raises denies."""
     wrap_model: Callable[[Provider], Provider] | None = None

@@ -1,17 +1,19 @@
 """Makes whatever a tool returned fit to store, to show and to give a model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic_core import to_jsonable_python
 
 from hal_engine.callbacks import log_failure, logger
 from hal_engine.core.frames import RESERVED_TYPES
+from hal_engine.core.records import Noted
 from hal_engine.core.text import JsonObject, cap, mend, parse_json
-from hal_engine.core.tool import ToolResult
+from hal_engine.core.tool import Note, ToolResult
 
 MAX_SHOWN_CHARS = 1_000_000
+MAX_NOTE_CHARS = 200_000
 
 
 class _Unsendable(Exception):
@@ -41,6 +43,22 @@ def render(tool_name: str, result: ToolResult, max_chars: int) -> Rendered:
     content = mend(cap(content, max_chars))
     display = mend(cap(str(result.display or ""), MAX_SHOWN_CHARS))
     return Rendered(content if content.strip() else "(no output)", display, frames)
+
+
+def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
+    """Never fails: a note that cannot be stored is logged and left out."""
+    records = []
+    for note in notes:
+        try:
+            if len(_dumps(data := render_json(note.data))) > MAX_NOTE_CHARS:
+                logger.error(
+                    "The note %s was not stored: it has over %d characters", note.name, MAX_NOTE_CHARS
+                )
+            else:
+                records.append(Noted(now, index, mend(note.name), data, note.shown, note.usage))
+        except Exception as error:
+            log_failure("Writing a note as JSON", error)
+    return records
 
 
 def render_json(value: Mapping[str, object]) -> JsonObject:
