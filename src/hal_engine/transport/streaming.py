@@ -1,0 +1,88 @@
+"""Server-sent events, under the limits that hold for every connection."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+
+import msgspec
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.user import User
+from hal_engine.transport.service import Service
+
+
+def event(data: object) -> bytes:
+    """One event, whose data is JSON."""
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+class EventStream(EventSourceResponse):
+    """Sends encoded `events`, with heartbeats, until they end or the client leaves or stops reading.
+
+    It holds one of the user's connections, and raises HalError if there is none left: a route that starts
+    a turn calls `gate.check_connections` first. If `events` raises HalError, or the credential lapses, the
+    last thing sent is what `ending` makes of the error. `events` is closed however the stream ends.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        request: Request,
+        user: User,
+        events: AsyncGenerator[bytes, None],
+        ending: Callable[[HalError], bytes],
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        service.gate.check_connections(user)
+        self._gate, self._request, self._user = service.gate, request, user
+        self._refusal: HalError | None = None
+        self._wait: asyncio.Timeout | None = None
+        self._body = self._guarded(events, ending)
+        super().__init__(
+            self._body,
+            headers=headers,
+            sep="\n",
+            ping=service.settings.heartbeat_seconds,
+            send_timeout=service.settings.send_timeout_seconds,
+            data_sender_callable=self._recheck,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(TimeoutError):  # A client that has stopped reading is no fault of the server's.
+            async with aclosing(self._body):
+                await super().__call__(scope, receive, send)
+
+    async def _guarded(
+        self, events: AsyncGenerator[bytes, None], ending: Callable[[HalError], bytes]
+    ) -> AsyncGenerator[bytes, None]:
+        try:
+            with self._gate.connection(self._user):
+                async with aclosing(events):
+                    while (data := await self._next(events)) is not None:
+                        yield data
+        except HalError as error:
+            yield ending(error)
+
+    async def _next(self, events: AsyncGenerator[bytes, None]) -> bytes | None:
+        if self._refusal:
+            raise self._refusal
+        try:
+            async with asyncio.timeout(None) as self._wait:
+                return await anext(events, None)
+        except TimeoutError as error:
+            raise self._refusal or error from None
+        finally:
+            self._wait = None
+
+    async def _recheck(self) -> None:
+        try:
+            async for _ in self._gate.recheck(self._request, self._user):
+                pass
+            self._refusal = HalError("UNAUTHORIZED", "The credential is no longer valid.")
+        except HalError as error:
+            self._refusal = error
+        if self._wait:
+            self._wait.reschedule(0)
