@@ -21,6 +21,8 @@ from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
 from hal_engine.transport.http import ErrorBody, error_response, respond
 from hal_engine.transport.openapi import documented
+from hal_engine.transport.protocols import openai
+from hal_engine.transport.protocols.openai_reply import error_body
 from hal_engine.transport.proxy import BehindProxy
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
@@ -60,7 +62,7 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
         allow_credentials="*" not in settings.cors_origin,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["Retry-After"],
+        expose_headers=["Retry-After", "X-Should-Retry"],
     )
     app.add_middleware(BehindProxy, settings.trusted_proxies)
 
@@ -78,6 +80,7 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
 
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
+    app.include_router(openai.router, prefix=base)
     app.include_router(file_routes(with_page=settings.ui), prefix=base)
     if settings.ui:
         app.include_router(page_routes(service), prefix=base)
@@ -114,11 +117,13 @@ async def _refused(request: Request, error: HalError) -> Response:
 async def _unrouted(request: Request, error: HTTPException) -> Response:
     """The router's own refusals get our shape. What an extra route raises keeps FastAPI's."""
     if error.status_code == 405:
-        body = ErrorBody(f"This route does not take {request.method}.", "INVALID_MESSAGE")
-        return respond(body, 405, error.headers)
-    if error.status_code == 404 and request.scope.get("endpoint", request.app) is request.app:
-        return error_response(HalError("NOT_FOUND", "There is no such route."))
-    return await http_exception_handler(request, error)
+        cause = HalError("INVALID_MESSAGE", f"This route does not take {request.method}.")
+    elif error.status_code == 404 and request.scope.get("endpoint", request.app) is request.app:
+        cause = HalError("NOT_FOUND", "There is no such route.")
+    else:
+        return await http_exception_handler(request, error)
+    body = error_body(cause) if openai.is_for_us(request) else ErrorBody(cause.message, cause.code)
+    return respond(body, error.status_code, error.headers)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:

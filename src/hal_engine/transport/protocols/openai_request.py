@@ -1,0 +1,147 @@
+"""Reads a chat completion request as a history and one new message."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.messages import AssistantMessage, Message, Text, UserMessage, Value
+
+MAX_MESSAGES = 10_000
+MAX_HISTORY_CHARS = 4_000_000
+
+
+class _Text(Value, frozen=True, tag="text"):
+    text: str
+
+
+class _Refusal(Value, frozen=True, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
+class _ImageUrl(Value, frozen=True):
+    url: str
+
+
+class _Image(Value, frozen=True, tag="image_url"):
+    image_url: _ImageUrl
+
+
+class _FileData(Value, frozen=True):
+    file_data: str = ""
+    filename: str | None = None
+
+
+class _File(Value, frozen=True, tag="file"):
+    file: _FileData
+
+
+class _Message(Value, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Text | _Refusal | _Image | _File] | None = None
+
+    @property
+    def text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        return _joined([part.text for part in self.content if isinstance(part, _Text | _Refusal)])
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        """The name and the URL of each."""
+        for part in self.content if isinstance(self.content, list) else ():
+            if isinstance(part, _Image):
+                yield "image", part.image_url.url
+            elif isinstance(part, _File):
+                yield part.file.filename or "file", part.file.file_data
+
+
+class _StreamOptions(Value, frozen=True):
+    include_usage: bool | None = None
+
+
+class _Format(Value, frozen=True):
+    type: str
+
+
+class Conversation(NamedTuple):
+    history: tuple[Message, ...]
+    content: str
+    attachments: list[tuple[str, bytes]]
+
+
+class CompletionRequest(Value, frozen=True):
+    """Parameters that are not named here, such as `temperature`, are the host's to set, and are ignored."""
+
+    model: str
+    messages: Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: int | None = None
+    tools: list[object] | None = None
+    functions: list[object] | None = None
+    response_format: _Format | None = None
+    modalities: list[str] | None = None
+    logprobs: bool | None = None
+
+    def __post_init__(self) -> None:
+        """Refuses what would make the caller expect another kind of answer than it gets."""
+        for is_asked, cause in (
+            (self.n not in (None, 1), "n must be 1"),
+            (self.tools or self.functions, "tools are not supported, since this server runs its own"),
+            (self.response_format not in (None, _Format("text")), "response_format must be text"),
+            (set(self.modalities or ()) - {"text"}, "modalities must be text"),
+            (self.logprobs, "logprobs are not supported"),
+        ):
+            if is_asked:
+                raise _invalid(f"{cause}.")
+
+    def conversation(self) -> Conversation:
+        """Nothing in it has more authority than the user's own words."""
+        spoken = [message for message in self.messages if message.role not in ("system", "developer")]
+        if not spoken or spoken[-1].role != "user":
+            raise _invalid("messages must end with a user message.")
+        *earlier, last = spoken
+        if not all(url.startswith("data:") for message in spoken for _, url in message.files()):
+            raise _invalid("An image or a file must be a data URL. This server fetches no URLs or file ids.")
+        attachments = [(name, _decoded(url)) for name, url in last.files()]
+        if not last.text.strip() and not attachments:
+            raise _invalid("The last message must not be blank.")
+        wishes = _joined([m.text for m in self.messages if m.role in ("system", "developer")])
+        content = _joined([wishes and f"[From the user's app:]\n{wishes}\n[End.]", last.text])
+        return Conversation(_history(earlier), content or "[See the attachment.]", attachments)
+
+
+def _history(messages: Sequence[_Message]) -> tuple[Message, ...]:
+    """It starts with the user, alternates, and has no blank text and no tool calls: any vendor takes it."""
+    said = [
+        (m.role, text)
+        for m in messages
+        if m.role in ("user", "assistant")
+        and (text := _joined([m.text, *("[You can no longer see a file sent here.]" for _ in m.files())]))
+    ]
+    if sum(len(text) for _, text in said) > MAX_HISTORY_CHARS:
+        raise HalError("TOO_LARGE", f"The earlier messages may have {MAX_HISTORY_CHARS} characters in all.")
+    if said and said[0][0] != "user":
+        said.insert(0, ("user", "[The conversation begins.]"))
+    runs = ((role, _joined([text for _, text in run])) for role, run in groupby(said, lambda pair: pair[0]))
+    return tuple(
+        UserMessage(text) if role == "user" else AssistantMessage((Text(text),)) for role, text in runs
+    )
+
+
+def _joined(texts: Sequence[str]) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def _decoded(url: str) -> bytes:
+    try:
+        return base64.b64decode(url.partition(";base64,")[2], validate=True)
+    except ValueError:
+        raise _invalid("A data URL does not hold valid base64.") from None
+
+
+def _invalid(message: str) -> HalError:
+    return HalError("INVALID_MESSAGE", message)

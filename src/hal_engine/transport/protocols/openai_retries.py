@@ -1,0 +1,36 @@
+"""Tells a client's retry from the same question asked again.
+
+OpenAI's SDKs send no idempotency key of their own, only a count of their retries. So each first attempt
+leaves a key in the store under a digest of its body, where a retry finds it from any replica.
+"""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Mapping
+
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.user import User
+from hal_engine.orchestrator.kinds import ALIAS
+from hal_engine.orchestrator.log import from_store
+
+KEY_SECONDS = 3600
+"""Longer than an SDK keeps trying: by default three times, for ten minutes each."""
+
+
+async def request_key(store: SessionStore, user: User, headers: Mapping[str, str], body: bytes) -> str:
+    """The same for every attempt at one request, and for no other request."""
+    given = headers.get("idempotency-key", "")
+    digest = hashlib.sha256(json.dumps([user.owner, given]).encode() + body).hexdigest()[:32]
+    if given:
+        return digest
+    id, key = f"attempts-{digest}", uuid.uuid4().hex
+    while True:
+        page = await from_store(store.read(id, 0, 0))
+        if page and headers.get("x-stainless-retry-count", "0") != "0":
+            return page.head.owner
+        length, now = page.head.length if page else 0, time.time()
+        head = Head(id, ALIAS, key, length + 1, now, now, wake_at=now + KEY_SECONDS)
+        if await from_store(store.append(id, length, [key.encode()], head)):
+            return key
