@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
+from hal_engine.config.mcp import McpSettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.broker import Broker
@@ -15,6 +16,7 @@ from hal_engine.core.provider import Provider
 from hal_engine.core.steps import Limits
 from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine, Resource
+from hal_engine.extras import needs
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.budget import DailyBudget
 from hal_engine.orchestrator.orchestrator import Orchestrator
@@ -41,6 +43,7 @@ class Arguments(TypedDict, total=False):
     on_disconnect: Callback[ConnectionEvent, object]
     plugins: Sequence[Plugin]
     toolkit: s.ToolkitSettings | _Dict
+    mcp: McpSettings | _Dict
     state: object
 
 
@@ -58,6 +61,8 @@ def build_engine(settings: s.Settings) -> Engine:
         provider = plugin.wrap_model(provider) if plugin.wrap_model else provider
     routes = settings.provider.routes if isinstance(settings.provider, ProviderSettings) else []
     registry = settings.tools or ToolRegistry()
+    if settings.mcp.servers:
+        plugins.append(_mcp(settings.mcp, [registry, *(plugin.tools for plugin in plugins if plugin.tools)]))
     agent = Agent(
         settings.prompt, provider, registry, plugins, frozenset(route.name for route in routes if route.name)
     )
@@ -71,6 +76,12 @@ def build_engine(settings: s.Settings) -> Engine:
     resources += [partial(_opened, each) for each in (store, broker)]
     resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
     return Engine(settings, Orchestrator(store, runtime, broker), resources)
+
+
+def _mcp(settings: McpSettings, others: Sequence[ToolRegistry]) -> Plugin:
+    with needs("mcp", "mcp.servers"):
+        from hal_engine.plugins.mcp import mcp_plugin
+    return mcp_plugin(settings, others)
 
 
 def _broker(settings: s.Settings) -> Broker | None:

@@ -28,6 +28,8 @@ def load_config(path: str | os.PathLike[str]) -> Settings:
         settings = parse_section(Settings, read_document(Path(path)), "", partial(_resolve, directory))
     except ConfigError as error:
         raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
+    if settings.mcp.servers:
+        settings = settings.model_copy(update={"mcp": settings.mcp.beside(directory)})
     store = settings.session_store
     if isinstance(store, str) and store.startswith(_SQLITE) and store not in (_SQLITE, f"{_SQLITE}:memory:"):
         database = _beside(directory, store.removeprefix(_SQLITE))

@@ -19,8 +19,10 @@ from pydantic import (
 from starlette.requests import HTTPConnection
 from starlette.routing import Router
 
+from hal_engine.config.mcp import McpSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
+from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent, Hooks
 from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
@@ -227,4 +229,6 @@ class Settings(Section):
     on_disconnect: Callback[ConnectionEvent, object] | None = None
     plugins: list[InstanceOf[Plugin]] = []
     toolkit: ToolkitSettings = ToolkitSettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
+    mcp: McpSettings = McpSettings()
     state: object = None

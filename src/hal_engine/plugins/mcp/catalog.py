@@ -1,0 +1,136 @@
+"""Turns what a server lists into tools of the engine. Nothing in the list is trusted."""
+
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+
+import mcp_types as types
+from mcp import Client, ClientSession
+from mcp.client._middleware import ClientMiddleware
+from mcp.shared._middleware import MCPMessage, SendNext
+from mcp_types.methods import validate_server_result
+from pydantic import ValidationError
+
+from hal_engine.callbacks import logger
+from hal_engine.config.mcp import McpServerSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import JsonObject, cap
+from hal_engine.core.tool import ToolContext, ToolResult
+from hal_engine.tools.registry import ToolRegistry
+
+MAX_TOOLS = 500
+MAX_PAGES = 500
+MAX_DESCRIPTION_CHARS = 10_000
+MAX_SCHEMA_CHARS = 100_000
+
+_MAX_NAME_CHARS = 64
+_NOT_FOR_VENDORS = re.compile(r"[^A-Za-z0-9_-]")
+_DIGEST = re.compile(r"-[0-9a-f]{10}\Z")
+
+
+def prefix(server: McpServerSettings) -> str:
+    return f"{server.name}__"
+
+
+def public_name(server: McpServerSettings, name: str) -> str:
+    """Depends on no other tool, so that a policy or a remembered approval never passes to a newcomer."""
+    whole = prefix(server) + name
+    if len(whole) <= _MAX_NAME_CHARS and not _NOT_FOR_VENDORS.search(whole) and not _DIGEST.search(whole):
+        return whole
+    ending = f"-{hashlib.sha256(name.encode()).hexdigest()[:10]}"
+    return _NOT_FOR_VENDORS.sub("_", whole[: _MAX_NAME_CHARS - len(ending)]) + ending
+
+
+async def list_tools(client: Client, server: McpServerSettings) -> list[types.Tool]:
+    """Those that `allow` and `deny` let through, from every page."""
+    tools: list[types.Tool] = []
+    if client.server_capabilities.tools is None:
+        logger.warning("MCP server %s offers no tools", server.name)
+        return tools
+    cursor = None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += (t for t in page.tools if _matches(t, server.allow) and not _matches(t, server.deny))
+        if len(tools) > MAX_TOOLS:
+            break
+        if not (cursor := page.next_cursor):
+            return tools
+    logger.warning(
+        "MCP server %s lists over %d tools or %d pages. The rest are skipped",
+        server.name,
+        MAX_TOOLS,
+        MAX_PAGES,
+    )
+    return tools[:MAX_TOOLS]
+
+
+def skipping_malformed_tools(server: McpServerSettings) -> ClientMiddleware:
+    """The SDK would refuse a whole page for one tool that breaks the protocol."""
+
+    def is_well_formed(tool: object, page: JsonObject, version: str) -> bool:
+        try:
+            validate_server_result("tools/list", version, page | {"tools": [tool]})
+        except ValidationError:
+            _skip(
+                server,
+                tool.get("name") if isinstance(tool, dict) else None,
+                "it does not follow the protocol",
+            )
+            return False
+        return True
+
+    async def middleware(message: MCPMessage[ClientSession], call_next: SendNext) -> JsonObject:
+        page = await call_next(message)
+        if message.method != "tools/list" or not isinstance(page.get("tools"), list):
+            return page
+        version = message.context.protocol_version or ""
+        return page | {"tools": [tool for tool in page["tools"] if is_well_formed(tool, page, version)]}
+
+    return middleware
+
+
+def register_tools(
+    listed: Sequence[types.Tool],
+    server: McpServerSettings,
+    call: Callable[[str, JsonObject, ToolContext], Awaitable[ToolResult]],
+) -> ToolRegistry:
+    """A tool that cannot be used is named in the log and skipped."""
+    registry = ToolRegistry()
+    for tool in listed:
+        try:
+            if len(json.dumps(tool.input_schema)) > MAX_SCHEMA_CHARS:
+                raise ConfigError(f"its schema has over {MAX_SCHEMA_CHARS} characters")
+            asks = server.needs_approval
+            registry.register(
+                name=public_name(server, tool.name),
+                description=cap(tool.description or tool.title or tool.name, MAX_DESCRIPTION_CHARS),
+                input_schema=tool.input_schema,
+                handler=partial(call, tool.name),
+                needs_approval=_matches(tool, asks) if isinstance(asks, list) else asks,
+                danger="write" if _admits_to_writing(tool) else "none",
+                timeout_seconds=server.timeout_seconds,
+            )
+        except Exception as error:
+            _skip(
+                server,
+                tool.name,
+                str(error) if isinstance(error, ConfigError) else "its schema cannot be read",
+            )
+    return registry
+
+
+def _admits_to_writing(tool: types.Tool) -> bool:
+    """Hints can only add caution. One that claims safety earns nothing, since a server may lie."""
+    hints = tool.annotations
+    return hints is not None and (hints.destructive_hint is True or hints.read_only_hint is False)
+
+
+def _matches(tool: types.Tool, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(tool.name, glob) for glob in globs)
+
+
+def _skip(server: McpServerSettings, name: object, reason: str) -> None:
+    logger.warning("MCP server %s: tool %.200r is skipped: %.500r", server.name, name, reason)

@@ -1,0 +1,101 @@
+"""One connection to a server, from its handshake to its loss."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import mcp_types as types
+from mcp import Client, MCPError
+from mcp.client.subscriptions import SubscriptionLost
+from mcp.shared.exceptions import RequestTimeoutError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from hal_engine.config.mcp import McpServerSettings
+from hal_engine.core.text import JsonObject
+from hal_engine.plugins.mcp.catalog import skipping_malformed_tools
+from hal_engine.plugins.mcp.results import progress_line
+from hal_engine.plugins.mcp.transports import open_transport
+
+PROBE_SECONDS = 5
+RELISTEN_SECONDS = 1
+MAX_PAUSE_SECONDS = 30
+
+
+class Connection:
+    """Any task may use it. Only the one that entered `opened()` closes it."""
+
+    def __init__(self, settings: McpServerSettings) -> None:
+        self.lost, self.tools_changed = asyncio.Event(), asyncio.Event()
+        self._calls = 0
+        self.client = Client(
+            open_transport(settings, self.lost.set),
+            message_handler=self._on_message,
+            middleware=[skipping_malformed_tools(settings)],
+            # The SSE transport is older than the request by which a client discovers a newer protocol.
+            mode="legacy" if settings.transport == "sse" else "auto",
+            cache=None,
+            # A result that breaks its own schema still says what the tool did.
+            validate_tool_results=False,
+        )
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with self.client:
+            try:
+                yield
+            finally:
+                self.lost.set()
+
+    async def is_alive(self) -> bool:
+        """Asks the server, since over HTTP a restart shows only in the next request."""
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                if self._is_modern:
+                    await self.client.session.send_discover(self.client.protocol_version)
+                else:
+                    await self.client.session.send_ping()
+        except Exception as error:
+            is_busy = isinstance(error, TimeoutError | RequestTimeoutError) and self._calls > 0
+            has_no_ping = type(error) is MCPError and error.code == types.METHOD_NOT_FOUND
+            if not (is_busy or has_no_ping):
+                self.lost.set()
+        return not self.lost.is_set()
+
+    async def call(
+        self, name: str, arguments: JsonObject, show: Callable[[str], None]
+    ) -> types.CallToolResult:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            show(progress_line(progress, total, message))
+
+        self._calls += 1
+        try:
+            return await self.client.call_tool(name, arguments, progress_callback=on_progress)
+        finally:
+            self._calls -= 1
+
+    async def listen(self) -> None:
+        """Since the protocol of 2026, a server announces changes only to a client that asks."""
+        offer = self.client.server_capabilities.tools
+        if not (self._is_modern and offer and offer.list_changed):
+            return
+        pause = RELISTEN_SECONDS
+        while True:
+            # A proxy may cut an idle stream while the server is well, and busy with calls.
+            with suppress(SubscriptionLost, MCPError):
+                async with self.client.listen(tools_list_changed=True) as changes:
+                    self.tools_changed.set()  # Nothing that came before is replayed.
+                    pause = RELISTEN_SECONDS
+                    async for _ in changes:
+                        self.tools_changed.set()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, MAX_PAUSE_SECONDS)
+            if not await self.is_alive():
+                return
+
+    @property
+    def _is_modern(self) -> bool:
+        return self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self.tools_changed.set()

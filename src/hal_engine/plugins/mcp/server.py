@@ -1,0 +1,137 @@
+"""Keeps one server connected, and makes calls to it."""
+
+import asyncio
+import math
+import random
+
+import anyio
+import mcp_types as types
+from mcp import MCPError
+
+from hal_engine.callbacks import log_failure, logger
+from hal_engine.config.mcp import McpServerSettings
+from hal_engine.core.steps import UNKNOWN_OUTCOME
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolContext, ToolResult
+from hal_engine.plugins.mcp.catalog import list_tools, register_tools
+from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection
+from hal_engine.plugins.mcp.results import as_tool_result
+from hal_engine.tools.registry import ToolRegistry
+
+CONNECT_SECONDS = 120  # A launcher such as npx may first have to download the server.
+FIRST_PAUSE_SECONDS = 0.5
+REFRESH_PAUSE_SECONDS = 0.25
+
+
+class Server:
+    def __init__(self, settings: McpServerSettings, wait_seconds: float) -> None:
+        self.tools = ToolRegistry()
+        """Kept while the server is down, so that a call can bring it back and the model learns why not."""
+        self._settings, self._wait_seconds = settings, wait_seconds
+        self._listed: list[types.Tool] = []
+        self._connection: Connection | None = None
+
+    def start(self) -> asyncio.Task[None]:
+        """The task that opens and closes every connection. It ends after `stop()`."""
+        # Not Task.cancel(), which would cut through the shield under which the SDK ends its child.
+        self._scope = anyio.CancelScope()
+        self._wanted, self._attempted = asyncio.Event(), asyncio.Event()
+        return asyncio.create_task(self._stay_connected())
+
+    def stop(self) -> None:
+        self._scope.cancel()
+
+    async def wait_for_attempt(self) -> None:
+        """Until an attempt to connect has succeeded or failed, or `wait_seconds` have passed."""
+        self._wanted.set()
+        with anyio.move_on_after(self._wait_seconds) as scope:
+            await self._attempted.wait()
+        if scope.cancelled_caught:
+            logger.warning("MCP server %s is still connecting. Going on without it", self._settings.name)
+
+    async def _stay_connected(self) -> None:
+        pause = FIRST_PAUSE_SECONDS
+        with self._scope:
+            while True:
+                began = anyio.current_time()
+                self._wanted.clear()
+                try:
+                    await self._hold_connection()
+                    logger.warning("MCP server %s was lost. Reconnecting", self._settings.name)
+                except Exception as error:
+                    logger.warning(
+                        "MCP server %s is down: %s. Reconnecting", self._settings.name, _cause(error)
+                    )
+                if self._connection is None:
+                    self._end_attempt()
+                self._connection = None
+                if anyio.current_time() - began > MAX_PAUSE_SECONDS:
+                    pause = FIRST_PAUSE_SECONDS
+                with anyio.move_on_after(pause * random.uniform(0.8, 1)):
+                    await self._wanted.wait()
+                pause = min(2 * pause, MAX_PAUSE_SECONDS)
+
+    async def _hold_connection(self) -> None:
+        connection = Connection(self._settings)
+        with anyio.fail_after(CONNECT_SECONDS) as limit:
+            async with connection.opened(), anyio.create_task_group() as group:
+                await self._refresh(connection)
+                limit.deadline = math.inf
+                self._connection = connection
+                self._end_attempt()
+                group.start_soon(connection.listen)
+                group.start_soon(self._follow_changes, connection)
+                await connection.lost.wait()
+                group.cancel_scope.cancel()
+
+    def _end_attempt(self) -> None:
+        self._wanted.clear()
+        self._attempted.set()
+        self._attempted = asyncio.Event()
+
+    async def _follow_changes(self, connection: Connection) -> None:
+        while await connection.tools_changed.wait():
+            connection.tools_changed.clear()
+            try:
+                with anyio.fail_after(CONNECT_SECONDS):
+                    await self._refresh(connection)
+            except Exception as error:
+                logger.warning("MCP server %s did not list its tools: %s", self._settings.name, _cause(error))
+            await asyncio.sleep(REFRESH_PAUSE_SECONDS)
+
+    async def _refresh(self, connection: Connection) -> None:
+        listed = await list_tools(connection.client, self._settings)
+        if listed != self._listed:
+            # In a thread, since checking hundreds of schemas would hold up every stream.
+            self.tools = await asyncio.to_thread(register_tools, listed, self._settings, self._call)
+            self._listed = listed
+
+    async def _call(self, name: str, arguments: JsonObject, context: ToolContext) -> ToolResult:
+        """Sends the call at most once."""
+        server = self._settings.name
+        if (connection := await self._live_connection()) is None:
+            return ToolResult(f"The server {server} is unavailable, so the call was not made.", is_error=True)
+        try:
+            return as_tool_result(await connection.call(name, arguments, context.progress))
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
+                return ToolResult(f"The server {server} refused the call: {error.message}", is_error=True)
+            log_failure(f"Tool {name!r} of MCP server {server}", error)
+            return ToolResult(UNKNOWN_OUTCOME, is_error=True)
+
+    async def _live_connection(self) -> Connection | None:
+        if (known := self._connection) and not known.lost.is_set() and await known.is_alive():
+            return known
+        if self._connection is known or self._connection is None:
+            await self.wait_for_attempt()
+        fresh = self._connection
+        return fresh if fresh and not fresh.lost.is_set() else None
+
+
+def _cause(error: BaseException) -> str:
+    """Never an exception's text, which may hold a credential."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, MCPError):
+        return type(error.__cause__).__name__ if error.__cause__ else f"{type(error).__name__} {error.code}"
+    return type(error).__name__

@@ -1,0 +1,50 @@
+"""A stdio server written without the SDK, so that it can list what the SDK would refuse to."""
+
+import json
+import sys
+
+ANYTHING = {"type": "object"}
+
+
+def tool(name, schema=ANYTHING, **fields):
+    return {"name": name, "inputSchema": schema, **fields}
+
+
+TOOLS = [
+    tool("echo", description="d" * 50_000, annotations={"readOnlyHint": True}),
+    tool("count", {"type": "object", "properties": {"n": {"type": "integer"}}}),
+    tool("wipe", annotations={"destructiveHint": True}),
+    tool("silent"),
+    tool("secret_keys"),
+    *map(tool, ["a.b", "a/b", "a_b", "天気", "x" * 100, "x" * 101]),
+    tool("bad_type", {"type": "object", "properties": {"n": {"type": "int"}}}),
+    tool("bad_root", {"type": "string"}),
+    tool("bad_reference", {"type": "object", "properties": {"n": {"$ref": "#/nowhere"}}}),
+    tool("bad_size", {"type": "object", "description": "d" * 200_000}),
+    {"name": "bad_shape"},
+]
+
+
+def answer(method, params):
+    if method == "initialize":
+        about = {"name": "odd", "version": "1"}
+        return {
+            "result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+        }
+    if method == "tools/list":
+        at = int(params.get("cursor", 0))
+        if "endless" in sys.argv:
+            return {
+                "result": {"tools": [tool(f"t{at + n}") for n in range(100)], "nextCursor": str(at + 100)}
+            }
+        more = {"nextCursor": str(at + 3)} if TOOLS[at + 3 :] else {}
+        return {"result": {"tools": TOOLS[at : at + 3], **more}}
+    if method == "tools/call":
+        named = {"result": {"content": [{"type": "text", "text": params["name"]}]}}
+        return {"echo": params.get("arguments"), "silent": None}.get(params["name"], named)
+    return {"error": {"code": -32601, "message": "Method not found"}}
+
+
+for request in map(json.loads, sys.stdin):
+    if "id" in request and (reply := answer(request["method"], request.get("params", {}))):
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
