@@ -3,16 +3,20 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from functools import partial
-from typing import Any, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.redact import RedactSettings
+from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.core.broker import Broker
+from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, ConnectionEvent
 from hal_engine.core.provider import Provider
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.steps import Limits
 from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine, Resource
@@ -23,9 +27,15 @@ from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
 from hal_engine.plugins.ask_user import ask_user_plugin
 from hal_engine.providers import build_provider
+from hal_engine.providers.redacted import Redacted
+from hal_engine.providers.routes import Routed
 from hal_engine.stores import open_store
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
+
+if TYPE_CHECKING:
+    from hal_engine.plugins.telemetry.metrics import Metrics
+    from hal_engine.plugins.telemetry.traces import Traces
 
 _Dict = Mapping[str, object]
 
@@ -44,6 +54,8 @@ class Arguments(TypedDict, total=False):
     plugins: Sequence[Plugin]
     toolkit: s.ToolkitSettings | _Dict
     mcp: McpSettings | _Dict
+    telemetry: TelemetrySettings | _Dict
+    redact: RedactSettings | _Dict
     state: object
 
 
@@ -56,7 +68,11 @@ def build_engine(settings: s.Settings) -> Engine:
     store = open_store(url) if isinstance(url := settings.session_store, str) else url
     broker = _broker(settings)
     plugins = [*settings.plugins, *([ask_user_plugin()] if "ask_user" in settings.toolkit.allow else [])]
-    model = provider = build_provider(settings.provider)
+    traces, metrics = _traces(settings), _metrics(settings)
+    plugins = [*(each.plugin for each in (traces, metrics) if each), *plugins]
+    model = provider = _traced(settings.provider, traces) if traces else build_provider(settings.provider)
+    redactor = Redactor(**dict(settings.redact)) if settings.redact else None
+    provider = Redacted(provider, redactor) if redactor else provider
     for plugin in reversed(plugins):
         provider = plugin.wrap_model(provider) if plugin.wrap_model else provider
     routes = settings.provider.routes if isinstance(settings.provider, ProviderSettings) else []
@@ -70,12 +86,48 @@ def build_engine(settings: s.Settings) -> Engine:
 
     daily = settings.orchestrator.budget.tokens_per_user_per_day
     budget = DailyBudget(store, daily) if daily else None
-    runtime = Runtime(agent, settings.orchestrator, _limits(settings.orchestrator), budget, settings.state)
+    runtime = Runtime(
+        agent, settings.orchestrator, _limits(settings.orchestrator), budget, settings.state, redactor
+    )
+    if metrics:
+        hooks = metrics.counting_recoveries(runtime.settings.hooks)
+        runtime.settings = runtime.settings.model_copy(update={"hooks": hooks})
 
     resources: list[Resource] = [lambda: aclosing(cast(Any, model))]
     resources += [partial(_opened, each) for each in (store, broker)]
     resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
-    return Engine(settings, Orchestrator(store, runtime, broker), resources)
+    engine = Engine(settings, Orchestrator(store, runtime, broker), resources)
+    if metrics and settings.telemetry.metrics and settings.auth:
+        from hal_engine.transport.metrics import serve_metrics
+
+        serve_metrics(engine.app, settings.transport.base_path, metrics, settings.telemetry.metrics.token)
+    return engine
+
+
+def _traces(settings: s.Settings) -> "Traces | None":
+    if not settings.telemetry.traces:
+        return None
+    from hal_engine.plugins.telemetry.traces import Traces
+
+    return Traces(settings.telemetry.traces)
+
+
+def _traced(source: ProviderSettings | Provider, traces: "Traces") -> Provider:
+    if not isinstance(source, ProviderSettings) or not source.routes:
+        return traces.model(source, build_provider)
+    default = _traced(source.model_copy(update={"routes": []}), traces)
+    return Routed(default, [(route, _traced(route.provider, traces)) for route in source.routes])
+
+
+def _metrics(settings: s.Settings) -> "Metrics | None":
+    if not (wanted := settings.telemetry.metrics):
+        return None
+    if settings.auth and any(each.token == wanted.token for each in settings.auth.tokens):
+        raise ConfigError("telemetry.metrics.token is also a user's, in auth.tokens. Give it one of its own.")
+    with needs("metrics", "telemetry.metrics"):
+        from hal_engine.plugins.telemetry.metrics import Metrics
+
+    return Metrics()
 
 
 def _mcp(settings: McpSettings, others: Sequence[ToolRegistry]) -> Plugin:

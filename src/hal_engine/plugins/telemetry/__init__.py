@@ -1,0 +1,1 @@
+"""OpenTelemetry spans and Prometheus metrics. Each is imported only when it is switched on."""
