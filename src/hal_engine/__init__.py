@@ -37,7 +37,7 @@ from hal_engine.core.messages import (
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.core.store import Head, Page, SessionStore
-from hal_engine.core.tool import Note, Question, ToolContext, ToolResult
+from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
 from hal_engine.core.user import User
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn, TurnResult
@@ -95,6 +95,7 @@ __all__ = [
     "RecoveryEvent",
     "Request",
     "ResponseEvent",
+    "Ruling",
     "Session",
     "SessionStore",
     "Text",

@@ -107,6 +107,11 @@ def build_engine(settings: s.Settings) -> Engine:
 def _traces(settings: s.Settings) -> "Traces | None":
     if not settings.telemetry.traces:
         return None
+    if settings.telemetry.traces.content and settings.redact:
+        raise ConfigError(
+            "telemetry.traces.content cannot be used with redact, because spans see replies and "
+            "results before they are redacted. Remove one of them."
+        )
     from hal_engine.plugins.telemetry.traces import Traces
 
     return Traces(settings.telemetry.traces)

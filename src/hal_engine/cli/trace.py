@@ -40,6 +40,7 @@ def trace(head: Head, log: Sequence[bytes]) -> JsonObject:
             "messages": _messages(records),
             "modelCalls": [_model_call(reply) for reply in replies],
             "toolCalls": _tool_calls(records),
+            "verdicts": [_verdict(record) for record in records if isinstance(record, r.Judged)],
             "decisions": [_decision(record) for record in records if isinstance(record, r.Decided)],
             "endings": [
                 _ending(end, starts.get(end.turn_id)) for end in records if isinstance(end, r.Finished)
@@ -115,7 +116,11 @@ def _tool_calls(records: Sequence[r.Record]) -> list[JsonObject]:
     return list(calls.values())
 
 
-def _decision(record: r.Decided) -> JsonObject:
+def _verdict(record: r.Judged) -> JsonObject:
+    return _decision(record) | {"by": record.by}
+
+
+def _decision(record: r.Decided | r.Judged) -> JsonObject:
     return {
         "toolCallId": record.call_id,
         "at": iso(record.at),

@@ -21,6 +21,7 @@ from starlette.routing import Router
 
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.redact import RedactSettings
 from hal_engine.config.section import Section
 from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.core.broker import Broker
@@ -194,6 +195,7 @@ class OrchestratorSettings(Section):
     max_tool_rounds: NonNegativeInt = 5
     max_tool_calls: PositiveInt = 100
     max_tool_result_chars: PositiveInt = 30_000
+    max_tool_file_bytes: PositiveInt = 25_000_000
     tool_timeout_seconds: PositiveFloat = 30
     turn_timeout_seconds: PositiveFloat | None = None
     wait_timeout_seconds: PositiveFloat = 86_400
@@ -231,4 +233,5 @@ class Settings(Section):
     toolkit: ToolkitSettings = ToolkitSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
     mcp: McpSettings = McpSettings()
+    redact: RedactSettings | None = None
     state: object = None

@@ -24,7 +24,7 @@ _NAME_CHARS = 200
 
 def file_of(name: str, media_type: str, data: bytes) -> Attachment:
     return Attachment(
-        hashlib.sha256(data).hexdigest()[:32],
+        hashlib.sha256(hashlib.sha256(data).digest() + mend(name).encode()).hexdigest()[:32],
         one_line(mend(name), _NAME_CHARS) or "file",
         media_type,
         len(data),

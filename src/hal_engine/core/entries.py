@@ -39,6 +39,7 @@ class ToolEntry(Wire, frozen=True):
     timestamp: str
     tool_call_id: str
     status: r.ToolStatus
+    files: tuple[Attachment, ...] = ()
 
 
 Entry = UserEntry | TextEntry | ToolEntry
@@ -104,4 +105,6 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
     elif not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
-        entries[record.index] = replace(entry, status=status_of(record))
+        entries[record.index] = replace(
+            entry, status=status_of(record), files=record.files if isinstance(record, r.ToolFinished) else ()
+        )

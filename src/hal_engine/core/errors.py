@@ -54,7 +54,10 @@ def cut_short(detail: str = "") -> ProviderError:
 
 
 class OutcomeUnknown(HalError):
-    """The store failed during a write, which may or may not have been kept."""
+    """The store failed during a write, which may or may not have been kept.
+
+    From a tool, it means the same of that tool's own work.
+    """
 
     def __init__(self) -> None:
         super().__init__(

@@ -1,12 +1,12 @@
 """Makes the log of a new session from the start of another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
 from hal_engine.core.entries import entries_of, layout
-from hal_engine.core.messages import Part, ToolCall
+from hal_engine.core.messages import Attachment, Part, ToolCall
 from hal_engine.core.state import State, apply
 from hal_engine.core.steps import end_turn
 
@@ -23,14 +23,12 @@ def fork(records: Iterable[r.Record], index: int, now: float) -> list[r.Record]:
     return kept + end_turn(state, now, "stopped")
 
 
-def files_of(records: Iterable[r.Record]) -> set[str]:
-    """The ids of the files that these records show."""
-    return {
-        file.id
-        for record in records
-        if isinstance(record, r.Started | r.Joined)
-        for file in record.input.attachments
-    }
+def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
+    for record in records:
+        if isinstance(record, r.Started | r.Joined):
+            yield from record.input.attachments
+        elif isinstance(record, r.ToolFinished):
+            yield from record.files
 
 
 def _before(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:

@@ -9,7 +9,7 @@ from hal_engine.core import records as r
 from hal_engine.core.entries import Entry, Wire, iso
 from hal_engine.core.errors import ErrorCode, HalError
 from hal_engine.core.hooks import TurnStatus
-from hal_engine.core.messages import Usage
+from hal_engine.core.messages import Attachment, Usage
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 
@@ -49,6 +49,7 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     options: Sequence[str] | None = None
     multiple: bool | None = None
     expires_at: str | None = None
+    files: tuple[Attachment, ...] = ()
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):

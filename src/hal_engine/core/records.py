@@ -12,7 +12,7 @@ from hal_engine.core.errors import ErrorCode
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Attachment, FinishReason, Message, Part, Usage, Value
 from hal_engine.core.text import JsonObject
-from hal_engine.core.tool import Question
+from hal_engine.core.tool import Question, Verdict
 
 FORMAT = 1
 
@@ -160,6 +160,14 @@ class _CallRecord(_Record, frozen=True):
     index: int
 
 
+class Judged(_CallRecord, frozen=True):
+    """What the policies made of a call, and which of them said so."""
+
+    verdict: Verdict
+    by: str = ""
+    reason: str = ""
+
+
 class Parked(_CallRecord, frozen=True):
     """A call waits for the answer to `question`, or else for approval of these arguments."""
 
@@ -182,6 +190,7 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     content: str
     suppress: bool = False
     client_messages: tuple[JsonObject, ...] = ()
+    files: tuple[Attachment, ...] = ()
 
 
 class Shown(_Record, frozen=True):
@@ -242,6 +251,7 @@ _Known = (
     | Released
     | Reserved
     | Replied
+    | Judged
     | Parked
     | Decided
     | ToolStarted

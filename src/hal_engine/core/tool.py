@@ -2,10 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
+
+Verdict = Literal["allow", "ask", "deny"]
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    """A verdict with its reason, which goes in the log and, for a denial, to the model."""
+
+    verdict: Verdict
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,8 @@ class ToolResult:
     suppress_response: bool = False
     """Hide what the model says in this turn, before and after the call."""
     is_error: bool = False
+    files: Sequence[tuple[str, bytes]] = ()
+    """Names and bytes of files for the user to download."""
     notes: Sequence[Note] = ()
     """Stored together with the result."""
 

@@ -73,7 +73,7 @@ class View:
             case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():
                 yield f.ToolStatus(record.index, record.call_id, "running")
             case r.ToolFinished():
-                yield f.ToolStatus(record.index, record.call_id, record.status)
+                yield f.ToolStatus(record.index, record.call_id, record.status, files=record.files)
                 yield from map(f.ClientMessage, record.client_messages)
             case r.Finished():
                 if record.failure:

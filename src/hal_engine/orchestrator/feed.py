@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from hal_engine.core import records as r
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.store import SessionStore
 from hal_engine.core.user import User
 from hal_engine.core.view import Draft
@@ -26,10 +27,10 @@ class Caller:
 
 
 class Feed:
-    def __init__(self, store: SessionStore, session_id: str, window: DeltaWindow, observer: Observer) -> None:
-        self.id = session_id
-        self.log = SessionLog(store, session_id, self._log_changed)
-        self.files = Files(store, session_id)
+    def __init__(self, feeds: "Feeds", session_id: str) -> None:
+        self.feeds, self.id = feeds, session_id
+        self.log = SessionLog(feeds.store, session_id, self._log_changed, feeds.redactor)
+        self.files = Files(feeds.store, session_id)
         self.drafts: list[Draft] = []
         """Those of the running model call. The first has the index that follows the log's entries."""
         self.progress: dict[str, str] = {}
@@ -45,12 +46,10 @@ class Feed:
         """Called when the log moves on."""
         self.watchers: set[Callable[[], None]] = set()
         """Called when anything moves on, but for drafts at most once a window."""
-        self._observer = observer
-        self._window = window
 
     def grew(self) -> None:
         """A draft or some progress has changed. The first change goes out at once, later ones together."""
-        self._window.request(self.wake)
+        self.feeds.window.request(self.wake)
 
     def close(self) -> None:
         """The engine is stopping. Watchers get what is stored, and then an error."""
@@ -69,11 +68,11 @@ class Feed:
             }
             self.progress = {id: text for id, text in self.progress.items() if id in running}
         if not self.drafts:
-            self._window.forget(self.wake)
+            self.feeds.window.forget(self.wake)
         for listener in self.listeners:
             listener()
         self.wake()
-        self._observer(self, records, written_here)
+        self.feeds.changed(self, records, written_here)
 
     def wake(self) -> None:
         for watcher in self.watchers:
@@ -83,17 +82,20 @@ class Feed:
 class Feeds:
     """One feed for each session that something in this process holds, and none for any other."""
 
-    def __init__(self, store: SessionStore, window: float, observer: Observer) -> None:
+    def __init__(
+        self, store: SessionStore, window: float, redactor: Redactor | None, observer: Observer
+    ) -> None:
         self.open: dict[str, Feed] = {}
         self.busy: set[Feed] = set()
         """Those with a turn, so that no periodic job has to look at every idle socket."""
-        self._store, self._window, self._observer = store, DeltaWindow(window), observer
+        self.store, self.window, self.redactor = store, DeltaWindow(window), redactor
+        self._observer = observer
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Feed]:
         feed = self.open.get(session_id)
         if feed is None or feed.log.is_lost:
-            feed = self.open[session_id] = Feed(self._store, session_id, self._window, self._changed)
+            feed = self.open[session_id] = Feed(self, session_id)
         self.retain(feed)
         try:
             yield feed
@@ -110,7 +112,7 @@ class Feeds:
             if self.open.get(feed.id) is feed:
                 del self.open[feed.id]
 
-    def _changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
+    def changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
         if feed.log.state.turn and feed.holders:
             self.busy.add(feed)
         else:

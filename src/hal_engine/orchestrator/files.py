@@ -23,7 +23,7 @@ class Files:
         self._store, self._session_id = store, session_id
 
     async def put(self, file: Attachment) -> Attachment:
-        """Returns the reference for the log. The same bytes are stored once."""
+        """Returns the reference for the log. The same file is stored once."""
         id, now = self._log_id(file.id), time.time()
         records = [file.data[at : at + _RECORD_BYTES] for at in range(0, file.size or 1, _RECORD_BYTES)]
         head = Head(id, FILE, self._session_id, len(records), now, now, file.name, file.media_type)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from hal_engine.callbacks import log_failure
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
@@ -53,7 +54,11 @@ async def from_store(operation: Awaitable[T]) -> T:
 
 class SessionLog:
     def __init__(
-        self, store: SessionStore, id: str, on_change: Callable[[Sequence[r.Record], bool], None]
+        self,
+        store: SessionStore,
+        id: str,
+        on_change: Callable[[Sequence[r.Record], bool], None],
+        redactor: Redactor | None = None,
     ) -> None:
         """`on_change` gets the records that moved the state on, and whether this process wrote them."""
         self.id = id
@@ -63,7 +68,7 @@ class SessionLog:
         self.is_lost = False
         """The store came back from a failover with less than this process had seen. Load the log anew."""
         self._store = store
-        self._on_change = on_change
+        self._on_change, self._redactor = on_change, redactor
         self._recent: list[r.Record] = []
         self._lock = asyncio.Lock()
 
@@ -113,6 +118,8 @@ class SessionLog:
             records = decide(self.state, now)
             if not records:
                 return records
+            if self._redactor:
+                records = [*map(self._redactor.hide_record, records)]
             if not self.state.length and not isinstance(records[0], r.Created):
                 records = [r.Created(now, r.FORMAT), *records]
             if await self._append(records, patient):

@@ -29,7 +29,7 @@ _MAX_ID_CHARS = 128
 class Orchestrator:
     def __init__(self, store: SessionStore, runtime: Runtime, broker: Broker | None) -> None:
         self.store, self.runtime, self.broker = store, runtime, broker
-        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, self._log_changed)
+        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, runtime.redactor, self._log_changed)
         self.runs: dict[Run, asyncio.Task[None]] = {}
         self._id = uuid.uuid4().hex[:12]
         self.relay = Relay(broker, self._id, self.feeds) if broker else None

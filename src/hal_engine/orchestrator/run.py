@@ -11,6 +11,7 @@ from hal_engine.config.settings import OrchestratorSettings
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import Callback, E, R
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, Turn
 from hal_engine.core.steps import Limits, deadline
 from hal_engine.core.user import User
@@ -29,6 +30,7 @@ class Runtime:
     limits: Limits
     budget: DailyBudget | None
     host_state: object
+    redactor: Redactor | None
 
 
 class ClaimLost(Exception):

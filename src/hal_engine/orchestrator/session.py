@@ -136,7 +136,7 @@ class Session:
             kept = await copy.log.write(
                 lambda state, now: [r.Created(now, r.FORMAT), *fork(records, index, now), r.Released(now)]
             )
-            for id in files_of(kept):
+            for id in {file.id for file in files_of(kept)}:
                 if file := await feed.files.get(id):
                     await copy.files.put(file)
             return Session(self._orchestrator, self._caller, copy.id)

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,17 +11,21 @@ import tenacity
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.core import records as r
+from hal_engine.core.errors import HalError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
+from hal_engine.core.redaction import MAX_HELD_CHARS
 from hal_engine.core.state import Call, State, Turn
-from hal_engine.core.steps import abandon
-from hal_engine.core.text import mend, mend_json
+from hal_engine.core.steps import UNKNOWN_OUTCOME, abandon
+from hal_engine.core.text import mend, mend_json, one_line
 from hal_engine.core.tool import Question, ToolContext, ToolResult
+from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.run import Interrupted, Run
+from hal_engine.orchestrator.tool_result import result_records
 from hal_engine.tools.policy import judge
 from hal_engine.tools.registry import Tool
-from hal_engine.tools.results import render, render_json, render_notes
+from hal_engine.tools.results import render_json
 
-MAX_PROGRESS_CHARS = 1_000
+MAX_PROGRESS_CHARS = _REASON_CHARS = 1_000
 
 
 class _Settled(Exception):
@@ -48,6 +53,7 @@ class ToolCallRun:
         self._run, self._turn, self._call = run, turn, call
         self._who = run.who(turn)
         self._arguments = call.arguments
+        self._verdict: list[r.Record] = []
 
     @property
     def _event(self) -> ToolCallEvent:
@@ -74,7 +80,7 @@ class ToolCallRun:
             return await self._finish(_error("The call could not be checked, and was not made."), error=error)
         if must_ask:
             return await self._park(None)
-        if await run.write(self._start):
+        if await self._write(self._start):
             await self._execute(tool)
 
     async def _validate(self, tool: Tool | None) -> Tool:
@@ -99,9 +105,11 @@ class ToolCallRun:
 
     async def _must_ask(self, tool: Tool) -> bool:
         state = self._run.state
-        verdict = await judge(tool, self._run.agent.plugins, self._event)
+        by, ruling = await judge(tool, self._run.agent.plugins, self._event)
+        verdict, reason = ruling.verdict, one_line(mend(ruling.reason), _REASON_CHARS)
+        self._verdict = [r.Judged(time.time(), self._call.id, self._call.index, verdict, by, reason)]
         if verdict == "deny":
-            raise _Settled(_error("This call is not permitted."), "denied")
+            raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
         if self._call.status != "new":
             return False  # Approved, or permitted once before a crash.
         is_repeat = not tool.idempotent and self._call.fingerprint in state.interrupted
@@ -125,6 +133,8 @@ class ToolCallRun:
                 result = await proceed()
         except Interrupted:
             raise
+        except OutcomeUnknown:
+            return await self._finish(_error(UNKNOWN_OUTCOME), "interrupted")
         except _TimedOut:
             doubt = "" if tool.idempotent else " It may still take effect."
             return await self._finish(_error(f"The tool did not answer within {timeout:g} seconds.{doubt}"))
@@ -135,17 +145,23 @@ class ToolCallRun:
 
     async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
         async def attempt() -> ToolResult:
-            scope = asyncio.timeout(seconds)
+            scope, arguments = asyncio.timeout(seconds), self._event.arguments
+            if redactor := self._run.runtime.redactor:
+                arguments = redactor.restore(tool.spec.name, arguments)
             try:
                 async with scope:
-                    return await _result_of(tool.bind(self._event.arguments, self._context()))
+                    return await _result_of(tool.bind(arguments, self._context()))
             except TimeoutError:
                 if scope.expired():
                     raise _TimedOut from None
                 raise
 
         def is_safe(error: BaseException) -> bool:
-            return tool.idempotent if isinstance(error, _TimedOut) else isinstance(error, Exception)
+            return (
+                tool.idempotent
+                if isinstance(error, _TimedOut | OutcomeUnknown)
+                else isinstance(error, Exception)
+            )
 
         if not tool.retries:
             return await attempt()
@@ -171,17 +187,20 @@ class ToolCallRun:
         )
 
     def _progress(self) -> Callable[[str], None]:
-        feed, loop = self._run.feed, asyncio.get_running_loop()
+        feed, redactor, loop = self._run.feed, self._run.runtime.redactor, asyncio.get_running_loop()
         latest, scheduled = "", threading.Lock()
 
         def show() -> None:
             scheduled.release()  # Before the text is read, so that a later one schedules its own showing.
-            feed.progress[self._call.id] = mend(latest)
-            feed.grew()
+            with suppress(HalError):  # The redactor has withheld it.
+                feed.progress[self._call.id] = (redactor.hide if redactor else str)(mend(latest))[
+                    :MAX_PROGRESS_CHARS
+                ]
+                feed.grew()
 
         def report(text: str) -> None:
             nonlocal latest
-            latest = str(text)[:MAX_PROGRESS_CHARS]
+            latest = str(text)[: MAX_PROGRESS_CHARS + MAX_HELD_CHARS]
             if scheduled.acquire(blocking=False):
                 with suppress(RuntimeError):  # A thread may outlive the loop.
                     loop.call_soon_threadsafe(show)
@@ -197,7 +216,7 @@ class ToolCallRun:
         call, wait = self._call, self._run.settings.wait_timeout_seconds
         if question:
             question = Question(mend(question.text), mend_json(question.options), question.multiple)
-        await self._run.write(
+        await self._write(
             lambda state, now: [r.Parked(now, call.id, call.index, self._arguments, now + wait, question)]
         )
 
@@ -205,26 +224,17 @@ class ToolCallRun:
         self, result: ToolResult, status: r.Outcome | None = None, error: Exception | None = None
     ) -> None:
         run, call = self._run, self._call
-        rendered = render(call.request.name, result, run.settings.max_tool_result_chars)
-        outcome = status or ("failed" if result.is_error else "done")
-
-        def records(state: State, now: float) -> list[r.Record]:
-            assert state.turn is not None
-            suppresses = bool(result.suppress_response)
-            finished = r.ToolFinished(
-                now, call.id, call.index, outcome, rendered.content, suppresses, rendered.frames
-            )
-            lines = (
-                [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
-            )
-            lines += state.turn.spoken if suppresses else ()
-            notes = render_notes(result.notes, state.turn.index, now)
-            return [*notes, finished, *([r.Shown(now, tuple(lines))] if lines else [])]
-
-        await run.write(records)
+        await self._write(await result_records(run, call, result, status))
         await run.spend(self._turn, sum(note.usage.total_tokens for note in result.notes))
         if hook := run.hooks.after_tool_call:
             event = ToolResultEvent(
                 *self._who, call.id, call.request.name, self._event.arguments, result, error
             )
             await run.notify("after_tool_call", hook, event)
+
+    async def _write(self, decide: Decide) -> Sequence[r.Record]:
+        """A verdict is stored together with what comes of it."""
+        verdict, self._verdict = self._verdict, []
+        return await self._run.write(
+            lambda state, now: (records := decide(state, now)) and [*verdict, *records]
+        )

@@ -141,7 +141,7 @@ class ChatClient:
             entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}
             return
         if kind == "tool_status":
-            entry["status"] = frame["status"]
+            entry.update({key: frame[key] for key in ("status", "files", "child") if key in frame})
             return
         assert entry.get("isStreaming"), f"{frame} is for an entry that is not streaming"
         if kind == "entry_delta":

@@ -3,16 +3,14 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
 
 from hal_engine.core.hooks import Callback, ContextEvent, ToolCallEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject
-from hal_engine.core.tool import Note, ToolResult
+from hal_engine.core.tool import Note, Ruling, ToolResult, Verdict
 from hal_engine.tools.registry import ToolRegistry
 
-Verdict = Literal["allow", "ask", "deny"]
 ToolWrapper = Callable[[ToolCallEvent, Callable[[], Awaitable[ToolResult]]], Awaitable[ToolResult]]
 
 
@@ -26,7 +24,7 @@ class Plugin:
     """Read anew for each model call, so it may gain tools while the engine runs."""
     prompt: Callback[ContextEvent, str | Sequence[Overlay | Note] | None] | None = None
     """Prompt sections for a model call, and notes to store before it. A string goes last in the prompt."""
-    policy: Callback[ToolCallEvent, Verdict | None] | None = None
+    policy: Callback[ToolCallEvent, Verdict | Ruling | None] | None = None
     """Among all policies, deny beats ask beats allow. One that raises denies."""
     wrap_model: Callable[[Provider], Provider] | None = None
     """Called once, at start-up. The first plugin's wrapper is the outermost."""

@@ -5,26 +5,32 @@ from dataclasses import replace
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.core.hooks import ToolCallEvent
-from hal_engine.tools.plugin import Plugin, Verdict
+from hal_engine.core.tool import Ruling, Verdict
+from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import Tool
 
 _BY_STRENGTH: tuple[Verdict, ...] = ("allow", "ask", "deny")
 
 
-async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> Verdict:
-    """The strongest verdict wins. A policy that raises, or gives something else than a verdict, denies."""
+async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> tuple[str, Ruling]:
+    """The strongest ruling, and the name of the plugin that gave it, which is empty for the tool itself.
+
+    A policy that raises, or gives something else than a verdict, denies.
+    """
+    by = ""
     try:
         if callable(tool.needs_approval) or any(plugin.policy for plugin in plugins):
             # Or a rule about `force is True` would miss a model's "true", which the function gets as True.
             event = replace(event, arguments=tool.interpret(event.arguments))
-        verdicts: list[Verdict] = ["ask" if await _needs_approval(tool, event) else "allow"]
+        rulings = [(by, Ruling("ask" if await _needs_approval(tool, event) else "allow"))]
         for plugin in plugins:
-            if plugin.policy and (verdict := await call(plugin.policy, event)) is not None:
-                verdicts.append(verdict)
-        return max(verdicts, key=_BY_STRENGTH.index)
+            by = plugin.name
+            if plugin.policy and (given := await call(plugin.policy, event)) is not None:
+                rulings.append((by, given if isinstance(given, Ruling) else Ruling(given)))
+        return max(reversed(rulings), key=lambda pair: _BY_STRENGTH.index(pair[1].verdict))
     except Exception as error:
         log_failure(f"A policy for tool {event.name}", error)
-        return "deny"
+        return by, Ruling("deny", "A policy failed.")
 
 
 async def _needs_approval(tool: Tool, event: ToolCallEvent) -> bool:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from pydantic_core import to_jsonable_python
 
 from hal_engine.callbacks import log_failure, logger
+from hal_engine.core.errors import HalError
 from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.records import Noted
+from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
 from hal_engine.core.text import JsonObject, cap, mend, parse_json
 from hal_engine.core.tool import Note, ToolResult
 
@@ -26,7 +28,7 @@ class Rendered(NamedTuple):
     frames: tuple[JsonObject, ...]
 
 
-def render(tool_name: str, result: ToolResult, max_chars: int) -> Rendered:
+def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redactor | None = None) -> Rendered:
     """Never fails: the tool has run, so a flaw in one part of its result must not lose the others."""
     try:
         content = result.result if isinstance(result.result, str) else _dumps(result.result)
@@ -40,9 +42,23 @@ def render(tool_name: str, result: ToolResult, max_chars: int) -> Rendered:
         logger.error("The client_messages of tool %s were not sent: %s", tool_name, error)
     except Exception as error:
         log_failure(f"Writing the client_messages of tool {tool_name} as JSON", error)
-    content = mend(cap(content, max_chars))
-    display = mend(cap(str(result.display or ""), MAX_SHOWN_CHARS))
+    content, display = (
+        _fit(content, max_chars, redactor),
+        _fit(str(result.display or ""), MAX_SHOWN_CHARS, redactor),
+    )
     return Rendered(content if content.strip() else "(no output)", display, frames)
+
+
+def _fit(text: str, limit: int, redactor: Redactor | None) -> str:
+    """Redacts before it cuts, or the cut could leave half a secret that nothing recognises."""
+    if redactor:
+        searched = limit + MAX_HELD_CHARS
+        try:
+            head, end = redactor.release(text[:searched], 0, min(limit, len(text)))
+        except HalError as error:
+            return error.message
+        return mend(cap(head + " " * (len(text) - end), len(head)))
+    return mend(cap(text, limit))
 
 
 def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:

@@ -10,7 +10,7 @@ from mcp import MCPError
 
 from hal_engine.callbacks import log_failure, logger
 from hal_engine.config.mcp import McpServerSettings
-from hal_engine.core.steps import UNKNOWN_OUTCOME
+from hal_engine.core.errors import OutcomeUnknown
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolContext, ToolResult
 from hal_engine.plugins.mcp.catalog import list_tools, register_tools
@@ -117,7 +117,7 @@ class Server:
             if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
                 return ToolResult(f"The server {server} refused the call: {error.message}", is_error=True)
             log_failure(f"Tool {name!r} of MCP server {server}", error)
-            return ToolResult(UNKNOWN_OUTCOME, is_error=True)
+            raise OutcomeUnknown from None
 
     async def _live_connection(self) -> Connection | None:
         if (known := self._connection) and not known.lost.is_set() and await known.is_alive():

@@ -1,0 +1,53 @@
+"""Settings of redaction."""
+
+from typing import Annotated, Self
+
+import regex
+from pydantic import Field, field_validator, model_validator
+
+from hal_engine.config.section import Section
+
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+_SHORTEST_SECRET = 4
+
+
+class RedactSettings(Section):
+    secrets: dict[_Name, str] = Field(default={}, repr=False)
+    patterns: dict[_Name, str] = {}
+    key: str | None = Field(default=None, min_length=16, repr=False)
+    restore: dict[str, list[str]] = {}
+
+    @field_validator("secrets")
+    @classmethod
+    def _are_distinctive(cls, secrets: dict[str, str]) -> dict[str, str]:
+        for name, secret in secrets.items():
+            if len(secret.strip()) < _SHORTEST_SECRET:
+                raise ValueError(
+                    f"has {name}, which is under {_SHORTEST_SECRET} characters and would match too much"
+                )
+        # Without the line break that ends a secret read from a file.
+        return {name: secret.strip() for name, secret in secrets.items()}
+
+    @field_validator("patterns")
+    @classmethod
+    def _compile(cls, patterns: dict[str, str]) -> dict[str, str]:
+        for name, pattern in patterns.items():
+            try:
+                if regex.compile(pattern).match(""):
+                    raise ValueError(f"has {name}, which matches the empty text")
+            except regex.error as error:
+                raise ValueError(f"has {name}, which is not a regular expression: {error}") from None
+            if regex.search(r"(?<!\\)(?:\\\\)*\\[1-9]", pattern):
+                raise ValueError(f"has {name}, which refers to a group by number. Give the group a name")
+        return patterns
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        for name in self.secrets.keys() & self.patterns.keys():
+            raise ValueError(f"has both a secret and a pattern named {name}")
+        for name in {name for names in self.restore.values() for name in names} - self.secrets.keys():
+            if name not in self.patterns:
+                raise ValueError(f"restores {name}, which is neither a secret nor a pattern")
+            if not self.key:
+                raise ValueError(f"needs a key in order to restore the pattern {name}")
+        return self

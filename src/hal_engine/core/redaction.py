@@ -1,0 +1,181 @@
+"""Puts placeholders in place of secrets, and the secrets back for the tools that may have them."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace as replace_field
+from typing import TypeVar, cast
+from urllib.parse import quote
+
+import msgspec
+import regex
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from hal_engine.core import records as r
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import Question
+
+T = TypeVar("T")
+
+MAX_HELD_CHARS = 64_000
+_MATCH_SECONDS = 0.25
+_CONTEXT_CHARS = 64
+_PLACEHOLDER = r"\[\[(?P<hal_name>[\w-]{1,64})(?::(?P<hal_sealed>[a-z2-7]+))?\]\]"
+_WRITTEN_BY_PEOPLE = frozenset(
+    {"content", "text", "title", "reason", "arguments", "prompt", "client_messages", "data"}
+)
+
+
+class Redactor:
+    """Its methods raise HalError for a text that the patterns cannot search quickly, rather than pass it."""
+
+    def __init__(
+        self,
+        secrets: Mapping[str, str],
+        patterns: Mapping[str, str],
+        key: str | None,
+        restore: Mapping[str, Collection[str]],
+    ) -> None:
+        """With a `key`, a pattern's placeholder holds what it replaced, encrypted, and so can be restored."""
+        self._secrets, self._restore = secrets, restore
+        self._cipher = AESSIV(hashlib.sha512(key.encode()).digest()) if key else None
+        spellings = {form: name for name, secret in secrets.items() for form in _spellings(secret)}
+        rules = [(spellings[form], regex.escape(form)) for form in sorted(spellings, key=len, reverse=True)]
+        rules += patterns.items()
+        self._names = [name for name, _ in rules]
+        either = "|".join([_PLACEHOLDER, *(f"(?P<hal_{n}>{rule})" for n, (_, rule) in enumerate(rules))])
+        self._match = regex.compile(either)
+        # It can never be completed, so a partial match of it starts wherever more text could change a match.
+        self._unfinished = regex.compile(f"(?:{either})\\U0010ffff{{8}}")
+
+    def hide(self, text: str) -> str:
+        return self.release(text, 0, len(text))[0]
+
+    def hide_json(self, value: T) -> T:
+        return _each_string(value, self.hide)
+
+    def hide_record(self, record: r.Record) -> r.Record:
+        """A reply was redacted as it streamed, and a checkpoint repeats earlier records."""
+        return record if isinstance(record, r.Replied | r.Checkpoint) else self._hide_fields(record)
+
+    def restore(self, tool: str, arguments: JsonObject) -> JsonObject:
+        allowed = self._restore.get(tool, ())
+
+        def reveal(match: regex.Match[str]) -> str:
+            return (self._value(match) if match["hal_name"] in allowed else None) or match[0]
+
+        return _each_string(arguments, lambda text: regex.sub(_PLACEHOLDER, reveal, text))
+
+    def settled(self, text: str, start: int) -> int:
+        """The position before which no text that is yet to come can change anything."""
+        with _quickly():
+            match = self._unfinished.search(text, start, partial=True, timeout=_MATCH_SECONDS)
+        return match.start() if match else len(text)
+
+    def release(self, text: str, start: int, end: int) -> tuple[str, int]:
+        """The text from `start`, redacted, and where that ends: at `end`, or before a match that spans it."""
+        with _quickly():
+            matches = [
+                match for match in self._match.finditer(text, start, timeout=_MATCH_SECONDS) if match[0]
+            ]
+        pieces = []
+        for match in matches:
+            if match.end() > end:
+                end = min(end, match.start())
+                break
+            pieces += [text[start : match.start()], self._placeholder(match)]
+            start = match.end()
+        return "".join([*pieces, text[start:end]]), end
+
+    def _placeholder(self, match: regex.Match[str]) -> str:
+        if name := match["hal_name"]:
+            is_ours = self._value(match) or (name in self._names and not match["hal_sealed"])
+            return match[0] if is_ours else "[" + self.hide(match[0][1:])
+        name = next(name for n, name in enumerate(self._names) if match[f"hal_{n}"] is not None)
+        if name in self._secrets or not self._cipher:
+            return f"[[{name}]]"
+        sealed = base64.b32encode(self._cipher.encrypt(match[0].encode(errors="replace"), [name.encode()]))
+        return f"[[{name}:{sealed.decode().rstrip('=').lower()}]]"
+
+    def _value(self, placeholder: regex.Match[str]) -> str | None:
+        name, sealed = placeholder["hal_name"], placeholder["hal_sealed"]
+        if not (sealed and self._cipher):
+            return None if sealed else self._secrets.get(name)
+        try:
+            data = base64.b32decode(sealed + "=" * (-len(sealed) % 8), casefold=True)
+            return self._cipher.decrypt(data, [name.encode()]).decode()
+        except (ValueError, InvalidTag):
+            return None
+
+    def _hide_fields(self, value: T) -> T:
+        if isinstance(value, tuple):
+            return cast(T, tuple(map(self._hide_fields, value)))
+        if isinstance(value, Question):
+            return replace_field(value, text=self.hide(value.text), options=self.hide_json(value.options))
+        if not isinstance(value, msgspec.Struct):
+            return value
+        changes = {
+            name: self.hide_json(field) if name in _WRITTEN_BY_PEOPLE else self._hide_fields(field)
+            for name, field in msgspec.structs.asdict(value).items()
+        }
+        return msgspec.structs.replace(value, **changes)
+
+
+class RedactedText:
+    """Redacts a text that comes in pieces, with the same result wherever it is cut."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self.has_changed = False
+        self._redactor = redactor
+        self._text, self._start = "", 0
+
+    def feed(self, piece: str) -> str:
+        """What is now safe to show. A tail that may be the start of a secret is held back."""
+        self._text += piece
+        if len(self._text) - self._start - len(piece) > MAX_HELD_CHARS:
+            raise _unchecked()
+        return self._release(self._redactor.settled(self._text, self._start))
+
+    def flush(self) -> str:
+        return self._release(len(self._text))
+
+    def _release(self, end: int) -> str:
+        shown, end = self._redactor.release(self._text, self._start, end)
+        self.has_changed |= shown != self._text[self._start : end]
+        # A pattern may look behind, as \b does.
+        self._start = min(end, _CONTEXT_CHARS)
+        self._text = self._text[end - self._start :]
+        return shown
+
+
+def _spellings(secret: str) -> set[str]:
+    return {
+        secret,
+        json.dumps(secret)[1:-1],
+        json.dumps(secret, ensure_ascii=False)[1:-1],
+        quote(secret, safe=""),
+    }
+
+
+def _each_string(value: T, change: Callable[[str], str]) -> T:
+    if isinstance(value, dict):
+        return cast(T, {change(key): _each_string(item, change) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return cast(T, type(value)(_each_string(item, change) for item in value))
+    return cast(T, change(value)) if isinstance(value, str) else value
+
+
+def _unchecked() -> HalError:
+    return HalError("TOO_LARGE", "This text could not be searched for secrets in time, and was withheld.")
+
+
+@contextmanager
+def _quickly() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise _unchecked() from None

@@ -1,0 +1,134 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hal_engine import (
+    ConfigError,
+    Echo,
+    Note,
+    Question,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolContext,
+    ToolRegistry,
+    ToolResult,
+    User,
+    create_hal_engine,
+)
+from hal_engine.core.redaction import RedactedText, Redactor
+from hal_engine.stores import MemoryStore
+
+SECRET, MAIL = 'sk-"hunter2"/x', "ada@example.co.uk"
+RULES = {
+    "secrets": {"key": SECRET, "short": "sk-1"},
+    "patterns": {"email": r"\b[a-z]{1,9}@[a-z]+(?:\.[a-z]+)+"},
+    "key": "a long enough key",
+    "restore": {"trusted": ["key", "email"]},
+}
+REDACTOR = Redactor(**RULES)
+FRAGMENTS = [
+    SECRET,
+    SECRET[:6],
+    MAIL,
+    "sk-1",
+    "a",
+    ".",
+    "@",
+    " ",
+    "[[",
+    "]]",
+    "key",
+    "email:",
+    REDACTOR.hide(MAIL),
+]
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join), st.sets(st.integers(0, 120)))
+def test_where_a_text_is_cut_changes_nothing(text, cuts):
+    stream, edges = RedactedText(REDACTOR), [0, *sorted(cuts), None]
+    shown = "".join(stream.feed(text[a:b]) for a, b in pairwise(edges)) + stream.flush()
+    assert shown == REDACTOR.hide(text)
+    assert SECRET not in shown
+
+
+async def test_a_secret_reaches_neither_model_nor_store_nor_client_by_any_path(serve, caplog):
+    tools, got, store = ToolRegistry(), {}, MemoryStore()
+    both = f"{SECRET} {MAIL}"
+
+    def use(value: str, context: ToolContext):
+        got[len(got)] = value
+        context.progress(both)
+        frames, notes = [{"type": "own", both: both}], [Note("n", {"v": both}, shown=True)]
+        return ToolResult({"v": both}, display=both, client_messages=frames, notes=notes)
+
+    for name in "trusted", "other":
+        tools.tool(name=name, description="Use.")(use)
+    tools.tool(name="ask", description="Ask.")(lambda: Question(both, [both]))
+    hidden = REDACTOR.hide(both)
+    script = [
+        [Thinking(both, Echo("v", {"quote": both})), *both, ToolCall("trusted", {"value": hidden})],
+        ToolCall("other", {"value": both}),
+        ToolCall("ask"),
+        "Done",
+    ]
+    server = await serve(script, tools=tools, redact=RULES, session_store=store, prompt={"identity": both})
+    client = await server.connect()
+    await client.ask(both)
+    assert (await client.answer(both)).text.startswith(hidden)
+    await (await server.engine.get_session(User("ada"), client.session_id)).rename(both)
+    assert got == {0: both, 1: hidden}
+    everything = repr(
+        (server.model.requests, await store.read(client.session_id, 0, 100), client.frames, caplog.text)
+    )
+    assert [word for word in ("hunter2", "example.co") if word in everything] == []
+    assert client.entries == (await server.connect(client.session_id)).entries
+
+
+async def test_capping_a_result_leaves_no_half_of_a_secret(serve):
+    tools = ToolRegistry()
+    tools.tool(name="read", description="Read.")(lambda: "x" * 89 + " " + SECRET)
+    server = await serve(
+        [ToolCall("read"), "Ok"], tools=tools, redact=RULES, orchestrator={"max_tool_result_chars": 100}
+    )
+    await (await server.connect()).ask("Read")
+    assert server.model.requests[-1].messages[-1].outputs[0].content.startswith("x" * 89 + " \n[Truncated")
+
+
+async def test_a_text_that_cannot_be_searched_in_time_is_refused(serve):
+    client = await (await serve(redact={"patterns": {"slow": r"(a|aa)+[^ab]"}})).connect()
+    refused = await client.ask("a" * 90_000 + "b")
+    assert (refused.status, refused.error["code"]) == ("rejected", "TOO_LARGE")
+    assert (await client.ask("Hi")).status == "done"
+
+
+async def test_structured_output_is_redacted_too(serve):
+    server = await serve([[Text(json.dumps(SECRET))]], redact=RULES)
+    assert await server.engine.generate_structured(SECRET, {"type": "string"}) == "[[key]]"
+    assert server.model.requests[0].messages[0].content == "[[key]]"
+
+
+def test_a_forged_placeholder_restores_nothing_and_hides_nothing():
+    forged = {"value": "[[email:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa]] [[short]]"}
+    assert REDACTOR.restore("trusted", forged) == forged
+    assert "hunter" not in Redactor({"word": "hunter"}, {}, None, {}).hide("[[word:hunter]] [[hunter]]")
+
+
+@pytest.mark.parametrize(
+    ("redact", "cause"),
+    [
+        ({"secrets": {"a": "xy"}}, "would match too much"),
+        ({"patterns": {"a": "("}}, "not a regular expression"),
+        ({"patterns": {"a": "x*"}}, "empty text"),
+        ({"patterns": {"a": r"(x)\1"}}, "by number"),
+        ({"restore": {"f": ["a"]}}, "neither a secret nor a pattern"),
+        ({"patterns": {"a": "x"}, "restore": {"f": ["a"]}}, "needs a key"),
+    ],
+)
+def test_a_rule_that_cannot_work_fails_at_start_up(redact, cause):
+    with pytest.raises(ConfigError, match=cause):
+        create_hal_engine(redact=redact)

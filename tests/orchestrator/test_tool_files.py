@@ -1,0 +1,51 @@
+from hal_engine import Plugin, Ruling, ToolCall, ToolRegistry, ToolResult
+from hal_engine.core import records as r
+from hal_engine.stores import MemoryStore
+
+tools = ToolRegistry()
+tools.tool(name="export", description="Export.")(
+    lambda: ToolResult("Exported.", files=[("a.html", b"<script>"), ("b.csv", b"<script>"), ("empty", b"")])
+)
+
+
+async def test_a_tool_hands_its_owner_files_that_a_fork_keeps(serve):
+    server = await serve([ToolCall("export"), "Here"], tools=tools)
+    client, http = await server.connect(), server.http()
+    await client.ask("Export")
+    assert (await server.connect(client.session_id)).entries == client.entries
+    chat, files = f"/chats/{client.session_id}", client.entries[1]["files"]
+    assert [(f["name"], f["mediaType"]) for f in files[:2]] == [
+        ("a.html", "text/html"),
+        ("b.csv", "text/csv"),
+    ]
+    fork = f"/chats/{(await http.post(f'{chat}/fork', json={'index': 2})).json()['id']}"
+    for file, data in zip(files, (b"<script>", b"<script>", b""), strict=True):
+        response = await http.get(f"{fork}/files/{file['id']}")
+        assert (response.content, response.headers["content-security-policy"]) == (data, "sandbox")
+        assert response.headers["content-disposition"].endswith(file["name"])
+        assert (await server.http("bob").get(f"{chat}/files/{file['id']}")).status_code == 403
+
+
+async def test_the_model_is_told_when_files_are_too_large(serve):
+    server = await serve([ToolCall("export"), "Sorry"], tools=tools, orchestrator={"max_tool_file_bytes": 10})
+    await (await server.connect()).ask("Export")
+    assert "did not get the files" in server.model.requests[-1].messages[-1].outputs[0].content
+
+
+async def test_every_verdict_is_in_the_log_with_its_author(serve):
+    rulings = iter([None, Ruling("deny", "Not on Fridays."), "ask", "ask"])
+    plugin, store = Plugin("calendar", policy=lambda event: next(rulings)), MemoryStore()
+    server = await serve(
+        [*[ToolCall("export")] * 3, "Done"], tools=tools, plugins=[plugin], session_store=store
+    )
+    client = await server.connect()
+    await client.ask("Export")
+    await client.decide("allow")
+    records = map(r.decode, (await store.read(client.session_id, 0, 100)).records)
+    verdicts = [(j.verdict, j.by, j.reason) for j in records if isinstance(j, r.Judged)]
+    assert verdicts == [
+        ("allow", "", ""),
+        ("deny", "calendar", "Not on Fridays."),
+        *[("ask", "calendar", "")] * 2,
+    ]
+    assert "Not on Fridays." in server.model.requests[2].messages[-1].outputs[0].content
