@@ -264,6 +264,8 @@ async def test_a_setup_that_cannot_export_says_so_at_start_up(monkeypatch, caplo
         assert "spans go nowhere" in caplog.text
     with pytest.raises(ConfigError, match=r"telemetry\.traces\.tracer_provider.*TracerProvider"):
         create_hal_engine(telemetry={"traces": {"tracer_provider": "jaeger"}})
+    with pytest.raises(ConfigError, match="before they are redacted"):
+        create_hal_engine(telemetry={"traces": {"content": True}}, redact={"secrets": {"key": "hunter2"}})
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http.trace_exporter", None)
     for name, value, remedy in [
         ("ENDPOINT", "http://127.0.0.1:1", r"hal-engine\[traces\]"),
