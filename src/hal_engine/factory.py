@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
+from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
@@ -56,6 +58,8 @@ class Arguments(TypedDict, total=False):
     mcp: McpSettings | _Dict
     telemetry: TelemetrySettings | _Dict
     redact: RedactSettings | _Dict
+    embedding: EmbeddingSettings | _Dict | str
+    index: str | Path
     state: object
 
 
@@ -68,6 +72,10 @@ def build_engine(settings: s.Settings) -> Engine:
     store = open_store(url) if isinstance(url := settings.session_store, str) else url
     broker = _broker(settings)
     plugins = [*settings.plugins, *([ask_user_plugin()] if "ask_user" in settings.toolkit.allow else [])]
+    if settings.has_knowledge:
+        from hal_engine.plugins.knowledge import knowledge_plugins
+
+        plugins += knowledge_plugins(settings, store)
     traces, metrics = _traces(settings), _metrics(settings)
     plugins = [*(each.plugin for each in (traces, metrics) if each), *plugins]
     model = provider = _traced(settings.provider, traces) if traces else build_provider(settings.provider)

@@ -10,6 +10,7 @@ from typing import Any
 from hal_engine.config.annotations import Expected
 from hal_engine.config.formats import Unquoted, read_document
 from hal_engine.config.imports import REFERENCE, import_reference, is_beside
+from hal_engine.config.knowledge import index_address
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, Settings
@@ -31,6 +32,8 @@ def load_config(path: str | os.PathLike[str]) -> Settings:
     if settings.mcp.servers:
         settings = settings.model_copy(update={"mcp": settings.mcp.beside(directory)})
     store = settings.session_store
+    if settings.has_knowledge:
+        settings = settings.model_copy(update={"index": index_address(settings.index, store, directory)})
     if isinstance(store, str) and store.startswith(_SQLITE) and store not in (_SQLITE, f"{_SQLITE}:memory:"):
         database = _beside(directory, store.removeprefix(_SQLITE))
         return settings.model_copy(update={"session_store": f"{_SQLITE}{database}"})

@@ -19,6 +19,7 @@ from pydantic import (
 from starlette.requests import HTTPConnection
 from starlette.routing import Router
 
+from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
@@ -234,4 +235,15 @@ class Settings(Section):
     telemetry: TelemetrySettings = TelemetrySettings()
     mcp: McpSettings = McpSettings()
     redact: RedactSettings | None = None
+    embedding: EmbeddingSettings | None = None
+    index: str | None = Field(default=None, repr=False)
     state: object = None
+
+    @property
+    def has_knowledge(self) -> bool:
+        return any(getattr(self, key, None) for key in ("documents", "rules", "skills", "memory"))
+
+    @field_validator("index", mode="before")
+    @classmethod
+    def _may_be_a_path(cls, index: object) -> object:
+        return os.fspath(index) if isinstance(index, os.PathLike) else index

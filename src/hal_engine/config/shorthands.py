@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
 from hal_engine.config.settings import AuthSettings, OverlaySettings, UserSettings
@@ -12,7 +13,7 @@ from hal_engine.core.user import User
 def expand(section: type[Section], value: object) -> object:
     """The mapping that a shorthand stands for. Any other value is returned as it is."""
     match value:
-        case str() if section is ProviderSettings:
+        case str() if section in (ProviderSettings, EmbeddingSettings):
             kind, _, model = value.strip().partition(":")
             return {"type": kind, "model": model.strip() or None}
         case str() if section is OverlaySettings:

@@ -1,0 +1,52 @@
+"""What the retriever needs from the place where passages are kept."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+Vector = bytes
+"""Little-endian float32 values, scaled to length 1."""
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    source: str
+    """A key within its collection, such as a file's relative path."""
+    text: str
+    heading: str = ""
+    """Searched too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """What a source's passages were made from, and by which embedding model, if any."""
+
+    fingerprint: str
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    passage: Passage
+    terms: str
+    """With a space between them."""
+    vector: Vector | None
+
+
+class Index(AbstractAsyncContextManager[object], Protocol):
+    """Several processes may share one. Each write is atomic, and no call looks outside its collection."""
+
+    async def versions(self, collection: str) -> dict[str, Version]: ...
+
+    async def put(self, collection: str, source: str, version: Version, rows: Sequence[Row]) -> None: ...
+
+    async def remove(self, collection: str, sources: Collection[str]) -> None: ...
+
+    async def matching(self, collection: str, terms: Sequence[str], limit: int) -> list[Passage]:
+        """Passages with any of the terms, the best by BM25 first."""
+
+    async def nearest(
+        self, collection: str, model: str, vector: Vector, floor: float, limit: int
+    ) -> list[Passage]:
+        """Passages that `model` embedded, whose cosine similarity is at least `floor`, the nearest first."""
