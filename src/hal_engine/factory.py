@@ -14,6 +14,7 @@ from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
 from hal_engine.config.telemetry import TelemetrySettings
+from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, ConnectionEvent
@@ -27,7 +28,7 @@ from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.budget import DailyBudget
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
-from hal_engine.plugins.ask_user import ask_user_plugin
+from hal_engine.plugins.toolkit import toolkit_plugins
 from hal_engine.providers import build_provider
 from hal_engine.providers.redacted import Redacted
 from hal_engine.providers.routes import Routed
@@ -54,7 +55,7 @@ class Arguments(TypedDict, total=False):
     on_connect: Callback[ConnectionEvent, object]
     on_disconnect: Callback[ConnectionEvent, object]
     plugins: Sequence[Plugin]
-    toolkit: s.ToolkitSettings | _Dict
+    toolkit: ToolkitSettings | _Dict
     mcp: McpSettings | _Dict
     telemetry: TelemetrySettings | _Dict
     redact: RedactSettings | _Dict
@@ -71,7 +72,7 @@ def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
 def build_engine(settings: s.Settings) -> Engine:
     store = open_store(url) if isinstance(url := settings.session_store, str) else url
     broker = _broker(settings)
-    plugins = [*settings.plugins, *([ask_user_plugin()] if "ask_user" in settings.toolkit.allow else [])]
+    plugins = [*settings.plugins, *toolkit_plugins(settings.toolkit)]
     if settings.has_knowledge:
         from hal_engine.plugins.knowledge import knowledge_plugins
 

@@ -25,6 +25,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
 from hal_engine.config.section import Section
 from hal_engine.config.telemetry import TelemetrySettings
+from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent, Hooks
 from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
@@ -213,10 +214,6 @@ class OrchestratorSettings(Section):
     context: ContextSettings = ContextSettings()
     budget: BudgetSettings = BudgetSettings()
     hooks: InstanceOf[Hooks] = Hooks()
-
-
-class ToolkitSettings(Section):
-    allow: list[Literal["ask_user"]] = []
 
 
 class Settings(Section):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.tool import Question
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
@@ -11,7 +12,7 @@ from hal_engine.tools.registry import ToolRegistry
 _Option = Annotated[str, Field(min_length=1, max_length=500)]
 
 
-def ask_user_plugin() -> Plugin:
+def ask_user_plugin(settings: ToolkitSettings) -> Plugin:
     tools = ToolRegistry()
 
     @tools.tool(idempotent=True)

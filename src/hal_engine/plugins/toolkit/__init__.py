@@ -1,0 +1,31 @@
+"""The built-in tools. A model sees only those that `toolkit.allow` names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pkgutil import resolve_name
+
+from hal_engine.config.toolkit import ToolkitSettings
+from hal_engine.tools.plugin import Plugin
+from hal_engine.tools.registry import Tool, ToolRegistry
+
+# Each is a function from ToolkitSettings to a Plugin, imported only if one of its tools is allowed.
+_GROUPS: dict[str, tuple[str, ...]] = {
+    "ask_user:ask_user_plugin": ("ask_user",),
+}
+
+
+def toolkit_plugins(settings: ToolkitSettings) -> list[Plugin]:
+    plugins: list[Plugin] = [
+        resolve_name(f"{__name__}.{group}")(settings)
+        for group, names in _GROUPS.items()
+        if any(name in settings.allow for name in names)
+    ]
+    return [replace(plugin, tools=ToolRegistry(_allowed(plugin, settings))) for plugin in plugins]
+
+
+def _allowed(plugin: Plugin, settings: ToolkitSettings) -> Iterator[Tool]:
+    """`toolkit.ask` decides on approval for every tool that does not decide for itself."""
+    for tool in plugin.tools or ():
+        if tool.spec.name in settings.allow:
+            asks = tool.danger in settings.ask if tool.needs_approval is None else tool.needs_approval
+            yield replace(tool, needs_approval=asks)
