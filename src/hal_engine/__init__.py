@@ -38,7 +38,7 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
-from hal_engine.core.user import User
+from hal_engine.core.user import Fact, User
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn, TurnResult
 from hal_engine.providers import MockProvider
@@ -74,6 +74,7 @@ __all__ = [
     "Echo",
     "Engine",
     "ErrorEvent",
+    "Fact",
     "FallbackEvent",
     "Finish",
     "HalError",

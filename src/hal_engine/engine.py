@@ -17,7 +17,7 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject, mend
-from hal_engine.core.user import User
+from hal_engine.core.user import Fact, User
 from hal_engine.life import Life
 from hal_engine.orchestrator.feed import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
@@ -25,6 +25,7 @@ from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
 from hal_engine.transport.app import FastAPI, create_app, current_user
+from hal_engine.transport.memory import Memory
 from hal_engine.transport.server import Server, listen, new_runner
 from hal_engine.transport.service import Service
 
@@ -37,12 +38,19 @@ _YOUNG_OBJECTS = 10_000
 class Engine:
     """Made by `create_hal_engine()`. It opens on first use, and closes on `stop()` or after `async with`."""
 
-    def __init__(self, settings: Settings, orchestrator: Orchestrator, resources: Sequence[Resource]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        orchestrator: Orchestrator,
+        resources: Sequence[Resource],
+        memory: Memory | None = None,
+    ) -> None:
         self.settings = settings
         self._orchestrator = orchestrator
         self._resources = resources
+        self._memory = memory
         self._service = Service(settings, orchestrator, self._open)
-        self._app = create_app(self._service, self.lifespan)
+        self._app = create_app(self._service, self.lifespan, memory)
         self._server: Server | None = None
         self._life: Life | None = None
 
@@ -137,6 +145,14 @@ class Engine:
         async with self._orchestrator.open(user, session_id, refresh=True):
             return Session(self._orchestrator, Caller(user), session_id)
 
+    async def list_facts(self, user: User) -> list[Fact]:
+        """What `memory` holds of this user, newest first."""
+        return await (await self._open_memory()).of(user)
+
+    async def erase_facts(self, user: User, id: str | None = None) -> int:
+        """Erase the user's fact with this id, or without one all their facts. Returns how many there were."""
+        return await (await self._open_memory()).erase(user, id)
+
     @overload
     async def generate_structured(
         self, prompt: str, schema: type[M], *, system: str = "", user: User | None = None, retries: int = 2
@@ -163,6 +179,12 @@ class Engine:
         if self._life is None or self._life.has_ended:
             self._life = Life(self._running)
         await self._life.begun()
+
+    async def _open_memory(self) -> Memory:
+        if self._memory is None:
+            raise ConfigError("This engine keeps no facts. Set memory, with its facts on.")
+        await self._open()
+        return self._memory
 
     async def _close(self) -> None:
         if self._life:

@@ -1,6 +1,6 @@
 """`create_hal_engine()`: the one place that picks implementations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
+from hal_engine.config.memory import MemorySettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
@@ -26,10 +27,12 @@ from hal_engine.engine import Engine, Resource
 from hal_engine.extras import needs
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.budget import DailyBudget
+from hal_engine.orchestrator.kinds import FACT, SCRATCH
+from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
 from hal_engine.plugins.toolkit import toolkit_plugins
-from hal_engine.providers import build_provider
+from hal_engine.providers import build_provider, smallest_room
 from hal_engine.providers.redacted import Redacted
 from hal_engine.providers.routes import Routed
 from hal_engine.stores import open_store
@@ -37,6 +40,8 @@ from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 if TYPE_CHECKING:
+    from hal_engine.plugins.knowledge.facts import Facts
+    from hal_engine.plugins.knowledge.retriever import Retriever
     from hal_engine.plugins.telemetry.metrics import Metrics
     from hal_engine.plugins.telemetry.traces import Traces
 
@@ -59,6 +64,7 @@ class Arguments(TypedDict, total=False):
     mcp: McpSettings | _Dict
     telemetry: TelemetrySettings | _Dict
     redact: RedactSettings | _Dict
+    memory: MemorySettings | _Dict | bool
     embedding: EmbeddingSettings | _Dict | str
     index: str | Path
     state: object
@@ -73,10 +79,13 @@ def build_engine(settings: s.Settings) -> Engine:
     store = open_store(url) if isinstance(url := settings.session_store, str) else url
     broker = _broker(settings)
     plugins = [*settings.plugins, *toolkit_plugins(settings.toolkit)]
+    facts = None
     if settings.has_knowledge:
-        from hal_engine.plugins.knowledge import knowledge_plugins
+        from hal_engine.plugins.knowledge import knowledge_plugins, new_retriever
 
-        plugins += knowledge_plugins(settings, store)
+        retriever = new_retriever(settings)
+        facts, remembering = _memory(settings, store, retriever, lambda: agent.provider)
+        plugins += [*knowledge_plugins(settings, retriever), *remembering]
     traces, metrics = _traces(settings), _metrics(settings)
     plugins = [*(each.plugin for each in (traces, metrics) if each), *plugins]
     model = provider = _traced(settings.provider, traces) if traces else build_provider(settings.provider)
@@ -105,12 +114,29 @@ def build_engine(settings: s.Settings) -> Engine:
     resources: list[Resource] = [lambda: aclosing(cast(Any, model))]
     resources += [partial(_opened, each) for each in (store, broker)]
     resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
-    engine = Engine(settings, Orchestrator(store, runtime, broker), resources)
+    engine = Engine(settings, Orchestrator(store, runtime, broker), resources, facts)
     if metrics and settings.telemetry.metrics and settings.auth:
         from hal_engine.transport.metrics import serve_metrics
 
         serve_metrics(engine.app, settings.transport.base_path, metrics, settings.telemetry.metrics.token)
     return engine
+
+
+def _memory(
+    settings: s.Settings, store: SessionStore, retriever: "Retriever", model: Callable[[], Provider]
+) -> "tuple[Facts | None, list[Plugin]]":
+    if not settings.memory:
+        return None, []
+    from hal_engine.plugins.knowledge.facts import FactLogs, Facts
+    from hal_engine.plugins.knowledge.memory import memory_plugins
+
+    async def is_lasting(session_id: str) -> bool:
+        page = await from_store(store.read(session_id, 0, 0))
+        return page is not None and page.head.kind != SCRATCH
+
+    wanted = settings.memory.facts
+    facts = Facts(wanted, FactLogs(store, FACT, from_store), retriever) if wanted else None
+    return facts, memory_plugins(settings, facts, model, smallest_room(settings.provider), is_lasting)
 
 
 def _traces(settings: s.Settings) -> "Traces | None":

@@ -21,6 +21,7 @@ from starlette.routing import Router
 
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
+from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
 from hal_engine.config.section import Section
@@ -232,6 +233,7 @@ class Settings(Section):
     telemetry: TelemetrySettings = TelemetrySettings()
     mcp: McpSettings = McpSettings()
     redact: RedactSettings | None = None
+    memory: MemorySettings | Literal[False] = False
     embedding: EmbeddingSettings | None = None
     index: str | None = Field(default=None, repr=False)
     state: object = None

@@ -7,10 +7,11 @@ ERASED = "erased"
 FILE = "file"
 BUDGET = "budget"
 ALIAS = "alias"
+FACT = "fact"
 
 CONVERSATIONS = (SESSION, SCRATCH)
 """Those that hold turns."""
 DEPENDANTS = (FILE, ALIAS)
 """Those whose owner is a session's id, and which are deleted with it."""
-KINDS = (FILE, BUDGET, *CONVERSATIONS, ALIAS, ERASED)
+KINDS = (FILE, BUDGET, FACT, *CONVERSATIONS, ALIAS, ERASED)
 """In the order in which they are copied: what a log refers to comes before it."""

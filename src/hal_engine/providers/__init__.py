@@ -8,9 +8,9 @@ from hal_engine.providers.emulation import INSTRUCTION_TOKENS, EmulatedTools
 from hal_engine.providers.failover import Fallbacks, Retried, Timed
 from hal_engine.providers.mock import MockProvider
 from hal_engine.providers.routes import Routed
-from hal_engine.providers.wrappers import Fitted, TagThinking
+from hal_engine.providers.wrappers import Fitted, TagThinking, room_in
 
-__all__ = ["MockProvider", "build_provider"]
+__all__ = ["MockProvider", "build_provider", "smallest_room"]
 
 Source = ProviderSettings | Provider
 
@@ -20,6 +20,20 @@ def build_provider(source: Source) -> Provider:
     if not isinstance(source, ProviderSettings) or not source.routes:
         return _chain(source)
     return Routed(_chain(source), [(route, _chain(route.provider)) for route in source.routes])
+
+
+def smallest_room(source: Source) -> int:
+    """The tokens that a request may have and not be trimmed, whichever route or fallback answers."""
+    if not isinstance(source, ProviderSettings):
+        return room_in(_window(source))
+    others = [*source.fallbacks, *(route.provider for route in source.routes)]
+    return min([room_in(_window(source), source.max_tokens), *map(smallest_room, others)])
+
+
+def _window(source: Source) -> int:
+    if not isinstance(source, ProviderSettings):
+        return int(getattr(source, "context_window", ProviderSettings.model_fields["context_window"].default))
+    return source.context_window - INSTRUCTION_TOKENS * source.emulate_tools
 
 
 def _chain(source: Source) -> Provider:
@@ -36,22 +50,19 @@ def _label(source: Source) -> str:
 
 def _model(source: Source) -> Provider:
     if not isinstance(source, ProviderSettings):
-        default_window = ProviderSettings.model_fields["context_window"].default
-        return Fitted(TagThinking(source), getattr(source, "context_window", default_window))
+        return Fitted(TagThinking(source), _window(source))
     # A thinking tag further on may be part of an emulated call's arguments.
     model: Provider = TagThinking(
         _adapter(source), starts_in_thinking=source.starts_in_thinking, leading_only=source.emulate_tools
     )
     model = Timed(model, source.first_chunk_timeout_seconds, source.idle_timeout_seconds)
-    window = source.context_window
     if source.emulate_tools:
         model = EmulatedTools(model, source.tool_choice, parallel=source.parallel_tool_calls is not False)
-        window -= INSTRUCTION_TOKENS
     if source.retries:
         model = Retried(model, source.retries)
     if source.cache:
         model = Cached(model, source, source.cache)
-    return Fitted(model, window, source.max_tokens, source.accepts)
+    return Fitted(model, _window(source), source.max_tokens, source.accepts)
 
 
 def _adapter(settings: ProviderSettings) -> Provider:

@@ -9,6 +9,7 @@ from hal_engine.core.text import JsonObject, one_line
 from hal_engine.providers.sample import sample
 
 _MAX_ECHO_CHARS = 500
+_SUMMARY_CHARS = 200
 _ADVICE = (
     "I am the mock model. For a real one, run `hal serve --model openai:MODEL`, "
     "or set `provider` in your code or config file."
@@ -49,6 +50,8 @@ def improvise(request: Request) -> list[Part]:
         ]
         return [Text("\n\n".join(results))]
     said = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
+    if said.startswith("Summarise: "):
+        return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", said), _SUMMARY_CHARS))]
     if not request.must_answer and (tool := _named_tool(request.tools, said)):
         return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, said))]
     if "markdown" in said.lower():

@@ -23,6 +23,11 @@ async def close(*providers: Provider) -> None:
                 stack.push_async_callback(call, aclose)
 
 
+def room_in(context_window: int, max_tokens: int | None = None) -> int:
+    """The tokens that a request may have, so that the reply fits too."""
+    return context_window - (max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4))
+
+
 class Fitted:
     """Trims a request to the files that the model accepts, and to its window less room for the reply."""
 
@@ -34,7 +39,7 @@ class Fitted:
         accepts: Collection[str] = ("image", "pdf"),
     ) -> None:
         self._inner, self._accepts = inner, accepts
-        self._room = context_window - (max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4))
+        self._room = room_in(context_window, max_tokens)
 
     def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
         if any(kind_of(file) not in self._accepts for file in attached(request.messages)):

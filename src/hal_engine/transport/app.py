@@ -20,8 +20,9 @@ from hal_engine.core.user import User
 from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
 from hal_engine.transport.http import ErrorBody, error_response, respond
+from hal_engine.transport.memory import Memory, memory_routes
 from hal_engine.transport.openapi import documented
-from hal_engine.transport.protocols import openai
+from hal_engine.transport.protocols import ag_ui, ai_sdk, openai
 from hal_engine.transport.protocols.openai_reply import error_body
 from hal_engine.transport.proxy import BehindProxy
 from hal_engine.transport.server import quieten
@@ -37,7 +38,11 @@ class Health(Wire, frozen=True):
     timestamp: str
 
 
-def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncContextManager[None]]) -> FastAPI:
+def create_app(
+    service: Service,
+    lifespan: Callable[[object], AbstractAsyncContextManager[None]],
+    memory: Memory | None = None,
+) -> FastAPI:
     settings, base = service.settings, service.settings.base_path
     quieten("sse_starlette")
     app = FastAPI(
@@ -80,6 +85,10 @@ def create_app(service: Service, lifespan: Callable[[object], AbstractAsyncConte
 
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
+    if memory:
+        app.include_router(memory_routes(memory), prefix=base)
+    app.include_router(ai_sdk.router, prefix=base)
+    app.include_router(ag_ui.router, prefix=base)
     app.include_router(openai.router, prefix=base)
     app.include_router(file_routes(with_page=settings.ui), prefix=base)
     if settings.ui:

@@ -2,13 +2,15 @@
 
 from hal_engine.config.knowledge import index_address
 from hal_engine.config.settings import Settings
-from hal_engine.core.store import SessionStore
 from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.tools.plugin import Plugin
 
 
-def knowledge_plugins(settings: Settings, store: SessionStore) -> list[Plugin]:
+def new_retriever(settings: Settings) -> Retriever:
+    return Retriever(settings.embedding, index_address(settings.index, settings.session_store))
+
+
+def knowledge_plugins(settings: Settings, retriever: Retriever) -> list[Plugin]:
     """The plugins that the settings ask for. The first opens the retriever for the others."""
-    retriever = Retriever(settings.embedding, index_address(settings.index, settings.session_store))
     plugins = [Plugin("retriever", lifespan=lambda: retriever)]
     return plugins

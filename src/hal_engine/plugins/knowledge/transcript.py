@@ -1,0 +1,52 @@
+"""A conversation as plain text, read in pieces of a bounded size."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hal_engine.core.messages import AssistantMessage, Message, UserMessage
+
+_LEFT_OUT = ("remember", "forget")
+"""Tools whose calls hold facts. A copy in the summary would outlive their erasure."""
+
+
+class Cursor(NamedTuple):
+    messages: int
+    """How many have been read whole."""
+    chars: int
+    """How much has been read of the next."""
+
+
+def pieces(messages: Sequence[Message], start: Cursor, max_bytes: int) -> Iterator[tuple[str, Cursor]]:
+    """Each piece, and where it ends. `start` is the position of the first message in its session."""
+    (position, skipped), piece, room = start, "", max_bytes
+    for message in messages:
+        text = _written(message)
+        while len(taken := first_bytes(text[skipped : skipped + room], room)) < len(text) - skipped:
+            if not piece:  # Only a message that no piece can hold is split.
+                piece, skipped = taken, skipped + len(taken)
+            yield piece, Cursor(position, skipped)
+            piece, room = "", max_bytes
+        piece, room = piece + taken, room - len(taken.encode())
+        position, skipped = position + 1, 0
+    if messages:
+        yield piece, Cursor(position, 0)
+
+
+def first_bytes(text: str, limit: int) -> str:
+    return text.encode()[:limit].decode(errors="ignore")
+
+
+def _written(message: Message) -> str:
+    if isinstance(message, UserMessage):
+        lines = [f"User: {message.content}", *(f"User attached: {f.name}" for f in message.attachments)]
+    elif isinstance(message, AssistantMessage):
+        lines = [f"Assistant: {message.text}"] if message.text.strip() else []
+        lines += [
+            f"Assistant called {call.name}: {json.dumps(call.arguments, ensure_ascii=False)}"
+            for call in message.tool_calls
+            if call.name not in _LEFT_OUT
+        ]
+    else:
+        lines = [f"Result of {out.name}: {out.content}" for out in message.outputs]
+    return "".join(f"{line}\n" for line in lines)
