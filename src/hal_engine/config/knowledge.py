@@ -32,9 +32,8 @@ class EmbeddingSettings(Section):
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         remote = self.type == "openai"
-        foreign = (
-            ("path", "pooling", "threads") if remote else ("base_url", "api_key", "headers", "dimensions")
-        )
+        endpoint_keys = ("base_url", "api_key", "headers", "dimensions", "batch_size")
+        foreign = ("path", "pooling", "threads") if remote else endpoint_keys
         if given := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
             raise ValueError(f"the type {self.type} takes no {' or '.join(given)}")
         if (self.model is None) == (self.path is None):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import regex
-from Stemmer import Stemmer
+from Stemmer import Stemmer  # type: ignore[import-not-found]
 
 MAX_TERM_CHARS = 64
 MAX_QUERY_TERMS = 128
