@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
 from hal_engine.config.knowledge import EmbeddingSettings
+from hal_engine.config.guardrails import GuardrailSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.memory import MemorySettings
 from hal_engine.config.parse import parse_settings
@@ -31,6 +32,7 @@ from hal_engine.orchestrator.kinds import FACT, SCRATCH
 from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
+from hal_engine.plugins.guardrails import guardrails_plugin
 from hal_engine.plugins.toolkit import toolkit_plugins
 from hal_engine.providers import build_provider, smallest_room
 from hal_engine.providers.redacted import Redacted
@@ -63,6 +65,7 @@ class Arguments(TypedDict, total=False):
     toolkit: ToolkitSettings | _Dict
     mcp: McpSettings | _Dict
     telemetry: TelemetrySettings | _Dict
+    guardrails: GuardrailSettings | _Dict
     redact: RedactSettings | _Dict
     memory: MemorySettings | _Dict | bool
     embedding: EmbeddingSettings | _Dict | str
@@ -97,6 +100,8 @@ def build_engine(settings: s.Settings) -> Engine:
     registry = settings.tools or ToolRegistry()
     if settings.mcp.servers:
         plugins.append(_mcp(settings.mcp, [registry, *(plugin.tools for plugin in plugins if plugin.tools)]))
+    if settings.guardrails:
+        plugins.append(guardrails_plugin(settings.guardrails, lambda: agent.tools(), settings.mcp))
     agent = Agent(
         settings.prompt, provider, registry, plugins, frozenset(route.name for route in routes if route.name)
     )

@@ -31,6 +31,9 @@ def load_config(path: str | os.PathLike[str]) -> Settings:
         raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
     if settings.mcp.servers:
         settings = settings.model_copy(update={"mcp": settings.mcp.beside(directory)})
+    if settings.toolkit.allow:  # The default root, too, starts at the file.
+        toolkit = settings.toolkit.model_copy(update={"root": directory / settings.toolkit.root})
+        settings = settings.model_copy(update={"toolkit": toolkit})
     store = settings.session_store
     if settings.has_knowledge:
         settings = settings.model_copy(update={"index": index_address(settings.index, store, directory)})

@@ -20,6 +20,7 @@ from starlette.requests import HTTPConnection
 from starlette.routing import Router
 
 from hal_engine.config.knowledge import EmbeddingSettings
+from hal_engine.config.guardrails import GuardrailSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
@@ -232,6 +233,7 @@ class Settings(Section):
     toolkit: ToolkitSettings = ToolkitSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
     mcp: McpSettings = McpSettings()
+    guardrails: GuardrailSettings | None = None
     redact: RedactSettings | None = None
     memory: MemorySettings | Literal[False] = False
     embedding: EmbeddingSettings | None = None

@@ -3,14 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pkgutil import resolve_name
+from typing import get_args
 
-from hal_engine.config.toolkit import ToolkitSettings
+from hal_engine.config.toolkit import FileTool, ToolkitSettings
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
 # Each is a function from ToolkitSettings to a Plugin, imported only if one of its tools is allowed.
 _GROUPS: dict[str, tuple[str, ...]] = {
+    "files:files_plugin": get_args(FileTool),
     "ask_user:ask_user_plugin": ("ask_user",),
+    "web:fetch_plugin": ("web_fetch",),
+    "web:search_plugin": ("web_search",),
+    "plan:plan_plugin": ("plan",),
+    "shell:shell_plugin": ("bash", "git"),
 }
 
 

@@ -1,0 +1,42 @@
+"""Rules on which tool calls may run. Every tool name is a glob."""
+
+from typing import Annotated
+
+import regex
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from hal_engine.config.section import Section
+
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class PatternSettings(Section):
+    pattern: str
+    tools: list[_Text] = Field(default=["*"], min_length=1)
+    reason: str = "Its arguments hold something that is forbidden."
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: object) -> object:
+        return {"pattern": given} if isinstance(given, str) else given
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        if "\b" in pattern:
+            raise ValueError("holds a backspace, which is what \\b means in double quotes. Use single quotes")
+        try:
+            if regex.compile(pattern).match(""):
+                raise ValueError("matches the empty text. To refuse every call, use deny_tools")
+        except regex.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+
+class GuardrailSettings(Section):
+    deny_tools: list[_Text] = []
+    deny_patterns: list[PatternSettings] = []
+    require_scopes: dict[_Text, Annotated[list[_Text], Field(min_length=1)]] = {}
+    ask: list[_Text] = []
+    later_tools: list[_Text] = []
+    pattern_seconds: PositiveFloat = 1
