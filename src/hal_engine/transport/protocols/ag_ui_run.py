@@ -1,0 +1,65 @@
+"""What an AG-UI run asks for: a new message, or responses to interrupts."""
+
+from collections.abc import Sequence
+
+from ag_ui import core as ag
+from pydantic import ValidationError
+from starlette.responses import Response
+
+from hal_engine.core.errors import HalError
+from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
+from hal_engine.transport.protocols.ag_ui_events import Approval, Reply, Run
+from hal_engine.transport.protocols.parts import Ticket
+from hal_engine.transport.protocols.thread import Message, Reaction, Thread, Visit, inline_file
+from hal_engine.transport.requests import validate
+from hal_engine.transport.streaming import event
+
+
+async def start_run(visit: Visit) -> Response:
+    body = _parse(await visit.json())
+    thread, entries = Thread(visit, PROTOCOL, body.thread_id), body.resume or []
+    asked = max((i for i, message in enumerate(body.messages) if message.role == "user"), default=-1)
+    history, answer = body.messages[: asked + 1], body.messages[asked + 1 :]
+    resolves = any(entry.status == "resolved" for entry in entries)
+    if entries and (resolves or answer or not history):
+        cursor = await thread.settle([*map(_reaction, entries)])
+        if history and not answer:  # A new message came with the responses.
+            cursor = await thread.send(_message(history))
+    else:  # A new message withdraws whatever waits, so cancellations need nothing more.
+        cursor = await thread.send(_message(history))
+    run = Run(body, cursor, history, answer)
+    return thread.stream(cursor, run.opening(), run.encode, lambda error: event(run_error(error)))
+
+
+def _parse(body: object) -> ag.RunAgentInput:
+    try:
+        return ag.RunAgentInput.model_validate(body)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "body"
+        raise HalError("INVALID_MESSAGE", f"{place}: {problem['msg']}"[:300]) from None
+
+
+def _message(history: Sequence[ag.Message]) -> Message:
+    if not history or not isinstance(last := history[-1], ag.UserMessage):
+        raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
+    if isinstance(last.content, str):
+        return Message(last.id, last.content)
+    files = [
+        inline_file(part.type, part.source.value if isinstance(part.source, ag.DataSource) else None)
+        for part in last.content
+        if not isinstance(part, ag.TextPart)
+    ]
+    return Message(last.id, "\n\n".join(p.text for p in last.content if isinstance(p, ag.TextPart)), files)
+
+
+def _reaction(entry: ag.ResumeEntry) -> Reaction:
+    ticket = Ticket.parse(entry.interrupt_id)
+    if entry.status == "cancelled":
+        return Reaction(ticket, "deny")
+    if ticket.status != "awaiting_approval":
+        return Reaction(ticket, "allow", validate(entry.payload, Reply).answer)
+    given = validate(entry.payload, Approval)
+    if not given.approved:
+        return Reaction(ticket, "deny", given.reason)
+    return Reaction(ticket, "allow_and_remember" if given.remember else "allow", given.reason)

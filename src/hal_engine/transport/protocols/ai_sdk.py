@@ -1,0 +1,210 @@
+"""The Vercel AI SDK's UI message stream."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from hal_engine.core.entries import ToolEntry, Wire
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.transport.protocols import parts as p
+from hal_engine.transport.protocols.thread import (
+    Cursor,
+    Message,
+    Reaction,
+    Thread,
+    Visit,
+    inline_file,
+    refusing,
+)
+from hal_engine.transport.requests import validate
+from hal_engine.transport.streaming import event
+
+_PROTOCOL = "ai-sdk"
+_DONE = b"data: [DONE]\n\n"
+
+
+class _Approval(Wire, frozen=True):
+    id: str
+    approved: bool | None = None
+    reason: str | None = None
+
+
+class _Part(Wire, frozen=True):
+    type: str
+    text: str = ""
+    url: str = ""
+    filename: str | None = None
+    state: str | None = None
+    approval: _Approval | None = None
+
+
+class _UiMessage(Wire, frozen=True):
+    id: str
+    role: str
+    parts: list[_Part]
+
+    def as_input(self) -> Message:
+        files = [
+            inline_file(part.filename or "", _data(part.url)) for part in self.parts if part.type == "file"
+        ]
+        return Message(self.id, "\n\n".join(part.text for part in self.parts if part.type == "text"), files)
+
+    def reactions(self) -> list[Reaction]:
+        return [
+            Reaction(p.Ticket.parse(given.id), "allow" if given.approved else "deny", given.reason or "")
+            for part in self.parts
+            if part.state == "approval-responded" and (given := part.approval)
+        ]
+
+
+class _Submission(Wire, frozen=True):
+    id: str
+    messages: Annotated[list[JsonObject], msgspec.Meta(min_length=1)]
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+
+
+router = APIRouter(prefix=f"/{_PROTOCOL}", include_in_schema=False)
+_refusing = refusing(lambda error: error.message.encode(), "text/plain")
+"""The SDK makes the body of a refusal the message of its error."""
+
+
+@router.post("")
+@_refusing
+async def submit(request: Request) -> Response:
+    visit = await Visit.admit(request)
+    body = validate(await visit.json(), _Submission)
+    thread, last = Thread(visit, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
+    if last.role == "user":
+        again = body.trigger == "regenerate-message" or body.message_id == last.id
+        return _stream(thread, await thread.send(last.as_input(), again=again))
+    if last.role == "assistant" and (reactions := last.reactions()):
+        return _stream(thread, await thread.settle(reactions), continues=True)
+    raise HalError("INVALID_MESSAGE", "The last message must be the user's, or respond to an approval.")
+
+
+@router.get("/{id:path}/stream")
+@_refusing
+async def resume(request: Request) -> Response:
+    thread = Thread(await Visit.admit(request), _PROTOCOL, request.path_params["id"])
+    cursor = await thread.running()
+    return _stream(thread, cursor) if cursor else Response(status_code=204)
+
+
+@router.post("/{id:path}/stop")
+@_refusing
+async def stop(request: Request) -> Response:
+    return await Thread(await Visit.admit(request), _PROTOCOL, request.path_params["id"]).stop()
+
+
+def _data(url: str) -> str | None:
+    head, _, data = url.partition(",")
+    return data if head.startswith("data:") and head.endswith(";base64") else None
+
+
+def _stream(thread: Thread, cursor: Cursor, *, continues: bool = False) -> Response:
+    """A whole answer is one step, so that `reset-step` can take back any of it."""
+    start = {"type": "start", "messageMetadata": {"sessionId": cursor.session_id}}
+    if continues:
+        opening = [start] if cursor.seen else [start, {"type": "reset-step"}]
+    else:
+        id = f"{cursor.receipt.turn_id}-{cursor.receipt.message_id}"
+        opening = [{**start, "messageId": id}, {"type": "start-step"}]
+    response = thread.stream(cursor, b"".join(map(event, opening)), _encode, _ending)
+    response.headers["x-vercel-ai-ui-message-stream"] = "v1"
+    return response
+
+
+def _encode(change: p.Change) -> bytes:
+    return b"".join(map(event, _chunks(change))) + (_DONE if isinstance(change, p.Ended) else b"")
+
+
+def _ending(error: HalError) -> bytes:
+    return event({"type": "error", "errorText": error.message}) + _DONE
+
+
+def _chunks(change: p.Change) -> Iterator[JsonObject]:
+    match change:
+        case p.Opened(p.Text() as text):
+            yield _text(text, "start")
+        case p.Grew(text, delta):
+            yield _text(text, "delta") | {"delta": delta}
+        case p.Closed(p.Text() as text):
+            yield _text(text, "end")
+        case p.Opened(p.Call(_, entry)):
+            yield _input(entry, entry.tool_input)
+        case p.Closed(p.Call() as call):
+            yield from _outcome(call)
+        case p.Restated(parts):
+            yield {"type": "reset-step"}
+            for again in _retold(parts):
+                yield from _chunks(again)
+        case p.Aside(name, data):
+            yield {"type": f"data-{name}", "data": data, "transient": True}
+        case p.Ended():
+            yield from _end(change)
+
+
+def _retold(parts: Sequence[p.Part]) -> Iterator[p.Change]:
+    for part in parts:
+        yield p.Opened(part)
+        if isinstance(part, p.Text):
+            yield p.Grew(part, part.content)
+        if isinstance(part, p.Text) or part.outcome:
+            yield p.Closed(part)
+
+
+def _text(text: p.Text, stage: str) -> JsonObject:
+    return {"type": f"{'reasoning' if text.role == 'thinking' else 'text'}-{stage}", "id": str(text.index)}
+
+
+def _input(call: ToolEntry, arguments: JsonObject) -> JsonObject:
+    """`providerExecuted` keeps the client from trying to run the tool itself."""
+    return {
+        "type": "tool-input-available",
+        "toolCallId": call.tool_call_id,
+        "toolName": call.tool_name,
+        "input": arguments,
+        "providerExecuted": True,
+    }
+
+
+def _outcome(call: p.Call) -> Iterator[JsonObject]:
+    id = call.entry.tool_call_id
+    if call.outcome == "done":
+        yield {"type": "tool-output-available", "toolCallId": id, "output": {"status": "done"}}
+    elif call.outcome == "denied":
+        # A denied part must hold a refused approval, even if a policy or the clock refused it.
+        yield {"type": "tool-approval-request", "toolCallId": id, "approvalId": id}
+        yield {"type": "tool-approval-response", "approvalId": id, "approved": False}
+        yield {"type": "tool-output-denied", "toolCallId": id}
+    else:
+        text = "The tool failed." if call.outcome == "failed" else "The tool was interrupted."
+        yield {"type": "tool-output-error", "toolCallId": id, "errorText": text}
+
+
+def _end(end: p.Ended) -> Iterator[JsonObject]:
+    for id, call, frame in end.waits:
+        request: JsonObject = {
+            "type": "tool-approval-request",
+            "toolCallId": call.tool_call_id,
+            "approvalId": id,
+        }
+        if frame.question is not None:
+            question = {"question": frame.question, "options": frame.options, "multiple": frame.multiple}
+            request |= {"reason": frame.question, "approvalDescriptor": question}
+        elif frame.tool_input is not None and frame.tool_input != call.tool_input:
+            yield _input(call, frame.tool_input)
+        yield request
+    yield {"type": "finish-step"}
+    yield {"type": "message-metadata", "messageMetadata": {"status": end.status, "usage": end.usage}}
+    if end.failure:
+        yield {"type": "error", "errorText": end.failure.message}
+    elif end.status == "stopped":
+        yield {"type": "abort"}
+    else:
+        reason = "tool-calls" if end.waits else "length" if end.truncated else "stop"
+        yield {"type": "finish", "finishReason": reason}

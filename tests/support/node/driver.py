@@ -1,0 +1,58 @@
+"""Runs the scripts in this folder, which drive a server with clients from npm."""
+
+import asyncio
+import fcntl
+import itertools
+import json
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from tests.support.programs import need
+
+HERE = Path(__file__).parent
+
+
+def _install():
+    npm, wanted = need("npm"), (HERE / "package.json").read_text()
+    stamp = HERE / "node_modules" / ".installed"
+    with (HERE / "package.json").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another xdist worker may be installing.
+        if not stamp.exists() or stamp.read_text() != wanted:
+            flags = "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"
+            subprocess.run([npm, "install", *flags], cwd=HERE, check=True)
+            stamp.write_text(wanted)
+
+
+@asynccontextmanager
+async def script(name):
+    """Gives `call(command, *args)`, which starts one of the script's commands and can be awaited."""
+    node = need("node")
+    await asyncio.to_thread(_install)
+    process = await asyncio.create_subprocess_exec(
+        node, HERE / name, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24
+    )
+    pending, ids = {}, itertools.count()
+
+    async def read():
+        async for line in process.stdout:
+            reply = json.loads(line)
+            if "crash" in reply:
+                pending.pop(reply["id"]).set_exception(AssertionError(reply["crash"]))
+            else:
+                pending.pop(reply["id"]).set_result(reply["value"])
+        for future in pending.values():
+            future.set_exception(AssertionError(f"{name} exited"))
+
+    def call(command, *args):
+        pending[id := next(ids)] = future = asyncio.get_running_loop().create_future()
+        process.stdin.write(json.dumps({"id": id, "name": command, "args": args}).encode() + b"\n")
+        return future
+
+    reader = asyncio.create_task(read())
+    try:
+        yield call
+    finally:
+        process.stdin.close()
+        await process.wait()
+        await reader

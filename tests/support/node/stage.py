@@ -1,0 +1,46 @@
+"""What the tests of both front-end protocols put on the server."""
+
+from base64 import b64encode
+
+from hal_engine import ToolRegistry, ToolResult
+from tests.support.server import eventually
+
+PNG = b"\x89PNG\r\n\x1a\n and so on"
+PNG_BASE64 = b64encode(PNG).decode()
+
+tools = ToolRegistry()
+
+
+@tools.tool(needs_approval=True)
+async def refund(order: int) -> str:
+    return "secret receipt"
+
+
+@tools.tool
+async def look() -> ToolResult:
+    return ToolResult("secret row", client_messages=[{"type": "map", "zoom": 3}])
+
+
+@tools.tool
+async def broken() -> str:
+    raise RuntimeError("secret trace")
+
+
+@tools.tool(needs_approval=True)
+async def card() -> ToolResult:
+    return ToolResult("secret card", display="Your card", suppress_response=True)
+
+
+SETTINGS = {"tools": tools, "toolkit": {"allow": ["ask_user"]}}
+
+
+def heard(server):
+    """The user messages in the model's latest request."""
+    return [m.content for m in server.model.requests[-1].messages if type(m).__name__ == "UserMessage"]
+
+
+async def shows(client, text):
+    async def has_text():
+        return text in str((await client("view"))["messages"])
+
+    await eventually(has_text)
