@@ -183,7 +183,7 @@ async def test_resuming_after_a_restart_replaces_the_text_that_was_lost(serve, c
     view = await sending
     assert view["error"]
     gate = asyncio.Event()
-    second = await serve([["Written", gate, " again"]], session_store=store)
+    second = await serve([["Written", gate, " again"]], session_store=store, orchestrator={"lease_seconds": 1})
     await client("open", f"{second.url}/ai-sdk", "a/b", view["messages"])
     resuming = client("resume")
     await shows(client, "Written")
