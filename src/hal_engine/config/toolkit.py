@@ -5,7 +5,10 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from hal_engine.config.sandbox import SandboxSettings
+from hal_engine.config.plan import PlanSettings
 from hal_engine.config.section import Section
+from hal_engine.config.web import WebSettings
 from hal_engine.tools.registry import Danger
 
 FileTool = Literal[
@@ -32,7 +35,10 @@ class FileSettings(Section):
 
 class ToolkitSettings(Section):
     allow: list[ToolName] = []
-    root: Path = Path("workspaces")
+    root: Path = Path(".hal/workspaces")
     shared: bool = False
     ask: list[Danger] = ["write", "execute"]
     files: FileSettings = FileSettings()
+    web: WebSettings = WebSettings()
+    plan: PlanSettings = PlanSettings()
+    sandbox: SandboxSettings = SandboxSettings()

@@ -1,8 +1,11 @@
 /** Shows any list of entries. It knows no client: what a person does goes to the `Host`. */
 
-/** @import { Attachment, Entry, TextEntry, UserEntry, Verdict } from "./hal-client.js" */
+/** @import { Entry, TextEntry, UserEntry, Verdict } from "./hal-client.js" */
 import { clone, copyOnClick, find, findAs, setChildren, setText } from "./dom.js";
+import { showFiles } from "./files.js";
+import { showPlan } from "./plan.js";
 import { Prose } from "./prose.js";
+import { showSources, sourcesByAnswer } from "./sources.js";
 import { toolView } from "./tool.js";
 
 /**
@@ -45,6 +48,10 @@ export class EntryList {
       view.update(entry);
       return { entry, view };
     });
+    const sources = sourcesByAnswer(entries);
+    this.#shown.forEach((shown, index) => {
+      if (shown?.entry.role === "assistant") showSources(shown.view.element, sources.get(index));
+    });
     setChildren(this.#element, this.#shown.flatMap((shown) => (shown ? [shown.view.element] : [])));
   }
 }
@@ -83,31 +90,12 @@ function userView(host, index) {
   };
   return {
     element,
-    update({ content, attachments = [] }) {
+    update({ content, attachments = [], notes }) {
       setText(bubble, content);
-      find(element, ".files").replaceChildren(...attachments.map((file) => fileButton(host, file)));
+      showFiles(find(element, ".files"), host, attachments);
+      showPlan(find(element, ".plan"), notes?.plan);
     },
   };
-}
-
-/** Saves the file when pressed, and shows it if it is an image. @param {Host} host @param {Attachment} file */
-function fileButton(host, { id, name, mediaType }) {
-  const button = clone("file", { span: name });
-  const address = async () => URL.createObjectURL(await host.file(id));
-  const save = async () => {
-    const href = await address();
-    Object.assign(document.createElement("a"), { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  };
-  const preview = async () => {
-    const image = Object.assign(new Image(), { src: await address(), alt: name });
-    await image.decode().finally(() => URL.revokeObjectURL(image.src));
-    button.replaceChildren(image);
-  };
-  button.title = `Save ${name}`;
-  button.onclick = () => save().catch(host.report);
-  if (mediaType.startsWith("image/")) preview().catch(() => {}); // Its name stands in for it.
-  return button;
 }
 
 /** @param {Host} host @param {number} index @returns {View<TextEntry>} */

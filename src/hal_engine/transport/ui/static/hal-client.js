@@ -7,12 +7,12 @@
  * @typedef {"allow" | "deny" | "allow_and_remember"} Verdict
  * @typedef {{id: string, name: string, mediaType: string, size: number}} Attachment
  * @typedef {{role: "user", timestamp: string, content: string, messageId: string,
- *   attachments?: Attachment[]}} UserEntry
+ *   attachments?: Attachment[], notes?: Record<string, Record<string, unknown>>}} UserEntry
  * @typedef {{role: "assistant" | "thinking", timestamp: string, content: string, isStreaming: boolean,
  *   truncated?: boolean}} TextEntry
  * @typedef {{toolCallId: string, status: "running" | "awaiting_approval" | "awaiting_answer" | "done" |
  *   "failed" | "denied" | "interrupted", progress?: string, question?: string, options?: string[],
- *   multiple?: boolean, expiresAt?: string}} ToolState
+ *   multiple?: boolean, expiresAt?: string, files?: Attachment[]}} ToolState
  * @typedef {{role: "tool", timestamp: string, toolName: string, toolInput: Record<string, unknown>} &
  *   ToolState} ToolEntry
  * @typedef {UserEntry | TextEntry | ToolEntry} Entry
@@ -26,6 +26,7 @@
  *   busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">}} Connected
  * @typedef {{type: "entry_upsert", index: number, entry: Entry} | {type: "entry_skip", index: number} |
  *   {type: "entry_delta", index: number, delta: string} | {type: "entry_commit", index: number} |
+ *   {type: "entry_note", index: number, name: string, data: Record<string, unknown>} |
  *   {type: "tool_status", index: number} & ToolState} EntryFrame
  * @typedef {EntryFrame | Connected | StreamEnd | ErrorFrame | {type: "message_queued", messageId: string} |
  *   {type: "pong", timestamp: number | string}} Frame
@@ -50,7 +51,7 @@ const REMEMBERED_ENDINGS = 100;
 const LARGE_BYTES = 1_000_000;
 const LARGE_TRIES = 3;
 const SUBPROTOCOL = "hal.v1";
-const ENTRY_FRAMES = ["entry_upsert", "entry_skip", "entry_delta", "entry_commit", "tool_status"];
+const ENTRY_FRAMES = ["entry_upsert", "entry_skip", "entry_delta", "entry_commit", "entry_note", "tool_status"];
 
 export class HalError extends Error {
   /** @param {string} code @param {string} message @param {number} [retryAfterMs] */
@@ -226,7 +227,7 @@ export class HalClient extends EventTarget {
     return (await response.json()).id;
   }
 
-  /** @param {string} fileId @returns {Promise<Blob>} An attachment of the open chat. */
+  /** @param {string} fileId @returns {Promise<Blob>} An attachment or a tool's file, in the open chat. */
   async file(fileId) {
     return (await this.request(`${chatPath(this.sessionId)}/files/${encodeURIComponent(fileId)}`)).blob();
   }
@@ -438,7 +439,7 @@ export class HalClient extends EventTarget {
     this.#cause = frame.type === "error" ? frame : undefined;
     if (isEntryFrame(frame)) {
       const entry = (this.entries[frame.index] = applied(this.entries[frame.index], frame));
-      if (entry?.role === "user") {
+      if (frame.type === "entry_upsert" && entry?.role === "user") {
         this.#running = entry.messageId;
         this.#queued.delete(entry.messageId);
         this.#advance(entry.messageId, "shown");
@@ -583,6 +584,9 @@ function isEntryFrame(frame) {
 function applied(entry, frame) {
   if (frame.type === "entry_upsert") return frame.entry;
   if (frame.type === "entry_skip" || !entry) return null;
+  if (frame.type === "entry_note") {
+    return entry.role === "user" ? { ...entry, notes: { ...entry.notes, [frame.name]: frame.data } } : entry;
+  }
   if (entry.role === "user") return entry;
   if (entry.role !== "tool") {
     return frame.type === "entry_delta"

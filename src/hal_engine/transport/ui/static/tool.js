@@ -3,6 +3,7 @@
 /** @import { ToolEntry, Verdict } from "./hal-client.js" */
 /** @import { Host, View } from "./entries.js" */
 import { announce, clone, find, findAs, setText } from "./dom.js";
+import { showFiles } from "./files.js";
 
 const STATUSES = {
   running: "Running",
@@ -28,6 +29,7 @@ export function toolView(host) {
       setText(progress, entry.progress ?? "");
       progress.hidden = !entry.progress;
       find(element, "dl").replaceChildren(...Object.entries(toolInput).flatMap(argument));
+      showFiles(find(element, ".files"), host, entry.files ?? []);
 
       // The call is only described in full, with an expiry, once its `tool_status` has come.
       const awaited = entry.expiresAt ? status : null;
