@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.sandbox import Sandbox, SandboxCommand
 from hal_engine.config.settings import AuthSettings, OrchestratorSettings, PromptSettings, TransportSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
@@ -97,6 +98,8 @@ __all__ = [
     "Request",
     "ResponseEvent",
     "Ruling",
+    "Sandbox",
+    "SandboxCommand",
     "Session",
     "SessionStore",
     "Text",
