@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import regex
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from hal_engine.config.section import Section
 
@@ -14,11 +14,6 @@ class PatternSettings(Section):
     pattern: str
     tools: list[_Text] = Field(default=["*"], min_length=1)
     reason: str = "Its arguments hold something that is forbidden."
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, given: object) -> object:
-        return {"pattern": given} if isinstance(given, str) else given
 
     @field_validator("pattern")
     @classmethod

@@ -2,10 +2,12 @@
 
 from dataclasses import asdict
 
+from hal_engine.config.guardrails import PatternSettings
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
 from hal_engine.config.settings import AuthSettings, OverlaySettings, UserSettings
+from hal_engine.config.sources import expand_sources
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.user import User
 
@@ -16,6 +18,8 @@ def expand(section: type[Section], value: object) -> object:
         case str() if section in (ProviderSettings, EmbeddingSettings):
             kind, _, model = value.strip().partition(":")
             return {"type": kind, "model": model.strip() or None}
+        case str() if section is PatternSettings:
+            return {"pattern": value}
         case str() if section is OverlaySettings:
             return {"content": value}
         case Overlay() if section is OverlaySettings:
@@ -28,4 +32,4 @@ def expand(section: type[Section], value: object) -> object:
             return {"id": value.id, "tenant": value.tenant, "scopes": list(value.scopes)}
         case _ if section is AuthSettings and callable(value):
             return {"ws": value, "http": value}
-    return value
+    return expand_sources(section, value)

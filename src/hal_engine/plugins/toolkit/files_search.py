@@ -18,7 +18,7 @@ from hal_engine.plugins.toolkit.files_text import lines_of
 _LINE_CHARS = 500
 _MAX_ALTERNATIVES = 100
 _MAX_UNROLLED_CHARS = 200_000
-_REPEAT = re.compile(r"(\)?)(?:\{(\d+)[\d,]*\}|\+)")
+_REPEAT = re.compile(r"(?:(?<=([)}]))|)(?:\{(\d+)[\d,]*\}|\+)")
 _RECURSION = re.compile(r"(?<!\\)(?:\\\\)*\(\?(?:[R&]|[+-]?\d|P[>&])")
 
 
