@@ -14,6 +14,7 @@ from hal_engine.config.knowledge import index_address
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, Settings
+from hal_engine.config.sources import names_a_path
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import mend
 
@@ -54,7 +55,9 @@ def _resolve(directory: Path, value: object, expected: Expected) -> object:
     if Any in expected and _VARIABLE.fullmatch(value) and _JSON_SCALAR.fullmatch(text):
         # No field type says what the vendor expects, and the text "false" would read as true.
         return json.loads(text)
-    if Path in expected:
+    if Path in expected or names_a_path(expected.section, text):
+        if not text:
+            raise ValueError("it is empty. For the config file's own folder, write a dot")
         return _beside(directory, text)
     if _is_import(text, expected, directory):
         return import_reference(text, directory)

@@ -1,11 +1,14 @@
 """Imports the code that `module:name` refers to."""
 
 import importlib
+import importlib.util
 import re
 import sys
 import traceback
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
+from uuid import uuid4
 
 from hal_engine.config.explain import nearest
 from hal_engine.core.errors import ConfigError
@@ -45,6 +48,21 @@ def import_reference(reference: str, directory: Path) -> object:
         raise ConfigError(
             f"{module_name} has no {name}." + (f" Did you mean {match}?" if match else "")
         ) from None
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a file as a new module, whose name clashes with no other. Raises ConfigError."""
+    spec = importlib.util.spec_from_file_location(
+        f"{path.stem}_{uuid4().hex}", path, submodule_search_locations=[str(path.parent)]
+    )
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise ConfigError(f"importing {path} failed{_describe(error, path.parent)}") from error
+    return module
 
 
 def _module(reference: str) -> str:

@@ -1,0 +1,116 @@
+"""The settings of `documents`, `rules` and `skills`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from hal_engine.config.section import Section
+
+_TopK = Annotated[int, Field(ge=1, le=100)]
+_MaxChars = Annotated[int, Field(ge=500, le=100_000)]  # What was retrieved has to fit in a note.
+
+_GIT_ADDRESS = re.compile(r"(https?|ssh|git|file)://.+|[\w.-]+@[\w.-]+:.+")
+_RULE_PATH = re.compile(r"[!-~]+|(\.{0,2}|~)/.*|.*(/|\.md|\.markdown|\.txt)", re.IGNORECASE)
+
+
+class DocumentsSettings(Section):
+    sources: list[Path] = Field(min_length=1)
+    top_k: _TopK = 5
+    max_chars: _MaxChars = 8_000
+    chunk_by: Literal["heading", "size"] = "heading"
+    chunk_chars: int = Field(default=1_000, ge=100)
+    chunk_overlap: NonNegativeInt = 50
+    max_file_bytes: PositiveInt = 50_000_000
+    collection: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _chunks_fit(self) -> Self:
+        if self.chunk_overlap * 2 > self.chunk_chars:
+            raise ValueError("chunk_overlap may be at most half of chunk_chars")
+        if self.chunk_chars > self.max_chars:
+            raise ValueError("no passage would fit: raise max_chars, or lower chunk_chars")
+        return self
+
+
+class RuleSource(Section):
+    text: str | None = Field(default=None, min_length=1)
+    path: Path | None = None
+    when: Literal["always", "relevant"] = "always"
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if (self.text is None) == (self.path is None):
+            raise ValueError("give either text or path")
+        return self
+
+
+class RulesSettings(Section):
+    sources: list[RuleSource] = []
+    project: Path | None = None
+    project_files: list[str] = ["AGENTS.md", "CLAUDE.md"]
+    top_k: _TopK = 3
+    max_chars: _MaxChars = 4_000
+    max_always_chars: PositiveInt = 100_000
+
+    @model_validator(mode="after")
+    def _has_rules(self) -> Self:
+        if not self.sources and self.project is None:
+            raise ValueError("give sources, project or both")
+        return self
+
+
+class SkillSource(Section):
+    path: Path | None = None
+    git: str | None = Field(default=None, repr=False)
+    ref: str = "HEAD"
+    folder: str = ""
+    run_code: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_one_place(self) -> Self:
+        if (self.path is None) == (self.git is None):
+            raise ValueError("give either path or git")
+        if self.git is None and self.model_fields_set & {"ref", "folder"}:
+            raise ValueError("ref and folder go with git, not with path")
+        if self.git is not None and not (_GIT_ADDRESS.fullmatch(self.git) or Path(self.git).is_absolute()):
+            raise ValueError("git must be an address, such as https://HOST/skills.git, or an absolute path")
+        if not re.fullmatch(r"\w[^\s:*^~?]*", self.ref):
+            raise ValueError("ref must be a branch, a tag or a whole commit id")
+        if Path(self.folder).is_absolute() or ".." in Path(self.folder).parts:
+            raise ValueError("folder must be inside the repository")
+        return self
+
+
+class SkillsSettings(Section):
+    sources: list[SkillSource] = Field(min_length=1)
+    max_listed: NonNegativeInt = 20
+    top_k: _TopK = 5
+    cache: Path = Path("~/.cache/hal-engine/skills")
+
+
+def names_a_path(section: type[Section] | None, text: str) -> bool:
+    """Whether text that stands for a whole section is a path, rather than a rule or a git address."""
+    if not text.strip():
+        return False
+    if section in (RulesSettings, RuleSource):
+        return bool(_RULE_PATH.fullmatch(text))
+    if section in (SkillsSettings, SkillSource):
+        return not _GIT_ADDRESS.fullmatch(text)
+    return section is DocumentsSettings
+
+
+def expand_sources(section: type[Section], value: object) -> object:
+    """The mapping that a shorthand for one of these sections stands for. Any other value is unchanged."""
+    is_whole = section in (DocumentsSettings, RulesSettings, SkillsSettings)
+    match value:
+        case str() if not value.strip() and (is_whole or section in (RuleSource, SkillSource)):
+            raise ValueError("it is empty")  # As a path, it would mean the whole working directory.
+        case str() | Path() | list() | tuple() if is_whole:
+            return {"sources": value if isinstance(value, list | tuple) else [value]}
+        case str() if section in (RuleSource, SkillSource) and not names_a_path(section, value):
+            return {"text" if section is RuleSource else "git": value}
+        case str() | Path() if section in (RuleSource, SkillSource):
+            return {"path": value}
+    return value

@@ -1,0 +1,128 @@
+"""Answers from folders of documents."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import chain, count
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from hal_engine.config.sources import DocumentsSettings
+from hal_engine.core.hooks import ContextEvent
+from hal_engine.core.prompt import Overlay
+from hal_engine.core.text import mend
+from hal_engine.core.tool import Note
+from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.knowledge.conversion import PLAIN, SUFFIXES, convert
+from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, skipped
+from hal_engine.plugins.knowledge.quoting import quoted
+from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.shelf import Shelf, digest
+from hal_engine.tools.plugin import Plugin
+
+logger = logging.getLogger("hal_engine")
+
+_TITLE = "Passages from the documents that may bear on the user's message"
+_READER_VERSION = 1  # Raise it when the same file and settings would give other passages.
+
+
+def documents_plugin(settings: DocumentsSettings, retriever: Retriever) -> Plugin:
+    identity = settings.collection or digest(sorted(str(path.absolute()) for path in settings.sources))
+    shelf = Shelf(retriever, "documents", identity, settings.top_k, settings.max_chars)
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        await _index(settings, retriever, shelf.collection)
+        yield
+
+    async def prompt(event: ContextEvent) -> list[Overlay | Note]:
+        passages, notes = await shelf.consult(event)
+        if not passages:
+            return [*notes]
+        section = quoted(_TITLE, passages, settings.max_chars)
+        if notes:
+            while passages and quoted(_TITLE, passages[:-1], settings.max_chars) == section:
+                passages.pop()  # It did not fit, so it is no source.
+            places = dict.fromkeys((passage.source, passage.heading) for passage in passages)
+            sources = [{"source": source, "heading": heading} for source, heading in places]
+            notes.append(Note("sources", {"sources": sources}, shown=True))
+        return [section, *notes]
+
+    return Plugin("documents", lifespan=lifespan, prompt=prompt)
+
+
+async def _index(settings: DocumentsSettings, retriever: Retriever, collection: str) -> None:
+    files = await asyncio.to_thread(_find, settings.sources)
+    indexed = await retriever.fingerprints(collection)
+    logger.info("Indexing %d documents.", len(files))
+    causes: dict[str, str] = {}
+    changed = 0
+    with _progress_bar() as bar:
+        for name, path in bar.track(files.items(), description="Indexing documents"):
+            try:
+                fingerprint, passages = await asyncio.to_thread(
+                    _read, name, path, indexed.get(name), settings
+                )
+            except Unreadable as cause:
+                causes[name] = str(cause)
+                continue
+            if passages:
+                await retriever.put(collection, name, fingerprint, passages)
+                changed += 1
+    for name in causes:  # After the bar, which would be drawn over them.
+        skipped(files[name], causes[name])
+    ready = files.keys() - causes.keys()
+    await retriever.remove(collection, dropped := indexed.keys() - ready)
+    logger.log(
+        logging.INFO if ready else logging.WARNING,
+        "Documents: %d indexed, %d unchanged, %d dropped, %d skipped.",
+        *(changed, len(ready) - changed, len(dropped), len(causes)),
+    )
+
+
+def _progress_bar() -> Progress:
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+
+def _find(roots: Sequence[Path]) -> dict[str, Path]:
+    """Each document once, under a name that is its alone and says nothing of where its source is."""
+    files: dict[str, Path] = {}
+    seen: set[str] = set()
+    others: list[str] = []
+    for root in roots:
+        for relative, path in files_under(root, "documents.sources").items():
+            if path.suffix.lower() not in SUFFIXES:
+                others.append(relative)
+            elif (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                name = (
+                    mend(f"{root.resolve().name}/{relative}") if len(roots) > 1 and path != root else relative
+                )
+                numbered = (f"{name} ({number})" for number in count(2))
+                files[next(each for each in chain([name], numbered) if each not in files)] = path
+    if others:
+        logger.warning(
+            "Passed over %d files of other formats, such as %s.", len(others), ", ".join(others[:5])
+        )
+    return files
+
+
+def _read(name: str, path: Path, known: str | None, settings: DocumentsSettings) -> tuple[str, list[Passage]]:
+    """A file's fingerprint, and its passages unless that is the known one. Raises Unreadable."""
+    data, suffix = read_bytes(path, settings.max_file_bytes), path.suffix.lower()
+    by_heading = settings.chunk_by == "heading" and suffix not in PLAIN
+    size, overlap = settings.chunk_chars, settings.chunk_overlap
+    fingerprint = digest(hashlib.sha256(data).digest(), by_heading, size, overlap, _READER_VERSION)
+    if fingerprint == known:
+        return fingerprint, []
+    text = convert(data, suffix, settings.max_file_bytes)
+    if not (passages := chunk(name, text, by_heading=by_heading, size=size, overlap=overlap)):
+        raise Unreadable("it holds no text" + ". A scan needs OCR first" * (suffix == ".pdf"))
+    return fingerprint, passages

@@ -1,0 +1,84 @@
+"""Finds and reads the host's files. Everything here blocks, so call it in a thread."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from bs4 import UnicodeDammit
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import mend
+
+logger = logging.getLogger("hal_engine")
+
+MARKDOWN = (".md", ".markdown")
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
+MAX_TEXT_BYTES = 1_000_000
+
+_IGNORED = (".", "~$", "__pycache__")  # Word and Excel keep ~$NAME beside an open file.
+
+
+class Unreadable(Exception):
+    """Its text is the cause. It holds no path and none of the file's content."""
+
+
+def files_under(root: Path, key: str) -> dict[str, Path]:
+    """Each visible file, by its name relative to `root`. A missing root is a ConfigError about `key`."""
+    try:
+        if root.is_file():
+            return {_name(Path(root.name)): root}
+        os.scandir(root).close()
+    except OSError as error:
+        raise ConfigError(f"{key}: cannot read {root}: {error.strerror}.") from None
+    return {_name(path.relative_to(root)): path for path in _walk(root)}
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Raises Unreadable."""
+    try:
+        if path.stat().st_size > limit:
+            raise Unreadable(f"it is larger than {limit:,} bytes")
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise Unreadable("it is not a regular file")
+        return path.read_bytes()
+    except OSError as error:
+        raise Unreadable(error.strerror) from None
+
+
+def read_text(path: Path) -> str:
+    """Raises Unreadable."""
+    return decode(read_bytes(path, MAX_TEXT_BYTES))
+
+
+def decode(data: bytes, declared: str | None = None) -> str:
+    """By byte-order mark, else as UTF-8, `declared` or Windows-1252. Line ends and spaces become plain."""
+    encodings = ["utf-8", declared or "utf-8", "windows-1252"]
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup if data else ""
+    if text is None or "\0" in text:
+        raise Unreadable("it is not text. Save it as UTF-8")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
+
+
+def skipped(name: object, cause: object) -> None:
+    logger.warning("Skipped %s: %s.", name, cause)
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    # A link to a folder above the root would bring in all of the root's neighbours.
+    seen = {root.resolve(), *root.resolve().parents}
+    for folder, folders, files in os.walk(
+        root, followlinks=True, onerror=lambda error: skipped(error.filename, error.strerror)
+    ):
+        visible, folders[:] = [Path(folder, name) for name in folders if not name.startswith(_IGNORED)], []
+        for path in sorted(visible, key=lambda path: (path.is_symlink(), path)):
+            if path.resolve() not in seen:
+                seen.add(path.resolve())
+                folders.append(path.name)
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith(_IGNORED))
+
+
+def _name(relative: Path) -> str:
+    return unicodedata.normalize("NFC", mend(relative.as_posix()))
