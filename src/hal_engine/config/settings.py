@@ -1,6 +1,7 @@
 """Every argument of `create_hal_engine()`, and so every key of a config file."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from ipaddress import IPv4Network, IPv6Network, ip_network
@@ -19,13 +20,14 @@ from pydantic import (
 from starlette.requests import HTTPConnection
 from starlette.routing import Router
 
-from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.guardrails import GuardrailSettings
+from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
 from hal_engine.config.section import Section
+from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
 from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
@@ -38,6 +40,9 @@ from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 Authenticator = Callable[[HTTPConnection], User | Awaitable[User | None] | None]
+DEFAULT_AGENT = "default"
+"""What clients call the agent that the top-level settings describe."""
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
@@ -203,6 +208,8 @@ class OrchestratorSettings(Section):
     tool_timeout_seconds: PositiveFloat = 30
     turn_timeout_seconds: PositiveFloat | None = None
     wait_timeout_seconds: PositiveFloat = 86_400
+    max_delegation_depth: PositiveInt = 2
+    max_children: PositiveInt = 8
     max_continuations: NonNegativeInt = 0
     if_busy: Literal["queue", "reject", "interject", "replace"] = "queue"
     max_queued: NonNegativeInt = 32
@@ -216,6 +223,14 @@ class OrchestratorSettings(Section):
     context: ContextSettings = ContextSettings()
     budget: BudgetSettings = BudgetSettings()
     hooks: InstanceOf[Hooks] = Hooks()
+
+
+class AgentSettings(Section):
+    description: str = ""
+    prompt: PromptSettings | None = None
+    provider: ProviderSettings | InstanceOf[Provider] | None = None
+    plugins: list[InstanceOf[Plugin]] = []
+    allow: list[str] | None = None
 
 
 class Settings(Section):
@@ -238,7 +253,21 @@ class Settings(Section):
     memory: MemorySettings | Literal[False] = False
     embedding: EmbeddingSettings | None = None
     index: str | None = Field(default=None, repr=False)
+    documents: DocumentsSettings | None = None
+    rules: RulesSettings | None = None
+    skills: SkillsSettings | None = None
+    agents: dict[str, AgentSettings] = {}
     state: object = None
+
+    @field_validator("agents")
+    @classmethod
+    def _have_plain_names(cls, agents: dict[str, AgentSettings]) -> dict[str, AgentSettings]:
+        for name in agents:
+            if name == DEFAULT_AGENT or not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+                raise ValueError(
+                    f"cannot name one {name!r}. Use up to 64 letters, digits, _ and -, and not 'default'"
+                )
+        return agents
 
     @property
     def has_knowledge(self) -> bool:
