@@ -173,7 +173,9 @@ class Engine:
         """Ask the model for a value that fits a JSON Schema or a pydantic model. Raises ProviderError."""
         await self._open()
         request = Request((UserMessage(mend(prompt)),), system, len(system), user=user)
-        return await generate_structured(self._orchestrator.runtime.agent.provider, request, schema, retries)
+        return await generate_structured(
+            self._orchestrator.runtime.agents[""].provider, request, schema, retries
+        )
 
     async def _open(self) -> None:
         if self._life is None or self._life.has_ended:
@@ -196,7 +198,8 @@ class Engine:
             for resource in self._resources:
                 await stack.enter_async_context(resource())
             stack.push_async_callback(self._service.aclose)
-            self._orchestrator.runtime.agent.tools()  # Names that clash fail here, not in a user's turn.
+            for agent in self._orchestrator.runtime.agents.values():
+                agent.tools()  # Names that clash fail here, not in a user's turn.
             self._orchestrator.is_draining = False
             if relay := self._orchestrator.relay:
                 await stack.enter_async_context(relay.running())

@@ -1,6 +1,6 @@
 """`create_hal_engine()`: the one place that picks implementations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
-from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.guardrails import GuardrailSettings
+from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.memory import MemorySettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
+from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
 from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
@@ -32,6 +33,7 @@ from hal_engine.orchestrator.kinds import FACT, SCRATCH
 from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
+from hal_engine.plugins.delegate import delegate_plugin
 from hal_engine.plugins.guardrails import guardrails_plugin
 from hal_engine.plugins.toolkit import toolkit_plugins
 from hal_engine.providers import build_provider, smallest_room
@@ -70,6 +72,10 @@ class Arguments(TypedDict, total=False):
     memory: MemorySettings | _Dict | bool
     embedding: EmbeddingSettings | _Dict | str
     index: str | Path
+    documents: DocumentsSettings | _Dict | Sequence[object] | Path
+    rules: RulesSettings | _Dict | Sequence[object] | Path
+    skills: SkillsSettings | _Dict | Sequence[object] | Path
+    agents: Mapping[str, s.AgentSettings | _Dict]
     state: object
 
 
@@ -87,44 +93,82 @@ def build_engine(settings: s.Settings) -> Engine:
         from hal_engine.plugins.knowledge import knowledge_plugins, new_retriever
 
         retriever = new_retriever(settings)
-        facts, remembering = _memory(settings, store, retriever, lambda: agent.provider)
+        facts, remembering = _memory(settings, store, retriever, lambda: agents[""].provider)
         plugins += [*knowledge_plugins(settings, retriever), *remembering]
     traces, metrics = _traces(settings), _metrics(settings)
     plugins = [*(each.plugin for each in (traces, metrics) if each), *plugins]
-    model = provider = _traced(settings.provider, traces) if traces else build_provider(settings.provider)
     redactor = Redactor(**dict(settings.redact)) if settings.redact else None
-    provider = Redacted(provider, redactor) if redactor else provider
-    for plugin in reversed(plugins):
-        provider = plugin.wrap_model(provider) if plugin.wrap_model else provider
-    routes = settings.provider.routes if isinstance(settings.provider, ProviderSettings) else []
     registry = settings.tools or ToolRegistry()
     if settings.mcp.servers:
         plugins.append(_mcp(settings.mcp, [registry, *(plugin.tools for plugin in plugins if plugin.tools)]))
     if settings.guardrails:
-        plugins.append(guardrails_plugin(settings.guardrails, lambda: agent.tools(), settings.mcp))
-    agent = Agent(
-        settings.prompt, provider, registry, plugins, frozenset(route.name for route in routes if route.name)
-    )
-    agent.tools()
+        plugins.append(
+            guardrails_plugin(
+                settings.guardrails,
+                lambda: {n: t for each in agents.values() for n, t in each.tools().items()},
+                settings.mcp,
+            )
+        )
+    if settings.agents:
+        plugins.append(delegate_plugin({name: each.description for name, each in settings.agents.items()}))
+
+    def model_of(source: ProviderSettings | Provider) -> Provider:
+        model = _traced(source, traces) if traces else build_provider(source)
+        return Redacted(model, redactor) if redactor else model
+
+    models = {"": model_of(settings.provider)}
+    models |= {name: model_of(each.provider) for name, each in settings.agents.items() if each.provider}
+    agents = {
+        name: _agent(settings, own, models.get(name, models[""]), registry, plugins)
+        for name, own in {"": s.AgentSettings(), **settings.agents}.items()
+    }
 
     daily = settings.orchestrator.budget.tokens_per_user_per_day
     budget = DailyBudget(store, daily) if daily else None
     runtime = Runtime(
-        agent, settings.orchestrator, _limits(settings.orchestrator), budget, settings.state, redactor
+        agents,
+        settings.orchestrator,
+        _limits(settings.orchestrator, agents),
+        budget,
+        settings.state,
+        redactor,
     )
     if metrics:
         hooks = metrics.counting_recoveries(runtime.settings.hooks)
         runtime.settings = runtime.settings.model_copy(update={"hooks": hooks})
 
-    resources: list[Resource] = [lambda: aclosing(cast(Any, model))]
+    resources: list[Resource] = [partial(aclosing, cast(Any, model)) for model in models.values()]
     resources += [partial(_opened, each) for each in (store, broker)]
-    resources += [plugin.lifespan for plugin in plugins if plugin.lifespan]
+    distinct = {id(plugin): plugin for each in agents.values() for plugin in each.plugins}
+    resources += [plugin.lifespan for plugin in distinct.values() if plugin.lifespan]
     engine = Engine(settings, Orchestrator(store, runtime, broker), resources, facts)
     if metrics and settings.telemetry.metrics and settings.auth:
         from hal_engine.transport.metrics import serve_metrics
 
         serve_metrics(engine.app, settings.transport.base_path, metrics, settings.telemetry.metrics.token)
     return engine
+
+
+def _agent(
+    settings: s.Settings,
+    own: s.AgentSettings,
+    model: Provider,
+    registry: ToolRegistry,
+    shared: Sequence[Plugin],
+) -> Agent:
+    plugins = [*shared, *own.plugins]
+    for plugin in reversed(plugins):
+        model = plugin.wrap_model(model) if plugin.wrap_model else model
+    source = own.provider or settings.provider
+    routes = frozenset(
+        r.name for r in (source.routes if isinstance(source, ProviderSettings) else ()) if r.name
+    )
+    allow_lists = () if own.allow is None else (own.allow,)
+    agent = Agent(
+        own.prompt or settings.prompt, model, registry, plugins, routes, own.description, allow_lists
+    )
+    agent.tools()  # Names that clash fail here.
+    return agent
 
 
 def _memory(
@@ -192,7 +236,7 @@ def _opened(part: object) -> AbstractAsyncContextManager[object]:
     return part if isinstance(part, AbstractAsyncContextManager) else nullcontext()
 
 
-def _limits(settings: s.OrchestratorSettings) -> Limits:
+def _limits(settings: s.OrchestratorSettings, agents: Iterable[str]) -> Limits:
     hooks = settings.hooks
     return Limits(
         max_tool_rounds=settings.max_tool_rounds,
@@ -201,5 +245,6 @@ def _limits(settings: s.OrchestratorSettings) -> Limits:
         max_messages=settings.context.max_messages,
         turn_seconds=settings.turn_timeout_seconds,
         turn_tokens=settings.budget.tokens_per_turn,
+        agents=frozenset(agents),
         screens_input=bool(hooks.before_turn or hooks.before_user_input or hooks.after_user_input),
     )

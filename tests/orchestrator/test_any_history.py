@@ -51,7 +51,7 @@ class Tab:
                         self.accepted.add(frame["messageId"])
 
     async def decide(self, verdict):
-        for entry in list(self.entries):
+        for entry in [each for outer in self.entries for each in (outer, *outer.get("entries", ()))]:
             if entry.get("status") == "awaiting_approval":
                 await self.client.send("decision", toolCallId=entry["toolCallId"], verdict=verdict)
 
@@ -69,7 +69,10 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
                 await tab.connect(chance.choice(servers))
             match chance.choices(["send", "stop", "decide", "leave", "crash"], [7, 2, 6, 3, 1])[0]:
                 case "send":
-                    words = chance.sample(["charge", "refund", "look", "hello"], chance.randint(1, 3))
+                    delegations = ["have:charge", "have:refund"] * (seed % 2)
+                    words = chance.sample(
+                        ["charge", "refund", "look", "hello", *delegations], chance.randint(1, 3)
+                    )
                     if_busy = chance.choice(["queue", "reject", "interject", "replace"])
                     await tab.send(f"m{step}", content=" ".join([f"m{step}", *words]), ifBusy=if_busy)
                 case "stop":

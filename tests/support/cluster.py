@@ -40,10 +40,12 @@ def objection(messages):
 
 
 def reply_to(request):
-    """Thinks, and calls each tool that the last user message names."""
+    """Thinks, and calls each tool that the last user message names. `have:TOOL` delegates that call."""
     last = request.messages[-1]
     words = last.content.split() if isinstance(last, UserMessage) else []
     calls = [ToolCall(word, {"order": words[0]}) for word in words if word in ("charge", "refund", "look")]
+    tasks = [word.removeprefix("have:") for word in words if word.startswith("have:")]
+    calls += [ToolCall("delegate", {"agent": "clerk", "task": f"{words[0]} {task}"}) for task in tasks]
     return [Thinking("Let me "), Thinking("see"), "Here ", "it ", "is", *calls]
 
 
@@ -104,6 +106,7 @@ class Cluster:
         server = Server(
             provider=MockProvider(self._reply, delay_seconds=self._delay),
             tools=self._tools(),
+            agents={"clerk": {}},
             session_store=wire,
             orchestrator=self._orchestrator,
             transport={"rate_limit": False},

@@ -6,10 +6,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
+from hal_engine.core.errands import Report
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Value
 from hal_engine.core.state import State
-from hal_engine.core.steps import end_turn
+from hal_engine.core.steps import end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
 
@@ -40,16 +41,24 @@ def receipt(state: State, message_id: str) -> Receipt | None:
     return None
 
 
-def send(state: State, now: float, message: r.Input, if_busy: IfBusy, max_queued: int) -> list[r.Record]:
+def send(
+    state: State, now: float, message: r.Input, if_busy: IfBusy, max_queued: int, child_asks: bool
+) -> list[r.Record]:
+    """`child_asks` means that a child waits for a person, which an older client cannot even show."""
     if receipt(state, message.id):
         return []
+    if state.parent:
+        raise HalError(
+            "INVALID_MESSAGE", "This is the work of a delegated agent. Write to the chat above it."
+        )
     if state.entry_count >= MAX_ENTRIES:
         raise HalError("TOO_LARGE", f"This conversation has {MAX_ENTRIES} entries. Start a new one.")
     turn = state.turn
     if turn is None and not state.queue:
         return [r.Started(now, state.entry_count, message)]
-    if turn and turn.parked and not turn.stopping and if_busy != "replace":
-        return _reply_to_parked(turn.parked, now, message)
+    waiting = (turn.parked if child_asks else turn.asked) if turn and not turn.stopping else []
+    if waiting and if_busy != "replace":
+        return _reply_to_parked(waiting, now, message)
     if if_busy == "reject":
         raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
     if len(state.queue) >= max_queued:
@@ -66,7 +75,7 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
     results: list[r.Record] = [
         r.ToolFinished(now, call.call_id, call.index, "done", message.content)
         if call is question
-        else r.ToolFinished(now, call.call_id, call.index, "denied", withdrawn)
+        else withdraw(call, now, withdrawn)
         for call in parked
     ]
     is_answer = question is not None and not message.attachments
@@ -106,6 +115,18 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
     return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices))]
 
 
+def report(state: State, now: float, report: Report) -> list[r.Record]:
+    """A child's answer becomes the result of its call, unless that has one already."""
+    status: r.Outcome = "failed" if report.is_error else "done"
+    return [
+        r.ToolFinished(
+            now, p.call_id, p.index, status, report.content, child=p.order.child, usage=report.usage
+        )
+        for p in (state.turn.parked if state.turn else ())
+        if p.order and p.call_id == report.parent.call_id
+    ]
+
+
 def erase(state: State, now: float) -> list[r.Record]:
     return [*end_turn(state, now, "stopped"), *(_unqueue(m, now) for m in state.queue), r.Erased(now)]
 
@@ -122,7 +143,7 @@ def _unqueue(message: r.Input, now: float) -> r.Finished:
 
 
 def _parked(state: State, now: float, call_id: str) -> r.Parked:
-    for parked in state.turn.parked if state.turn and not state.turn.stopping else ():
+    for parked in state.turn.asked if state.turn and not state.turn.stopping else ():
         if parked.call_id == call_id and parked.until > now:
             return parked
     raise HalError(

@@ -21,6 +21,7 @@ class UserEntry(Wire, frozen=True):
     timestamp: str
     message_id: str
     attachments: tuple[Attachment, ...] = ()
+    schedule: str = ""
     notes: dict[str, JsonObject] = {}
 
 
@@ -40,6 +41,7 @@ class ToolEntry(Wire, frozen=True):
     tool_call_id: str
     status: r.ToolStatus
     files: tuple[Attachment, ...] = ()
+    child: r.Child | None = None
 
 
 Entry = UserEntry | TextEntry | ToolEntry
@@ -73,7 +75,12 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
     """The entries that a record adds or replaces. None stands for one that clients never get."""
     match record:
         case r.Started(at, index, message) | r.Joined(at, index, message):
-            yield index, UserEntry("user", message.content, iso(at), message.id, message.attachments)
+            yield (
+                index,
+                UserEntry(
+                    "user", message.content, iso(at), message.id, message.attachments, message.schedule
+                ),
+            )
         case r.Shown(_, lines):
             for line in lines:
                 yield line.index, TextEntry(line.role, line.content, iso(line.at), False)
@@ -92,7 +99,7 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
 
 
 def status_of(record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished) -> r.ToolStatus:
-    if isinstance(record, r.Parked):
+    if isinstance(record, r.Parked) and not record.order:
         return "awaiting_answer" if record.question else "awaiting_approval"
     return record.status if isinstance(record, r.ToolFinished) else "running"
 
@@ -105,6 +112,8 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
     elif not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
-        entries[record.index] = replace(
-            entry, status=status_of(record), files=record.files if isinstance(record, r.ToolFinished) else ()
-        )
+        if isinstance(record, r.ToolFinished):
+            entry = replace(entry, files=record.files)
+        elif isinstance(record, r.Parked) and record.order:
+            entry = replace(entry, child=record.order.child)
+        entries[record.index] = replace(entry, status=status_of(record))

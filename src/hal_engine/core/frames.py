@@ -50,6 +50,7 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     multiple: bool | None = None
     expires_at: str | None = None
     files: tuple[Attachment, ...] = ()
+    child: r.Child | None = None
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):
@@ -98,6 +99,9 @@ class Connected(_Frame, frozen=True, tag="connected"):
     queued: Sequence[str]
     entry_count: int | None = None
     last_turn: LastTurn | None = None
+    agent: str = ""
+    agents: dict[str, str] = {}
+    """Those that a new session may choose, with their descriptions."""
 
 
 class Pong(_Frame, frozen=True, tag="pong"):
@@ -123,6 +127,15 @@ class ConversationList(_Frame, frozen=True, tag="conversation_list"):
     conversations: Sequence[Conversation]
 
 
+class ChildFrame(_Frame, frozen=True, tag="child"):
+    """A frame of the agent that works for the tool entry at `index`. Its own indices count from 0."""
+
+    index: int
+    agent: str
+    turn_id: str
+    frame: "TurnFrame"
+
+
 class ClientMessage(_Frame, frozen=True, tag="client_message"):
     """A tool's own frame. On the wire it is `content` alone."""
 
@@ -139,6 +152,7 @@ TurnFrame = (
     | MessageQueued
     | Error
     | StreamEnd
+    | ChildFrame
     | ClientMessage
 )
 Frame = TurnFrame | Connected | Pong | ConversationList

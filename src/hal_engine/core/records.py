@@ -33,11 +33,40 @@ class Input(Value, frozen=True):
     attachments: tuple[Attachment, ...] = ()
     prompt: JsonObject | None = None
     route: str | None = None
+    agent: str = ""
+    """That of the session, which its first message chooses. Empty for the default one."""
+    schedule: str = ""
+    """The name of the schedule that sent it, in place of a person."""
     interjects: bool = False
     unattended: bool = False
     """Nobody can approve a call or answer a question in its turn, so both are declined."""
     is_answer: bool = False
     """The model reads it as the result of the question that it answered."""
+
+
+class Parent(Value, frozen=True):
+    """The tool call that a child session works for."""
+
+    session_id: str
+    call_id: str
+    owner: str
+    agents: tuple[str, ...]
+    """Those of all its ancestors, each of which narrows what it may do."""
+    tokens: int | None = None
+
+
+class Child(Value, frozen=True, rename="camel"):
+    session_id: str
+    turn_id: str
+    agent: str
+
+
+class Order(Value, frozen=True):
+    """All that any process needs to start a child."""
+
+    child: Child
+    parent: Parent
+    task: Input
 
 
 class Failure(Value, frozen=True):
@@ -70,6 +99,8 @@ class Facts(Value, frozen=True):
 
     created_at: float = 0
     keep_seconds: float | None = None
+    parent: Parent | None = None
+    agent: str = ""
     title: str = ""
     preview: str = ""
     entry_count: int = 0
@@ -94,6 +125,7 @@ class Created(_Record, frozen=True):
     format: int
     keep_seconds: float | None = None
     """Makes it a scratch session, which is deleted once it has been idle for this long."""
+    parent: Parent | None = None
 
 
 class Seeded(_Record, frozen=True):
@@ -169,11 +201,12 @@ class Judged(_CallRecord, frozen=True):
 
 
 class Parked(_CallRecord, frozen=True):
-    """A call waits for the answer to `question`, or else for approval of these arguments."""
+    """A call waits for the answer to `question`, for the child of `order`, or else for approval."""
 
     arguments: JsonObject
     until: float
     question: Question | None = None
+    order: Order | None = None
 
 
 class Decided(_CallRecord, frozen=True):
@@ -191,6 +224,9 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     suppress: bool = False
     client_messages: tuple[JsonObject, ...] = ()
     files: tuple[Attachment, ...] = ()
+    child: Child | None = None
+    """The child that reported this, having spent `usage`."""
+    usage: Usage = Usage()
 
 
 class Shown(_Record, frozen=True):
@@ -207,6 +243,13 @@ class Noted(_Record, frozen=True):
     data: JsonObject
     shown: bool = False
     usage: Usage = Usage()
+
+
+class Delivered(_Record, frozen=True):
+    """The oldest errand is done. If it was for a child, `index` is that of the call's entry."""
+
+    index: int = 0
+    child: Child | None = None
 
 
 class StopAsked(_Record, frozen=True, tag="stop_asked"):
@@ -258,6 +301,7 @@ _Known = (
     | ToolFinished
     | Shown
     | Noted
+    | Delivered
     | StopAsked
     | Finished
     | Renamed

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from hal_engine.core import records as r
 from hal_engine.core.attachments import with_files
 from hal_engine.core.entries import call_id, layout
+from hal_engine.core.errands import Errand, StartChild, StopChild, report_of
 from hal_engine.core.messages import (
     AssistantMessage,
     Message,
@@ -62,6 +63,8 @@ class Turn(Value, frozen=True):
     released_at: float | None = None
     rounds: int = 0
     call_count: int = 0
+    delegations: int = 0
+    tokens_at_reply: int = 0
     recoveries: int = 0
     answered: bool = False
     suppressed: bool = False
@@ -70,6 +73,15 @@ class Turn(Value, frozen=True):
     @property
     def parked(self) -> list[r.Parked]:
         return [call.parked for call in self.calls if call.parked]
+
+    @property
+    def asked(self) -> list[r.Parked]:
+        """The calls that wait for a person."""
+        return [parked for parked in self.parked if not parked.order]
+
+    @property
+    def children(self) -> list[r.Child]:
+        return [parked.order.child for parked in self.parked if parked.order]
 
 
 class State(r.Facts, frozen=True):
@@ -80,6 +92,7 @@ class State(r.Facts, frozen=True):
     queue: tuple[r.Input, ...] = ()
     claim: r.Claimed | None = None
     reserved: int = 0
+    errands: tuple[Errand, ...] = ()
     erased: bool = False
 
     def held_by(self, claim: int) -> bool:
@@ -87,8 +100,8 @@ class State(r.Facts, frozen=True):
 
     @property
     def is_waiting(self) -> bool:
-        """Nothing will happen until a person acts, or their time runs out."""
-        return self.claim is None and self.turn is not None and bool(self.turn.parked)
+        """Nothing will happen until a person or a child acts, or their time runs out."""
+        return self.claim is None and not self.errands and self.turn is not None and bool(self.turn.parked)
 
 
 def fold(state: State, records: Iterable[r.Record]) -> State:
@@ -109,7 +122,7 @@ def _change(state: State, record: r.Record) -> State:
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
             turn = Turn(message.turn_id, state.length, index, at, (message,), (message,))
-            return _hear(replace(state, turn=turn), index, message)
+            return _hear(replace(state, turn=turn, agent=state.agent or message.agent), index, message)
         case r.Finished():
             return _finish(state, record)
         case r.Queued(_, message):
@@ -117,7 +130,9 @@ def _change(state: State, record: r.Record) -> State:
         case r.Shown(_, lines):
             return replace(state, entry_count=max(state.entry_count, *(line.index + 1 for line in lines)))
         case r.Created(at):
-            return replace(state, created_at=at, keep_seconds=record.keep_seconds)
+            return replace(state, created_at=at, keep_seconds=record.keep_seconds, parent=record.parent)
+        case r.Delivered():
+            return replace(state, errands=state.errands[1:])
         case r.Seeded(_, messages):
             return replace(state, history=messages, message_count=len(messages))
         case r.Renamed(_, title):
@@ -178,11 +193,10 @@ def _hear(state: State, index: int, message: r.Input) -> State:
     preview = state.preview or one_line(message.content, LABEL_CHARS)
     queue = tuple(waiting for waiting in state.queue if waiting.id != message.id)
     state = replace(state, entry_count=index + 1, queue=queue, preview=preview)
-    return (
-        state
-        if message.is_answer
-        else _remember(state, UserMessage(message.content, message.id, message.attachments))
-    )
+    if message.is_answer:
+        return state
+    notice = message.schedule and f"[The schedule {message.schedule} sent this. The user may be away.]\n"
+    return _remember(state, UserMessage(notice + message.content, message.id, message.attachments))
 
 
 def _remember(state: State, message: Message) -> State:
@@ -201,6 +215,7 @@ def _reply(state: State, turn: Turn, reply: r.Replied) -> State:
         spoken=(*turn.spoken, *(replace(line, content="") for line in texts if not reply.hidden)),
         unscreened=(),
         usage=turn.usage + reply.usage,
+        tokens_at_reply=turn.usage.total_tokens + reply.usage.total_tokens,
         rounds=turn.rounds + bool(calls),
         call_count=turn.call_count + len(calls),
         answered=not calls,
@@ -217,6 +232,9 @@ def _change_call(
     match record:
         case r.Parked():
             call = replace(call, status="parked", parked=record, arguments=record.arguments)
+            if record.order:
+                state = replace(state, errands=(*state.errands, StartChild(call.index, record.order)))
+                turn = replace(turn, delegations=turn.delegations + 1)
         case r.Decided(verdict="deny"):
             return state  # Its result is the next record.
         case r.Decided():
@@ -227,6 +245,10 @@ def _change_call(
         case r.ToolStarted():
             call = replace(call, status="started", arguments=record.arguments)
         case r.ToolFinished():
+            if record.child:
+                turn = replace(turn, usage=turn.usage + record.usage)
+            elif call.parked and call.parked.order:
+                state = replace(state, errands=(*state.errands, StopChild(call.index, call.parked.order)))
             output = ToolOutput(call.request.id, call.request.name, record.content, record.status != "done")
             call = replace(call, status="finished", parked=None, output=output)
             if record.suppress:
@@ -247,6 +269,9 @@ def _finish(state: State, end: r.Finished) -> State:
     endings = (
         r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure) for id in end.message_ids
     )
+    if ran and state.parent:
+        said = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")
+        state = replace(state, errands=(*state.errands, report_of(state.parent, end, said)))
     history = state.history
     if ran and end.failure and end.failure.code == "UPSTREAM_ERROR" and not ran.usage.total_tokens:
         # The vendor may have refused a damaged file, which must not fail every later turn too.

@@ -5,6 +5,7 @@ import sys
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
+from hal_engine.core.errands import Errand
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Value
 from hal_engine.core.state import Call, State, Turn, fold
@@ -17,6 +18,7 @@ UNKNOWN_OUTCOME = (
 )
 OUT_OF_TIME = r.Failure("TIMEOUT", "The turn reached its time limit.")
 OUT_OF_TOKENS = r.Failure("BUDGET_EXCEEDED", "The turn reached its token limit.")
+NO_AGENT = r.Failure("NOT_FOUND", "This chat's agent no longer exists. Start a new chat.")
 NOT_RECOVERED = r.Failure("SERVER_ERROR", "The server went down during this turn.")
 
 
@@ -29,6 +31,7 @@ class Limits(Value, frozen=True):
     turn_tokens: int | None
     screens_input: bool
     """There are hooks that must see each message before the model does."""
+    agents: frozenset[str] | None = None
     starts_turns: bool = True
     """False while the process shuts down, which leaves queued messages to another."""
 
@@ -54,14 +57,20 @@ class RunTools(Value, frozen=True):
     calls: list[Call]
 
 
+class RunErrand(Value, frozen=True):
+    errand: Errand
+
+
 class Rest(Value, frozen=True):
     """There is no turn, or it waits for a person."""
 
 
-Step = Write | Screen | CallModel | RunTools | Rest
+Step = Write | Screen | CallModel | RunTools | RunErrand | Rest
 
 
 def next_step(state: State, limits: Limits, now: float) -> Step:
+    if state.errands:
+        return RunErrand(state.errands[0])
     turn = state.turn
     if turn is None:
         if state.queue and limits.starts_turns:
@@ -76,17 +85,18 @@ def next_step(state: State, limits: Limits, now: float) -> Step:
         return Write(end_turn(state, now, "done"))
     if turn.recoveries > limits.max_recoveries:
         return Write(end_turn(state, now, "failed", NOT_RECOVERED))
+    if limits.agents is not None and state.agent not in limits.agents:
+        return Write(end_turn(state, now, "failed", NO_AGENT))
     if state.claim and (limit := deadline(turn, limits)) and now >= limit:
         return Write(end_turn(state, now, "failed", OUT_OF_TIME))
     if expired := [parked for parked in turn.parked if parked.until <= now]:
-        note = "The user did not respond in time."
-        return Write([r.ToolFinished(now, p.call_id, p.index, "denied", note) for p in expired])
+        return Write([withdraw(parked, now, "The user did not respond in time.") for parked in expired])
     if turn.calls:
         runnable = [call for call in turn.calls if call.status not in ("parked", "finished")]
         return RunTools(turn, runnable) if runnable else Rest()
     if interjection:
         return Write([r.Joined(now, state.entry_count, interjection)])
-    if limits.turn_tokens and turn.usage.total_tokens >= limits.turn_tokens:
+    if (tokens := token_limit(state, limits)) and turn.usage.total_tokens >= tokens:
         return Write(end_turn(state, now, "failed", OUT_OF_TOKENS))
     return CallModel(turn, turn.rounds >= limits.max_tool_rounds or turn.call_count >= limits.max_tool_calls)
 
@@ -104,6 +114,11 @@ def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
     return records
 
 
+def token_limit(state: State, limits: Limits) -> int | None:
+    """A child has a share of what its parent had left."""
+    return state.parent.tokens if state.parent else limits.turn_tokens
+
+
 def deadline(turn: Turn, limits: Limits) -> float | None:
     return limits.turn_seconds and turn.clock_started + limits.turn_seconds
 
@@ -114,7 +129,7 @@ def wake_at(state: State) -> float | None:
         return state.claim.until
     if state.turn and isinstance(next_step(state, _NO_LIMITS, state.updated_at), Rest):
         return min(parked.until for parked in state.turn.parked)
-    return state.updated_at if state.turn or state.queue else None
+    return state.updated_at if state.turn or state.queue or state.errands else None
 
 
 _NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, None, None, False)
@@ -136,9 +151,16 @@ def end_turn(
 
 
 def abandon(call: Call, now: float) -> r.ToolFinished:
-    if call.status == "started":
+    if call.status == "started" or (call.parked and call.parked.order):
         return r.ToolFinished(now, call.id, call.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, call.id, call.index, "denied", "The turn ended before this call could run.")
+
+
+def withdraw(parked: r.Parked, now: float, why: str) -> r.ToolFinished:
+    """A child may have done part of its task, while a call that waits for a person has done nothing."""
+    if parked.order:
+        return r.ToolFinished(now, parked.call_id, parked.index, "interrupted", UNKNOWN_OUTCOME)
+    return r.ToolFinished(now, parked.call_id, parked.index, "denied", why)
 
 
 def fill_slots(start: int, reserved: int, now: float) -> list[r.Record]:

@@ -73,3 +73,14 @@ class Question:
     text: str
     options: Sequence[str] = ()
     multiple: bool = False
+
+
+DELEGATE = "delegate"
+
+
+@dataclass(frozen=True, slots=True)
+class Delegation:
+    """Returned by the `delegate` tool to wait for another agent, whose answer becomes the call's result."""
+
+    agent: str
+    task: str

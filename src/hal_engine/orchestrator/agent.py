@@ -1,7 +1,8 @@
 """Who answers: a prompt, a provider, tools and plugins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from hal_engine.callbacks import call
 from hal_engine.config.parse import parse_section
@@ -24,6 +25,18 @@ class Agent:
     plugins: Sequence[Plugin]
     routes: frozenset[str]
     """The names by which a turn may choose another provider."""
+    description: str = ""
+    allow_lists: tuple[Sequence[str], ...] = ()
+    """A tool is offered only if each list has a pattern that matches its name."""
+
+    def under(self, ancestor: "Agent") -> "Agent":
+        """As a child: bound by the ancestor's allow list and policies as well as by its own."""
+        policies = [
+            Plugin(p.name, policy=p.policy) for p in ancestor.plugins if p.policy and p not in self.plugins
+        ]
+        return replace(
+            self, plugins=[*self.plugins, *policies], allow_lists=(*self.allow_lists, *ancestor.allow_lists)
+        )
 
     def tools(self) -> dict[str, Tool]:
         tools = {tool.spec.name: tool for tool in self.registry}
@@ -33,6 +46,10 @@ class Agent:
                     raise ConfigError(
                         f"Plugin {plugin.name} brings a tool {tool.spec.name}, a name already in use."
                     )
+        for patterns in self.allow_lists:
+            tools = {
+                name: tool for name, tool in tools.items() if any(fnmatchcase(name, p) for p in patterns)
+            }
         return tools
 
     def example_prompts(self) -> list[str]:

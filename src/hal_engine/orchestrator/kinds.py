@@ -3,15 +3,17 @@
 SESSION = "session"
 SCRATCH = "scratch"
 """A session that serves one request. No list shows it, and it is deleted soon after its turn."""
+CHILD = "child"
+"""The session of a delegated task."""
 ERASED = "erased"
 FILE = "file"
 BUDGET = "budget"
 ALIAS = "alias"
 FACT = "fact"
 
-CONVERSATIONS = (SESSION, SCRATCH)
+CONVERSATIONS = (CHILD, SESSION, SCRATCH)
 """Those that hold turns."""
-DEPENDANTS = (FILE, ALIAS)
+DEPENDANTS = (FILE, ALIAS, CHILD)
 """Those whose owner is a session's id, and which are deleted with it."""
 KINDS = (FILE, BUDGET, FACT, *CONVERSATIONS, ALIAS, ERASED)
 """In the order in which they are copied: what a log refers to comes before it."""

@@ -15,7 +15,7 @@ from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
-from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SCRATCH, SESSION
+from hal_engine.orchestrator.kinds import CHILD, CONVERSATIONS, ERASED, SCRATCH, SESSION
 
 T = TypeVar("T")
 Decide = Callable[[State, float], Sequence[r.Record]]
@@ -171,7 +171,7 @@ class SessionLog:
             if records:
                 self._advance(fold(self.state, records), records, False)
             if self.state.length >= page.head.length:
-                self.owner = page.head.owner
+                self.owner = self.state.parent.owner if self.state.parent else page.head.owner
                 break
         return self.state.length - start
 
@@ -186,12 +186,14 @@ class SessionLog:
         kind, due = SESSION, wake_at(state)
         if state.erased:
             kind, due = ERASED, state.updated_at + TOMBSTONE_SECONDS
+        elif state.parent:
+            kind = CHILD
         elif state.keep_seconds:
             kind, due = SCRATCH, due or state.updated_at + state.keep_seconds
         return Head(
             id=self.id,
             kind=kind,
-            owner=self.owner,
+            owner=state.parent.session_id if state.parent else self.owner,
             length=state.length,
             created_at=state.created_at,
             updated_at=round(state.updated_at, 3),  # As exact as the cursor that a client sends back.

@@ -12,7 +12,7 @@ from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import Reply
-from hal_engine.core.steps import CallModel
+from hal_engine.core.steps import CallModel, token_limit
 from hal_engine.core.text import mend, mend_json
 from hal_engine.core.window import FOLLOW_UP, fit, latest
 from hal_engine.orchestrator.run import Interrupted, Run
@@ -116,7 +116,8 @@ class ModelCall:
     async def _has_tokens_left(self) -> bool:
         """Counts the reply so far, which is settled only when it ends."""
         runtime, unsettled = self._run.runtime, self._reply.usage().total_tokens
-        if (limit := runtime.limits.turn_tokens) and self._turn.usage.total_tokens + unsettled >= limit:
+        limit = token_limit(self._run.state, runtime.limits)
+        if limit and self._turn.usage.total_tokens + unsettled >= limit:
             return False
         return not runtime.budget or await runtime.budget.left(self._who[0]) > unsettled
 

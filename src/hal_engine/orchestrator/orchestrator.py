@@ -105,7 +105,7 @@ class Orchestrator:
         if not records and feed.log.state.length == length and await feed.log.refresh():
             return await self.submit(feed, command)
         if claim:
-            self._start(Run(self.runtime, feed, claim.number), recovered)
+            self._start(Run(self, feed, claim.number), recovered)
         return records
 
     async def check_ready(self) -> None:
@@ -162,7 +162,7 @@ class Orchestrator:
     def _log_changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
         if self.relay:
             self.relay.log_changed(feed, written_here)
-        for plugin in self.runtime.agent.plugins if written_here else ():
+        for plugin in self.runtime.agent_of(feed.log.state).plugins if written_here else ():
             if plugin.observe:
                 for record in records:
                     try:

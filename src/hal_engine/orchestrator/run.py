@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TYPE_CHECKING
 
 from hal_engine.callbacks import notify
 from hal_engine.config.settings import OrchestratorSettings
@@ -14,23 +16,43 @@ from hal_engine.core.hooks import Callback, E, R
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, Turn
 from hal_engine.core.steps import Limits, deadline
+from hal_engine.core.tool import DELEGATE
 from hal_engine.core.user import User
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.budget import DailyBudget
 from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.log import Decide
 
+if TYPE_CHECKING:
+    from hal_engine.orchestrator.orchestrator import Orchestrator
+
 
 @dataclass(slots=True)
 class Runtime:
     """What all the runners of one engine share."""
 
-    agent: Agent
+    agents: Mapping[str, Agent]
+    """By name. That of the default one is empty."""
     settings: OrchestratorSettings
     limits: Limits
     budget: DailyBudget | None
     host_state: object
     redactor: Redactor | None
+
+    def agent_of(self, state: State) -> Agent:
+        """An agent that has been removed from the settings may do nothing, and nor may its children."""
+
+        def named(name: str) -> Agent:
+            return self.agents.get(name) or replace(self.agents[""], allow_lists=((),))
+
+        agent = named(state.agent)
+        if state.parent:
+            agent = reduce(Agent.under, map(named, state.parent.agents), agent)
+            if len(state.parent.agents) >= self.settings.max_delegation_depth:
+                agent = replace(
+                    agent, plugins=[plugin for plugin in agent.plugins if plugin.name != DELEGATE]
+                )
+        return agent
 
 
 class ClaimLost(Exception):
@@ -42,14 +64,23 @@ class Interrupted(Exception):
 
 
 class Run:
-    def __init__(self, runtime: Runtime, feed: Feed, claim: int) -> None:
-        self.runtime, self.feed, self.claim = runtime, feed, claim
-        self.agent, self.settings, self.hooks = runtime.agent, runtime.settings, runtime.settings.hooks
+    def __init__(self, orchestrator: "Orchestrator", feed: Feed, claim: int) -> None:
+        self.orchestrator, self.runtime, self.feed, self.claim = (
+            orchestrator,
+            orchestrator.runtime,
+            feed,
+            claim,
+        )
+        self.settings, self.hooks = self.runtime.settings, self.runtime.settings.hooks
         self._scopes: set[asyncio.Timeout] = set()
 
     @property
     def state(self) -> State:
         return self.feed.log.state
+
+    @property
+    def agent(self) -> Agent:
+        return self.runtime.agent_of(self.state)
 
     def who(self, turn: Turn) -> tuple[User, str, str]:
         """The first three fields of every hook's event."""

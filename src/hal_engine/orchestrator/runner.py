@@ -21,6 +21,7 @@ from hal_engine.core.steps import (
     OUT_OF_TIME,
     CallModel,
     Rest,
+    RunErrand,
     RunTools,
     Screen,
     Write,
@@ -30,6 +31,7 @@ from hal_engine.core.steps import (
     next_step,
 )
 from hal_engine.core.text import mend
+from hal_engine.orchestrator.errands import run_errand
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.model_call import ModelCall
 from hal_engine.orchestrator.run import ClaimLost, Interrupted, Run
@@ -59,6 +61,8 @@ class Runner:
                         await self._call_model(step)
                     case RunTools():
                         await run_tools(run)
+                    case RunErrand(errand):
+                        await run_errand(run, errand)
                     case Write() | Rest():
                         await self._append(lambda state, now: [])
         except* ClaimLost:

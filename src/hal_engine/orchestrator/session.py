@@ -6,7 +6,7 @@ from typing import TypedDict, Unpack, get_args
 
 from pydantic.alias_generators import to_snake
 
-from hal_engine.config.settings import PromptSettings
+from hal_engine.config.settings import DEFAULT_AGENT, PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attachment_of
@@ -17,7 +17,9 @@ from hal_engine.core.fork import files_of, fork
 from hal_engine.core.messages import Attachment
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.text import JsonObject, mend, mend_json, one_line
-from hal_engine.orchestrator.feed import Caller
+from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.errands import descendants
+from hal_engine.orchestrator.feed import Caller, Feed
 from hal_engine.orchestrator.files import MAX_REQUEST_BYTES
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.orchestrator import Orchestrator
@@ -35,6 +37,7 @@ class TurnOptions(TypedDict, total=False):
     prompt: PromptOverride | None
     provider: str | None
     attachments: Sequence[tuple[str, bytes]]
+    agent: str | None
     unattended: bool
 
 
@@ -59,41 +62,52 @@ class Session:
         prompt: PromptOverride | None = None,
         provider: str | None = None,
         attachments: Sequence[tuple[str, bytes]] = (),
+        agent: str | None = None,
         unattended: bool = False,
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
         `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
         Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
-        would wait for a person are declined.
+        would wait for a person are declined. A session's first message may choose its `agent`.
         """
         if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
             raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
         if if_busy is not None and if_busy not in get_args(IfBusy):
             raise _invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
-        if provider is not None and provider not in (routes := self._orchestrator.runtime.agent.routes):
-            raise _invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
-        turn_id = uuid.uuid4().hex
-        message = r.Input(
-            id=mend(id or turn_id),
-            turn_id=turn_id,
-            content=self._text("content", content),
-            scopes=tuple(self._caller.user.scopes),
-            prompt=None if prompt is None else self._prompt_changes(prompt),
-            route=provider,
-            unattended=unattended,
-            attachments=await self._attach(attachments) if attachments else (),
-        )
-
-        def send(state: State, now: float) -> list[r.Record]:
-            records = commands.send(
-                state, now, message, if_busy or self._settings.if_busy, self._settings.max_queued
+        orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
+        async with orchestrator.open(user, self.id) as feed:
+            name = self._agent_name(feed.log.state, agent)
+            answering = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[""]
+            if provider is not None and provider not in answering.routes:
+                raise _invalid(
+                    f"provider must be the name of one of provider.routes: {sorted(answering.routes)}."
+                )
+            message = r.Input(
+                id=mend(id or turn_id),
+                turn_id=turn_id,
+                content=self._text("content", content),
+                scopes=tuple(user.scopes),
+                prompt=None if prompt is None else _prompt_changes(answering, prompt),
+                route=provider,
+                agent=name,
+                unattended=unattended,
+                attachments=await self._attach(feed, attachments) if attachments else (),
             )
-            if records:  # A message that was accepted earlier is never refused.
-                self._orchestrator.check_broker()
-            return records
+            children = await descendants(orchestrator, user, feed.log.state)
+            child_asks = any(state.turn and state.turn.asked for _, state in children)
 
-        return self._turn(await self._submit(send), message.id)
+            def send(state: State, now: float) -> list[r.Record]:
+                self._agent_name(state, agent)  # Another process may have taken the first message.
+                policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
+                records = commands.send(state, now, message, policy, max_queued, child_asks)
+                if records:  # A message that was accepted earlier is never refused.
+                    orchestrator.check_broker()
+                return records
+
+            feed.caller = self._caller
+            await orchestrator.submit(feed, send)
+            return self._turn(feed.log.state, message.id)
 
     async def stop(self) -> None:
         """Stop the running turn, if there is one. Queued messages still get theirs."""
@@ -105,14 +119,16 @@ class Session:
             raise _invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
         reason = reason.strip() and self._text("reason", reason)
         return await self._resume(
-            lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
+            tool_call_id, lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
         )
 
     async def answer(self, tool_call_id: str, content: str | Sequence[str]) -> Turn:
         """Answer a question, with a list if it allows several choices. Returns its turn, which goes on."""
         choices = mend_json([content] if isinstance(content, str) else content)
         self._text("content", "".join(choices))
-        return await self._resume(lambda state, now: commands.answer(state, now, tool_call_id, choices))
+        return await self._resume(
+            tool_call_id, lambda state, now: commands.answer(state, now, tool_call_id, choices)
+        )
 
     async def entries(self) -> list[Entry | None]:
         """The stored entries, by index. None stands for a reply that a tool suppressed."""
@@ -150,49 +166,53 @@ class Session:
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
+            if feed.log.state.parent:
+                raise _invalid("The work of a delegated agent is erased with the chat above it.")
             await feed.log.write(commands.erase)
 
-    async def _attach(self, attachments: Sequence[tuple[str, bytes]]) -> tuple[Attachment, ...]:
+    async def _attach(self, feed: Feed, attachments: Sequence[tuple[str, bytes]]) -> tuple[Attachment, ...]:
         if len(attachments) > (limit := self._settings.max_attachments):
             raise _invalid(f"A message may have {limit} attachments.")
         files = [attachment_of(name, data, self._settings.max_attachment_bytes) for name, data in attachments]
         if sum(file.size for file in files) > MAX_REQUEST_BYTES:
             raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
-        async with self._orchestrator.open(self._caller.user, self.id) as feed:
-            # The session is stored first, because its files are deleted only with it.
-            await feed.log.write(lambda state, now: [] if state.length else [r.Created(now, r.FORMAT)])
-            return tuple([await feed.files.put(file) for file in files])
+        # The session is stored first, because its files are deleted only with it.
+        await feed.log.write(lambda state, now: [] if state.length else [r.Created(now, r.FORMAT)])
+        return tuple([await feed.files.put(file) for file in files])
 
-    async def _submit(self, command: Decide) -> State:
+    async def _submit(self, command: Decide) -> None:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             feed.caller = self._caller
             await self._orchestrator.submit(feed, command)
-            return feed.log.state
 
-    async def _resume(self, command: Decide) -> Turn:
-        waiting: list[State] = []
+    async def _resume(self, call_id: str, command: Decide) -> Turn:
+        """The call may be this session's, or that of a child which it waits for."""
+        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
+            state, holder = feed.log.state, self
+            for id, child in await descendants(self._orchestrator, self._caller.user, state):
+                if child.turn and any(parked.call_id == call_id for parked in child.turn.asked):
+                    holder = Session(self._orchestrator, self._caller, id)
+            await holder._submit(command)
+            state = state if state.turn else feed.log.state
+            assert state.turn is not None
+            return self._turn(state, state.turn.inputs[0].id)
 
-        def remembering(state: State, now: float) -> Sequence[r.Record]:
-            waiting.append(state)
-            return command(state, now)
-
-        await self._submit(remembering)
-        assert waiting[-1].turn is not None
-        return self._turn(waiting[-1], waiting[-1].turn.inputs[0].id)
+    def _agent_name(self, state: State, wanted: str | None) -> str:
+        if wanted is None:
+            return state.agent
+        agents, name = self._orchestrator.runtime.agents, "" if wanted == DEFAULT_AGENT else wanted
+        if name not in agents:
+            raise _invalid(f"agent must be one of {', '.join(each or DEFAULT_AGENT for each in agents)}.")
+        if state.entry_count and name != state.agent:
+            raise _invalid(
+                f"This chat is with the agent {state.agent or DEFAULT_AGENT}. Start a new one for another."
+            )
+        return name
 
     def _turn(self, state: State, message_id: str) -> Turn:
         receipt = commands.receipt(state, message_id)
         assert receipt is not None
         return Turn(self._orchestrator, self._caller.user, self.id, receipt)
-
-    def _prompt_changes(self, prompt: PromptOverride) -> JsonObject:
-        given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
-        changes = {to_snake(key): value for key, value in given.items()}
-        try:
-            merged = self._orchestrator.runtime.agent.prompt_with(mend_json(changes))
-            return mend_json(merged.model_dump(include=set(changes)))
-        except ValueError as error:
-            raise _invalid(str(error)) from None
 
     def _text(self, name: str, text: str) -> str:
         if len(text) > (limit := self._settings.max_message_chars):
@@ -207,6 +227,15 @@ async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Se
     with orchestrator.fresh(caller.user) as feed:
         await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
         return Session(orchestrator, caller, feed.id), feed.log.state.created_at
+
+
+def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
+    given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
+    changes = {to_snake(key): value for key, value in given.items()}
+    try:
+        return mend_json(agent.prompt_with(mend_json(changes)).model_dump(include=set(changes)))
+    except ValueError as error:
+        raise _invalid(str(error)) from None
 
 
 def _invalid(message: str) -> HalError:

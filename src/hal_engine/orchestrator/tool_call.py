@@ -17,7 +17,8 @@ from hal_engine.core.redaction import MAX_HELD_CHARS
 from hal_engine.core.state import Call, State, Turn
 from hal_engine.core.steps import UNKNOWN_OUTCOME, abandon
 from hal_engine.core.text import mend, mend_json, one_line
-from hal_engine.core.tool import Question, ToolContext, ToolResult
+from hal_engine.core.tool import Delegation, Question, ToolContext, ToolResult
+from hal_engine.orchestrator.delegation import delegate
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.run import Interrupted, Run
 from hal_engine.orchestrator.tool_result import result_records
@@ -141,7 +142,13 @@ class ToolCallRun:
         except Exception as error:
             log_failure(f"Tool {tool.spec.name}", error)
             return await self._finish(_error("The tool failed. Try again, or tell the user."), error=error)
-        await (self._park(result.result) if isinstance(result.result, Question) else self._finish(result))
+        match result.result:
+            case Question() as question:
+                await self._park(question)
+            case Delegation() as task:
+                await self._write(partial(delegate, self._run, self._call, self._arguments, task))
+            case _:
+                await self._finish(result)
 
     async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
         async def attempt() -> ToolResult:

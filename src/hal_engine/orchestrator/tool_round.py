@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 
 from hal_engine.core.state import Call, Turn
-from hal_engine.core.steps import RunTools, next_step
+from hal_engine.core.steps import RunErrand, RunTools, next_step
+from hal_engine.orchestrator.errands import run_errand
 from hal_engine.orchestrator.run import Interrupted, Run
 from hal_engine.orchestrator.tool_call import ToolCallRun
 
@@ -28,6 +29,9 @@ async def run_tools(run: Run) -> None:
         async with asyncio.TaskGroup() as group:
             while True:
                 step = next_step(run.state, run.runtime.limits, time.time())
+                if isinstance(step, RunErrand):  # A child does not wait for the calls beside it.
+                    await run_errand(run, step.errand)
+                    continue
                 if isinstance(step, RunTools) and not run.must_stop:
                     for call in step.calls:
                         if call.id not in running:

@@ -1,14 +1,13 @@
 """A handle on one turn, for code that embeds the engine."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Mapping, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Generator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from hal_engine.core import commands
 from hal_engine.core import records as r
-from hal_engine.core.entries import Entry, TextEntry, ToolEntry, transcribe
+from hal_engine.core.entries import Entry, TextEntry, ToolEntry, status_of, transcribe
 from hal_engine.core.frames import TurnFrame
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Usage
@@ -40,6 +39,8 @@ class TurnResult:
     tool_calls: Sequence[ToolCallResult]
     usage: Usage
     error: r.Failure | None = None
+    waiting: Sequence[ToolCallResult] = ()
+    """The calls that need a person, those of delegated agents included."""
 
     @property
     def text(self) -> str:
@@ -66,35 +67,40 @@ class Turn:
             await self._orchestrator.submit(feed, partial(commands.stop, message_id=self.message_id))
 
     async def __aiter__(self) -> AsyncIterator[TurnFrame]:
-        async with self._open() as feed, aclosing(self._updates(feed, until_waiting=False)) as updates:
-            async for update in updates:
-                for frame in update.frames:
-                    yield frame
+        async with self._open() as feed:
+            with Watcher(feed, self.receipt.position) as watcher:
+                async for update in self._updates(feed, watcher, until_waiting=False):
+                    for frame in update.frames:
+                        yield frame
 
     def __await__(self) -> Generator[object, None, TurnResult]:
         return self._result().__await__()
 
     async def _result(self) -> TurnResult:
         async with self._open() as feed:
-            records = [
-                update.record async for update in self._updates(feed, until_waiting=True) if update.record
-            ]
-            return _summarise(self.id, records)
+            with Watcher(feed, self.receipt.position) as watcher:
+                updates = self._updates(feed, watcher, until_waiting=True)
+                result = _summarise(self.id, [update.record async for update in updates if update.record])
+                asked = watcher.asked() if result.status == "waiting" else ()
+                return replace(result, waiting=[_waiting(name, parked) for name, parked in asked])
 
-    async def _updates(self, feed: Feed, *, until_waiting: bool) -> AsyncGenerator[Update, None]:
+    async def _updates(self, feed: Feed, watcher: Watcher, *, until_waiting: bool) -> AsyncIterator[Update]:
         has_begun = False
-        with Watcher(feed, self.receipt.position) as watcher:
-            while not (until_waiting and watcher.is_caught_up and feed.log.state.is_waiting):
-                update = await watcher.next()
-                record = update.record
-                if isinstance(record, r.Finished) and self.message_id in record.message_ids:
-                    if closing := feed.closing.get(record.turn_id):
-                        await closing.wait()
-                    yield update
-                    return
-                has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == self.message_id
-                if has_begun and not isinstance(record, r.Finished):
-                    yield update
+        while not (until_waiting and watcher.is_waiting):
+            update = await watcher.next()
+            record = update.record
+            if isinstance(record, r.Finished) and self.message_id in record.message_ids:
+                if closing := feed.closing.get(record.turn_id):
+                    await closing.wait()
+                yield update
+                return
+            has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == self.message_id
+            if has_begun and not isinstance(record, r.Finished):
+                yield update
+
+
+def _waiting(name: str, parked: r.Parked) -> ToolCallResult:
+    return ToolCallResult(parked.call_id, name, parked.arguments, status_of(parked), question=parked.question)
 
 
 def _summarise(turn_id: str, records: Sequence[r.Record]) -> TurnResult:

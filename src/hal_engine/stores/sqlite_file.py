@@ -38,7 +38,7 @@ def connect(path: Path, synchronous: str) -> sqlite3.Connection:
             db.execute(f"PRAGMA synchronous = {synchronous}")
             db.execute("PRAGMA secure_delete = ON")
             _claim(db, path)
-            _use_wal(db)
+            use_wal(db)
             on_failure.pop_all()
     except (OSError, RuntimeError, sqlite3.Error) as error:
         raise ConfigError(
@@ -80,7 +80,7 @@ def _is_busy(error: BaseException) -> bool:
     wait=wait_random(0, 0.05),
     reraise=True,
 )
-def _use_wal(db: sqlite3.Connection) -> None:
+def use_wal(db: sqlite3.Connection) -> None:
     # SQLite does not wait for the lock that this switch needs, and processes often start together.
     db.execute("PRAGMA journal_mode = WAL").fetchall()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlencode
@@ -12,6 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from hal_engine.core.records import Decision
 from hal_engine.core.text import JsonObject
 
+_CHANGES = ("entry_upsert", "entry_skip", "entry_delta", "entry_commit", "entry_note", "tool_status", "child")
 _WAITING = ("awaiting_approval", "awaiting_answer")
 
 
@@ -36,7 +37,7 @@ class ChatClient:
         """`url` is the engine's, with its base path, as in `engine.url`."""
         self.session_id = session_id
         self.entries: list[JsonObject | None] = []
-        """By index. None where the server skipped one."""
+        """By index. None where the server skipped one. A delegation's entry has its child's `entries`."""
         self.frames: list[JsonObject] = []
         """All that were received on this connection. The first is `connected`."""
         self.socket: ClientConnection
@@ -60,8 +61,14 @@ class ChatClient:
             self.entries = []
         for _ in range(connected.get("entryCount", 0)):
             await self.receive()
-        for _ in [entry for entry in self.entries if entry and entry.get("status") in _WAITING]:
-            await self.receive()
+        if any(entry and entry.get("child") for entry in self.entries):
+            await self.send(
+                "ping", timestamp=0
+            )  # Nothing counts the children's frames, but a pong follows them.
+            await self.until("pong")
+        else:
+            for _ in [entry for entry in self.entries if entry and entry.get("status") in _WAITING]:
+                await self.receive()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -118,44 +125,50 @@ class ChatClient:
             text = await self.socket.recv()
         frame: JsonObject = json.loads(text)
         self.frames.append(frame)
-        if frame["type"] in (
-            "entry_upsert",
-            "entry_skip",
-            "entry_delta",
-            "entry_commit",
-            "entry_note",
-            "tool_status",
-        ):
-            self._apply(frame)
+        _apply(self.entries, frame)
         return frame
 
-    def _apply(self, frame: JsonObject) -> None:
-        index, kind = frame["index"], frame["type"]
-        if kind in ("entry_upsert", "entry_skip"):
-            assert index <= len(self.entries), f"{frame} leaves a gap"
-            self.entries[index : index + 1] = [dict(frame["entry"]) if kind == "entry_upsert" else None]
-            return
-        entry = self.entries[index] if index < len(self.entries) else None
-        assert entry is not None, f"{frame} is for an entry that was never sent"
-        if kind == "entry_note":
-            entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}
-            return
-        if kind == "tool_status":
-            entry.update({key: frame[key] for key in ("status", "files", "child") if key in frame})
-            return
-        assert entry.get("isStreaming"), f"{frame} is for an entry that is not streaming"
-        if kind == "entry_delta":
-            entry["content"] += frame["delta"]
-        else:
-            entry["isStreaming"] = False
-
     def _is_pause(self, frame: JsonObject) -> bool:
-        if frame["type"] != "tool_status":
+        if frame["type"] not in ("tool_status", "child"):
             return bool(frame["type"] == "stream_end")
-        statuses = {entry.get("status") for entry in self.entries if entry}
+        statuses = {call["status"] for call in _calls(self.entries)}
         return "running" not in statuses and not statuses.isdisjoint(_WAITING)
 
     def _first(self, status: str) -> JsonObject:
-        call = next((entry for entry in self.entries if entry and entry.get("status") == status), None)
+        call = next((call for call in _calls(self.entries) if call["status"] == status), None)
         assert call is not None, f"No tool call is {status}."
         return call
+
+
+def _calls(entries: Sequence[JsonObject | None]) -> Iterator[JsonObject]:
+    """A delegation that is running counts as its child's open calls, if that has any."""
+    for entry in entries:
+        if entry and entry["role"] == "tool":
+            inner = _calls(entry.get("entries", ())) if entry["status"] == "running" else ()
+            yield from [call for call in inner if call["status"] in ("running", *_WAITING)] or [entry]
+
+
+def _apply(entries: list[JsonObject | None], frame: JsonObject) -> None:
+    if frame["type"] not in _CHANGES:
+        return
+    index, kind = frame["index"], frame["type"]
+    if kind in ("entry_upsert", "entry_skip"):
+        assert index <= len(entries), f"{frame} leaves a gap"
+        entries[index : index + 1] = [dict(frame["entry"]) if kind == "entry_upsert" else None]
+        return
+    entry = entries[index] if index < len(entries) else None
+    assert entry is not None, f"{frame} is for an entry that was never sent"
+    if kind == "child":
+        _apply(entry.setdefault("entries", []), frame["frame"])
+        return
+    if kind == "entry_note":
+        entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}
+        return
+    if kind == "tool_status":
+        entry.update({key: frame[key] for key in ("status", "files", "child") if key in frame})
+        return
+    assert entry.get("isStreaming"), f"{frame} is for an entry that is not streaming"
+    if kind == "entry_delta":
+        entry["content"] += frame["delta"]
+    else:
+        entry["isStreaming"] = False

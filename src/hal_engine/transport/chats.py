@@ -13,10 +13,9 @@ from hal_engine.core import frames as f
 from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
-from hal_engine.core.view import waiting_frame
 from hal_engine.orchestrator.feed import Caller, Feed
 from hal_engine.orchestrator.session import Session, create_session
-from hal_engine.orchestrator.turn import Turn, TurnResult
+from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.orchestrator.watcher import read_entries
 from hal_engine.transport import requests
 from hal_engine.transport.events import event_stream
@@ -58,12 +57,22 @@ class NewTurn(Wire, frozen=True):
     message_id: str
 
 
+class Waiting(Wire, frozen=True):
+    tool_call_id: str
+    tool_name: str
+    tool_input: JsonObject
+    status: str
+    question: str | None = None
+    options: Sequence[str] | None = None
+    multiple: bool | None = None
+
+
 class Exchange(Wire, frozen=True):
     turn_id: str
     status: str
     user_message: ChatMessage | None
     assistant_message: ChatMessage | None
-    waiting: Sequence[f.ToolStatus] = ()
+    waiting: Sequence[Waiting] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,13 +241,18 @@ def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list
     ]
 
 
+def _waiting(call: ToolCallResult) -> Waiting:
+    asked = call.question
+    details = (asked.text, asked.options, asked.multiple) if asked else ()
+    return Waiting(call.id, call.name, call.arguments, call.status, *details)
+
+
 def _exchange(feed: Feed, result: TurnResult) -> Exchange:
     messages = _messages(feed.id, result.entries.items())
     asked = next((message for message in messages if message.role == "user"), None)
     state = feed.log.state
     if result.status == "waiting":
-        waiting = [*map(waiting_frame, state.turn.parked if state.turn else ())]
-        return Exchange(result.turn_id, result.status, asked, None, waiting)
+        return Exchange(result.turn_id, result.status, asked, None, [*map(_waiting, result.waiting)])
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
     id, timestamp = (last.id, last.timestamp) if last else (result.turn_id, iso(state.updated_at))
     return Exchange(

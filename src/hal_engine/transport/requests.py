@@ -35,10 +35,13 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
     id: str | None = None
     if_busy: IfBusy | None = None
     attachments: list[Upload] | None = None
+    agent: str | None = None
 
     async def send(self, session: Session, id: str | None) -> Turn:
         files = [(upload.name, upload.data) for upload in self.attachments or ()]
-        return await session.start_turn(self.content, id=id, if_busy=self.if_busy, attachments=files)
+        return await session.start_turn(
+            self.content, id=id, if_busy=self.if_busy, attachments=files, agent=self.agent
+        )
 
 
 class Ping(_Request, frozen=True, tag="ping"):

@@ -35,11 +35,13 @@ class Service:
     async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> list[f.Frame]:
         """`connected`, and then the session as it stands."""
         snapshot = await watcher.rejoin()
-        state = feed.log.state
+        state, runtime = feed.log.state, self.orchestrator.runtime
         connected = f.Connected(
             session_id=feed.id,
             message=self.settings.connect_message,
-            example_prompts=self.orchestrator.runtime.agent.example_prompts(),
+            example_prompts=runtime.agent_of(state).example_prompts(),
+            agent=state.agent,
+            agents={name: agent.description for name, agent in runtime.agents.items() if name},
             resumed=resumed,
             busy=bool(state.turn or state.queue),
             queued=[waiting.id for waiting in state.queue],

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
 from hal_engine.callbacks import log_failure
+from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.window import latest
@@ -24,7 +25,6 @@ from hal_engine.transport.service import Service
 from hal_engine.transport.streaming import EventStream
 
 PREFIX = "/v1"
-MODELS = ("default",)
 
 
 class _Route(APIRoute):
@@ -54,13 +54,13 @@ router = APIRouter(prefix=PREFIX, route_class=_Route, include_in_schema=False)
 
 
 @router.get("/models")
-async def list_models(caller: Admitted) -> Response:
-    return respond({"object": "list", "data": [*map(_model, MODELS)]})
+async def list_models(request: Request, caller: Admitted) -> Response:
+    return respond({"object": "list", "data": [_model(request, name) for name in _names(request)]})
 
 
 @router.get("/models/{name}")
-async def get_model(name: str, caller: Admitted) -> Response:
-    return respond(_model(name))
+async def get_model(name: str, request: Request, caller: Admitted) -> Response:
+    return respond(_model(request, name))
 
 
 @router.post("/chat/completions")
@@ -71,7 +71,7 @@ async def complete(
     orchestrator, user = service.orchestrator, caller.user
     body = await read_bytes(request, service.settings.max_frame_bytes)
     asked = requests.validate(requests.load(body), CompletionRequest)
-    _model(asked.model)
+    _model(request, asked.model)
     history, content, attachments = asked.conversation()
     # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
     key = await request_key(orchestrator.store, user, request.headers, body)
@@ -82,7 +82,9 @@ async def complete(
     history = latest(history, orchestrator.runtime.settings.context.max_messages)
     session = await scratch_session(orchestrator, caller, key, history)
     feed = await afterwards.enter_async_context(orchestrator.open(user, session.id))
-    turn = await session.start_turn(content, id=key, attachments=attachments, unattended=True)
+    turn = await session.start_turn(
+        content, id=key, attachments=attachments, agent=asked.model, unattended=True
+    )
     completion = Completion(turn, feed.log, asked.model)
     if not asked.stream:
         return await completion.whole()
@@ -98,9 +100,13 @@ def is_for_us(request: Request) -> bool:
     return path.startswith((prefix, request.scope.get("root_path", "") + prefix))
 
 
-def _model(name: str) -> JsonObject:
-    if name not in MODELS:
-        raise HalError("NOT_FOUND", f"There is no such model. Use one of: {', '.join(MODELS)}.")
+def _names(request: Request) -> list[str]:
+    return [name or DEFAULT_AGENT for name in request.app.state.hal.orchestrator.runtime.agents]
+
+
+def _model(request: Request, name: str) -> JsonObject:
+    if name not in _names(request):
+        raise HalError("NOT_FOUND", f"There is no such model. Use one of: {', '.join(_names(request))}.")
     return {"id": name, "object": "model", "created": 0, "owned_by": "hal-engine"}
 
 

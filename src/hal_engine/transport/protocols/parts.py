@@ -107,7 +107,7 @@ async def changes(feed: Feed, receipt: Receipt, seen: int) -> AsyncGenerator[Seq
     """The answer to a message, less what the first `seen` records showed. The last change is `Ended`."""
     answer, has_begun, id = _Answer(), False, receipt.message_id
     with Watcher(feed, receipt.position) as watcher:
-        while receipt.ending or not (watcher.is_caught_up and feed.log.state.is_waiting):
+        while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
             if isinstance(record, r.Finished) and id in record.message_ids:
                 end = Ended(record.status, record.usage, record.failure, truncated=answer.truncated)
@@ -122,7 +122,7 @@ async def changes(feed: Feed, receipt: Receipt, seen: int) -> AsyncGenerator[Seq
             raise HalError("BUSY", "This message is queued behind an earlier answer that waits for you.")
         waits = [
             Wait(str(Ticket(frame.tool_call_id, frame.status, watcher.position)), call.entry, frame)
-            for frame in map(waiting_frame, turn.parked)
+            for frame in map(waiting_frame, turn.asked)
             if isinstance(call := answer.parts[frame.index], Call)
         ]
         yield [Ended("waiting", turn.usage, waits=waits)]

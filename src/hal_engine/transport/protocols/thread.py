@@ -108,7 +108,7 @@ class Thread:
             raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
         waiting = {
             (frame.tool_call_id, frame.status)
-            for frame in map(waiting_frame, state.turn.parked if state.turn else ())
+            for frame in map(waiting_frame, state.turn.asked if state.turn else ())
         }
         live = {each.ticket.call_id: each for each in reactions if each.ticket[:2] in waiting}
         for reaction in live.values():
