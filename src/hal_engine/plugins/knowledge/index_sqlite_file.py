@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.stores.sqlite_file import LOCK_TIMEOUT_MS, _use_wal
+from hal_engine.stores.sqlite_file import LOCK_TIMEOUT_MS, use_wal
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALi")
@@ -46,7 +46,7 @@ def connect(path: Path) -> sqlite3.Connection:
             db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE")
             with db:
                 _prepare(db)
-            _use_wal(db)
+            use_wal(db)
         except (OSError, ValueError, sqlite3.Error) as error:
             raise ConfigError(
                 f"index: cannot use {path}: {error}. Give the path of a new file in a writable folder."

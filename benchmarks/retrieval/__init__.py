@@ -1,0 +1,1 @@
+"""How well and how fast the retriever finds passages. See docs/retrieval.md."""
