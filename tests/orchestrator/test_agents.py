@@ -169,7 +169,7 @@ async def test_a_child_has_no_wider_permissions_than_its_parent(serve):
     await (await server.engine.create_session(User("ada", scopes=["read"]))).run_turn("Go", agent="desk")
     assert offered(clerk) == {"delegate", "look", "whoami"}
     assert [text[:16] for text in results(clerk)[:2]] == ["This call is not", "There is no tool"]
-    assert seen == [("ada", ("read",))]
+    assert seen == [("ada", ["read"])]
 
 
 async def test_children_are_bounded_in_number_and_share_the_turns_tokens(serve):
@@ -191,7 +191,7 @@ async def test_an_unattended_turn_declines_what_its_child_asks(serve):
     assert isinstance(clerk.requests[-1].messages[-1], ToolMessage)
 
 
-APPENDS = 30
+APPENDS = 36
 
 
 async def run_with_children(cluster, fault):

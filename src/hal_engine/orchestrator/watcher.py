@@ -147,7 +147,7 @@ class Watcher:
         with ExitStack() as hold:
             feed = hold.enter_context(self._feed.feeds.hold(child.session_id))
             await feed.log.refresh()
-            if feed.log.owner != self._feed.log.owner:
+            if not feed.log.state.length or feed.log.owner != self._feed.log.owner:
                 return []
             self._shown_children.add(child)
             watcher = hold.enter_context(Watcher(feed, on_wake=self.wake))

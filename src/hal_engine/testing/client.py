@@ -62,9 +62,8 @@ class ChatClient:
         for _ in range(connected.get("entryCount", 0)):
             await self.receive()
         if any(entry and entry.get("child") for entry in self.entries):
-            await self.send(
-                "ping", timestamp=0
-            )  # Nothing counts the children's frames, but a pong follows them.
+            # Nothing counts the children's frames, but a pong follows them.
+            await self.send("ping", timestamp=0)
             await self.until("pong")
         else:
             for _ in [entry for entry in self.entries if entry and entry.get("status") in _WAITING]:
