@@ -37,7 +37,8 @@ async def run_sql(url, statement):
 @fixture
 async def database(postgres):
     await run_sql(postgres.url, "DROP SCHEMA public CASCADE; CREATE SCHEMA public")
-    return postgres.url
+    # Otherwise asyncpg looks for ~/.pgpass and certificates as it connects, which blockbuster would report.
+    return f"{postgres.url}?password=unused&sslmode=disable"
 
 
 @pytest.fixture
