@@ -37,9 +37,11 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
+from hal_engine.core.schedule import ScheduleEvent
 from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
 from hal_engine.core.user import Fact, User
+from hal_engine.orchestrator.schedules import Schedule
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn, TurnResult
 from hal_engine.providers import MockProvider
@@ -100,6 +102,8 @@ __all__ = [
     "Ruling",
     "Sandbox",
     "SandboxCommand",
+    "Schedule",
+    "ScheduleEvent",
     "Session",
     "SessionStore",
     "Text",

@@ -16,11 +16,13 @@ from hal_engine.config.settings import Settings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.provider import Request
+from hal_engine.core.schedule import Timing
 from hal_engine.core.text import JsonObject, mend
 from hal_engine.core.user import Fact, User
 from hal_engine.life import Life
 from hal_engine.orchestrator.feed import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.schedules import Schedule, Schedules
 from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
@@ -50,7 +52,9 @@ class Engine:
         self._resources = resources
         self._memory = memory
         self._service = Service(settings, orchestrator, self._open)
-        self._app = create_app(self._service, self.lifespan, memory)
+        self._schedules = Schedules(orchestrator, settings)
+        served = self._schedules if {"schedules", "scheduling"} & settings.model_fields_set else None
+        self._app = create_app(self._service, self.lifespan, memory, served)
         self._server: Server | None = None
         self._life: Life | None = None
 
@@ -153,6 +157,47 @@ class Engine:
         """Erase the user's fact with this id, or without one all their facts. Returns how many there were."""
         return await (await self._open_memory()).erase(user, id)
 
+    async def add_schedule(
+        self,
+        user: User,
+        name: str,
+        message: str,
+        *,
+        cron: str | None = None,
+        every_seconds: float | None = None,
+        timezone: str = "UTC",
+        agent: str | None = None,
+        session_id: str | None = None,
+    ) -> Schedule:
+        """Send `message` as this user, with the scopes that they have now. Raises HalError."""
+        await self._open()
+        timing = Timing(cron, every_seconds, timezone)
+        return await self._schedules.add(user, name, message, timing, agent, session_id)
+
+    async def list_schedules(self, user: User) -> list[Schedule]:
+        """Oldest first, with those of the config."""
+        await self._open()
+        return await self._schedules.of(user)
+
+    async def pause_schedule(self, user: User, id: str) -> Schedule:
+        await self._open()
+        return await self._schedules.pause(user, id)
+
+    async def resume_schedule(self, user: User, id: str) -> Schedule:
+        """Firings that fell in the pause are not made up."""
+        await self._open()
+        return await self._schedules.resume(user, id)
+
+    async def run_schedule(self, user: User, id: str, *, in_seconds: float = 0) -> Schedule:
+        """Fire once more, even if paused, unless a firing comes by then anyway."""
+        await self._open()
+        return await self._schedules.run(user, id, in_seconds)
+
+    async def delete_schedule(self, user: User, id: str) -> None:
+        """Its session stays."""
+        await self._open()
+        await self._schedules.delete(user, id)
+
     @overload
     async def generate_structured(
         self, prompt: str, schema: type[M], *, system: str = "", user: User | None = None, retries: int = 2
@@ -203,7 +248,7 @@ class Engine:
             self._orchestrator.is_draining = False
             if relay := self._orchestrator.relay:
                 await stack.enter_async_context(relay.running())
-            await stack.enter_async_context(Sweeper(self._orchestrator).running())
+            await stack.enter_async_context(Sweeper(self._orchestrator, self._schedules).running())
             stack.push_async_callback(self._orchestrator.drain)
             yield
 

@@ -15,6 +15,7 @@ from hal_engine.config.memory import MemorySettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
+from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
 from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
 from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.config.toolkit import ToolkitSettings
@@ -76,6 +77,8 @@ class Arguments(TypedDict, total=False):
     rules: RulesSettings | _Dict | Sequence[object] | Path
     skills: SkillsSettings | _Dict | Sequence[object] | Path
     agents: Mapping[str, s.AgentSettings | _Dict]
+    schedules: Sequence[ScheduleSettings | _Dict]
+    scheduling: SchedulingSettings | _Dict
     state: object
 
 

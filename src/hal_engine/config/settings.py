@@ -26,10 +26,12 @@ from hal_engine.config.mcp import McpSettings
 from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
+from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
 from hal_engine.config.section import Section
 from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
 from hal_engine.config.telemetry import TelemetrySettings
 from hal_engine.config.toolkit import ToolkitSettings
+from hal_engine.config.user import UserSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent, Hooks
 from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
@@ -77,12 +79,6 @@ class PromptSettings(Section):
         overlays = [Overlay(**dict(overlay)) for overlay in self.overlays]
         variables = {name: str(value) for name, value in self.variables.items()}
         return replace(Prompt(**dict(self)), overlays=overlays, variables=variables)
-
-
-class UserSettings(Section):
-    id: str = Field(min_length=1)
-    tenant: str | None = None
-    scopes: list[str] = []
 
 
 class TokenSettings(Section):
@@ -257,7 +253,22 @@ class Settings(Section):
     rules: RulesSettings | None = None
     skills: SkillsSettings | None = None
     agents: dict[str, AgentSettings] = {}
+    schedules: list[ScheduleSettings] = []
+    scheduling: SchedulingSettings = SchedulingSettings()
     state: object = None
+
+    @model_validator(mode="after")
+    def _schedules_can_fire(self) -> Self:
+        agents, seen = (DEFAULT_AGENT, *self.agents), set()
+        for index, each in enumerate(self.schedules):
+            if each.agent not in (None, *agents):
+                raise ValueError(f"schedules[{index}].agent must be one of {', '.join(agents)}")
+            if len(each.message) > self.orchestrator.max_message_chars:
+                raise ValueError(f"schedules[{index}].message is longer than orchestrator.max_message_chars")
+            if (each.owner, each.name) in seen:
+                raise ValueError(f"schedules[{index}].name is that of another schedule of the same user")
+            seen.add((each.owner, each.name))
+        return self
 
     @field_validator("agents")
     @classmethod

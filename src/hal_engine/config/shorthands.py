@@ -6,8 +6,9 @@ from hal_engine.config.guardrails import PatternSettings
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
-from hal_engine.config.settings import AuthSettings, OverlaySettings, UserSettings
+from hal_engine.config.settings import AuthSettings, OverlaySettings
 from hal_engine.config.sources import expand_sources
+from hal_engine.config.user import UserSettings
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.user import User
 

@@ -10,10 +10,11 @@ FILE = "file"
 BUDGET = "budget"
 ALIAS = "alias"
 FACT = "fact"
+SCHEDULE = "schedule"
 
 CONVERSATIONS = (CHILD, SESSION, SCRATCH)
 """Those that hold turns."""
 DEPENDANTS = (FILE, ALIAS, CHILD)
 """Those whose owner is a session's id, and which are deleted with it."""
-KINDS = (FILE, BUDGET, FACT, *CONVERSATIONS, ALIAS, ERASED)
+KINDS = (FILE, BUDGET, FACT, *CONVERSATIONS, ALIAS, SCHEDULE, ERASED)
 """In the order in which they are copied: what a log refers to comes before it."""

@@ -44,8 +44,10 @@ class TurnOptions(TypedDict, total=False):
 class Session:
     """Its methods refuse with `HalError`."""
 
-    def __init__(self, orchestrator: Orchestrator, caller: Caller, id: str) -> None:
+    def __init__(self, orchestrator: Orchestrator, caller: Caller, id: str, *, schedule: str = "") -> None:
         self.id = id
+        self._schedule = schedule
+        """The name of the schedule that writes in place of the user."""
         self._orchestrator, self._caller = orchestrator, caller
         self._settings = orchestrator.runtime.settings
 
@@ -91,6 +93,7 @@ class Session:
                 prompt=None if prompt is None else _prompt_changes(answering, prompt),
                 route=provider,
                 agent=name,
+                schedule=self._schedule,
                 unattended=unattended,
                 attachments=await self._attach(feed, attachments) if attachments else (),
             )
@@ -99,6 +102,9 @@ class Session:
 
             def send(state: State, now: float) -> list[r.Record]:
                 self._agent_name(state, agent)  # Another process may have taken the first message.
+                if self._schedule and (state.turn or state.queue) and not commands.receipt(state, message.id):
+                    # Unlike a person's message, it must not answer a question or withdraw an approval.
+                    raise HalError("BUSY", "The last turn has not ended.")
                 policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
                 records = commands.send(state, now, message, policy, max_queued, child_asks)
                 if records:  # A message that was accepted earlier is never refused.

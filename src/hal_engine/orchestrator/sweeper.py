@@ -1,8 +1,8 @@
-"""The work that time brings: leases, crashed turns, expiries, retention, and news from other processes."""
+"""The work that time brings: leases, crashed turns, schedules, retention, and other processes' news."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -14,41 +14,63 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
 from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SESSION
+from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SCHEDULE, SESSION
 from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import ClaimLost, Run
+from hal_engine.orchestrator.schedules import Schedules
 
 _BATCH = 100
 _CLOCK_SKEW_SECONDS = 2
 _BACKOFF_SECONDS = 30
 _RETENTION_EVERY_SECONDS = 60
+_RECONCILE_EVERY_SECONDS = 60
 
 
 class Sweeper:
-    def __init__(self, orchestrator: Orchestrator) -> None:
+    def __init__(self, orchestrator: Orchestrator, schedules: Schedules) -> None:
+        self._schedules = schedules
+        self._tasks: set[asyncio.Task[None]] = set()
         self._orchestrator, self._store = orchestrator, orchestrator.store
         self._settings = orchestrator.runtime.settings
         self._polled_at = time.time()
         self._broken: dict[str, float] = {}
-        """Sessions that could not be woken, and when to try again."""
+        """Logs that could not be woken here, and when to try again."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         settings = self._settings
+        await self._schedules.reconcile()
         loops = [
             _every(settings.lease_seconds / 6, self._renew_leases),
-            _every(settings.poll_seconds, self._wake_due),
+            self._keep_waking(),
+            self._keep_reconciling(),
             _every(settings.poll_seconds, self._poll),
         ]
         if days := settings.retention_days:
             age = days * 86_400
             loops.append(_every(min(_RETENTION_EVERY_SECONDS, age), partial(self._erase_older_than, age)))
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(loop) for loop in loops]
+        async with asyncio.TaskGroup() as self._group:
+            for loop in loops:
+                self._spawn(loop)
             yield
-            for task in tasks:
+            for task in self._tasks:
                 task.cancel()
+
+    def _spawn(self, job: Coroutine[object, object, None]) -> None:
+        self._tasks.add(task := self._group.create_task(job))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep_waking(self) -> None:
+        seconds = self._settings.poll_seconds
+        while True:
+            await _all([self._wake_due()])
+            await asyncio.sleep(seconds - time.time() % seconds)  # In step with the clock, as cron is.
+
+    async def _keep_reconciling(self) -> None:
+        """In a rolling deploy, a process with the old config may have written last."""
+        await asyncio.sleep(_RECONCILE_EVERY_SECONDS)
+        await _every(_RECONCILE_EVERY_SECONDS, self._schedules.reconcile)
 
     async def _renew_leases(self) -> None:
         lease = self._settings.lease_seconds
@@ -66,24 +88,32 @@ class Sweeper:
     async def _wake_due(self) -> None:
         now = time.time()
         self._broken = {id: retry_at for id, retry_at in self._broken.items() if retry_at > now}
-        if not self._orchestrator.is_draining:
-            due = await from_store(self._store.due(now, _BATCH + len(self._broken)))
-            await _all(self._wake(id) for id in due if id not in self._broken)
+        tried: set[str] = set()
+        while not self._orchestrator.is_draining:
+            due = await from_store(self._store.due(now, limit := _BATCH + len(self._broken)))
+            batch = [id for id in due if id not in self._broken and id not in tried]
+            await _all(map(self._wake, batch))
+            tried.update(batch)
+            if len(due) < limit or not batch:
+                break
 
     async def _wake(self, id: str) -> None:
         page = await from_store(self._store.read(id, 0, 0))
         if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
             return None
-        if page.head.kind not in CONVERSATIONS:
+        if page.head.kind not in (*CONVERSATIONS, SCHEDULE):
             return await purge(self._store, id)  # For any other log, being due means being over.
-        with self._orchestrator.feeds.hold(id) as feed:
-            try:
-                await feed.log.refresh()
-                await self._orchestrator.submit(feed, commands.expire)
-            except Exception as error:
-                if not (isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"):
-                    log_failure(f"Waking session {id}", error)
-                    self._broken[id] = time.time() + _BACKOFF_SECONDS
+        try:
+            if page.head.kind != SCHEDULE:
+                with self._orchestrator.feeds.hold(id) as feed:
+                    await feed.log.refresh()
+                    await self._orchestrator.submit(feed, commands.expire)
+            elif not await self._schedules.wake(id, lambda job: self._spawn(_all([job]))):
+                self._broken[id] = time.time() + _BACKOFF_SECONDS
+        except Exception as error:
+            if not (isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"):
+                log_failure(f"Waking {page.head.kind} {id}", error)
+                self._broken[id] = time.time() + _BACKOFF_SECONDS
 
     async def _poll(self) -> None:
         """One query finds what has changed lately, however many idle sockets there are."""

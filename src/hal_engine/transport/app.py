@@ -17,6 +17,7 @@ from starlette.requests import HTTPConnection
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.user import User
+from hal_engine.orchestrator.schedules import Schedules
 from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
 from hal_engine.transport.http import ErrorBody, error_response, respond
@@ -25,6 +26,7 @@ from hal_engine.transport.openapi import documented
 from hal_engine.transport.protocols import ag_ui, ai_sdk, openai
 from hal_engine.transport.protocols.openai_reply import error_body
 from hal_engine.transport.proxy import BehindProxy
+from hal_engine.transport.schedules import schedule_routes
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.files import file_routes
@@ -42,6 +44,7 @@ def create_app(
     service: Service,
     lifespan: Callable[[object], AbstractAsyncContextManager[None]],
     memory: Memory | None = None,
+    schedules: Schedules | None = None,
 ) -> FastAPI:
     settings, base = service.settings, service.settings.base_path
     quieten("sse_starlette")
@@ -87,6 +90,8 @@ def create_app(
     app.include_router(chats.router, prefix=base)
     if memory:
         app.include_router(memory_routes(memory), prefix=base)
+    if schedules:
+        app.include_router(schedule_routes(service, schedules), prefix=base)
     app.include_router(ai_sdk.router, prefix=base)
     app.include_router(ag_ui.router, prefix=base)
     app.include_router(openai.router, prefix=base)

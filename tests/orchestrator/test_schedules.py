@@ -1,0 +1,306 @@
+import asyncio
+import time
+from datetime import datetime
+
+import pytest
+
+from hal_engine import ConfigError, HalError, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
+from hal_engine.core import commands
+from hal_engine.core.schedule import Timing
+from hal_engine.orchestrator import schedule_logs, schedules, sweeper
+from hal_engine.orchestrator.kinds import SCHEDULE
+from hal_engine.stores import MemoryStore
+from tests.support.cluster import Wire
+from tests.support.server import Server, eventually
+from tests.support.wire import refusal
+
+ADA = User("ada")
+HOURLY = {"name": "News", "user": "ada", "message": "Any news?", "every_seconds": 3600}
+OFTEN = HOURLY | {"every_seconds": 0.05}
+
+
+async def only(server):
+    (schedule,) = await server.engine.list_schedules(ADA)
+    return schedule
+
+
+async def sent(server, at_least=0):
+    """The user entries in the schedule's session."""
+
+    async def enough():
+        session = await server.engine.get_session(ADA, (await only(server)).session_id)
+        entries = [entry for entry in await session.entries() if entry.role == "user"]
+        return len(entries) >= at_least and (entries,)
+
+    return (await eventually(enough))[0]
+
+
+async def run_now(server):
+    before = await only(server)
+    await server.engine.run_schedule(ADA, before.id)
+
+    async def fired():
+        return (after := await only(server)).last_at != before.last_at and after
+
+    return await eventually(fired)
+
+
+@pytest.mark.parametrize(
+    ("cron", "start", "expected"),
+    [
+        ("30 2 * * *", "2027-03-27T12:00+01:00", ["2027-03-28T03:00+02:00", "2027-03-29T02:30+02:00"]),
+        ("0,30 2,3 * * *", "2027-03-28T01:00+01:00", ["2027-03-28T03:00+02:00", "2027-03-28T03:30+02:00"]),
+        ("30 2 * * *", "2027-10-30T12:00+02:00", ["2027-10-31T02:30+02:00", "2027-11-01T02:30+01:00"]),
+        ("30 2 * * *", "2027-10-31T02:10+01:00", ["2027-11-01T02:30+01:00"]),
+        ("0 * * * *", "2027-10-31T01:30+02:00", ["2027-10-31T02:00+02:00", "2027-10-31T02:00+01:00"]),
+    ],
+)
+def test_a_time_that_daylight_saving_skips_or_repeats_fires_once(cron, start, expected):
+    at = datetime.fromisoformat(start).timestamp()
+    for each in expected:
+        at = Timing(cron, timezone="Europe/Oslo").after(at, 0)
+        assert at == datetime.fromisoformat(each).timestamp()
+
+
+def test_an_interval_keeps_its_beat_however_late_each_firing_is():
+    timing, origin = Timing(every_seconds=0.1), 1_800_000_000.3
+    for lateness in 0, 0.07:
+        at = origin
+        for _ in range(10_000):
+            at = timing.after(at + lateness, origin)
+        assert at == origin + 1000
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"agent": "nobody"}, "agent must be one of default"),
+        ({"timezone": "Mars/Olympus"}, "timezone is unknown"),
+        ({"timezone": "Europe"}, "timezone is unknown"),
+        ({"cron": "* * * * *"}, "either cron or every_seconds"),
+        ({"every_seconds": 0}, "every_seconds must be"),
+        ({"cron": "61 * * * *", "every_seconds": None}, "bad minute"),
+        ({"cron": "* * * * * *", "every_seconds": None}, "five fields"),
+        ({"cron": "0 0 30 2 *", "every_seconds": None}, "never fires"),
+        ({"cron": "0 0 */31 2 MON#2", "every_seconds": None}, "never fires"),
+        ({"name": "a]\nb"}, "name must have"),
+        ({"message": " "}, "blank"),
+    ],
+)
+async def test_a_bad_schedule_fails_at_start_up_and_is_refused_at_run_time(change, cause):
+    with pytest.raises(ConfigError, match=cause):
+        create_hal_engine(schedules=[HOURLY | change])
+    async with create_hal_engine() as engine:
+        with pytest.raises(HalError, match=cause):
+            await engine.add_schedule(**HOURLY | change | {"user": ADA})
+        assert await engine.list_schedules(ADA) == []
+
+
+async def test_replicas_that_start_together_on_one_file_make_each_firing_once(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule_logs, "VERSIONS_PER_LOG", 3)
+    handled = []
+    shared = {
+        "session_store": f"sqlite:///{tmp_path}/hal.db",
+        "schedules": [OFTEN | {"handler": lambda event: handled.append(event.turn_id)}],
+    }
+    one, two = await asyncio.gather(serve(**shared), serve(**shared))
+    await sent(one, 10)
+    await two.engine.pause_schedule(ADA, (await only(one)).id)
+
+    async def each_ran_and_was_handled_once():
+        ids = {entry.message_id for entry in await sent(one)}
+        return len(ids) == len(one.model.requests + two.model.requests) == len(handled) == len(set(handled))
+
+    await eventually(each_ran_and_was_handled_once)
+    assert [chat["title"] for chat in (await two.http().get("/chats")).json()["conversations"]] == ["News"]
+    heads = await one.engine._orchestrator.store.find(SCHEDULE, None, None, 10)
+    assert sum(head.length for head in heads) <= 6 < max(head.entry_count for head in heads)
+
+
+async def test_a_crash_between_sending_and_advancing_neither_loses_nor_doubles_a_firing(serve):
+    store, is_armed = MemoryStore(), False
+    wire = Wire(store, lambda side: is_armed and side == "after")
+    settings = {"schedules": [HOURLY], "orchestrator": {"lease_seconds": 0.1}}
+    first = await serve(session_store=wire, **settings)
+    await first.engine.run_schedule(ADA, (before := await only(first)).id)
+    is_armed = True
+    await wire.is_cut.wait()
+    assert (await store.read(before.session_id, 0, 0)).head.entry_count == 1
+    assert (await schedule_logs.ScheduleLogs(store).read(before.id)).firings == 0
+    second = await serve(session_store=store, **settings)
+
+    async def advanced():
+        return (await only(second)).next_at == before.next_at
+
+    await eventually(advanced)
+    await eventually(lambda: second.model.requests)
+    assert len(await sent(second)) == 1
+
+
+async def test_firings_missed_while_down_become_one(serve, monkeypatch):
+    settings = {"session_store": MemoryStore(), "schedules": [HOURLY]}
+    async with Server(**settings) as first:
+        due = (await only(first)).next_at
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 5.5 * 3600)
+    second = await serve(**settings)
+
+    async def next_at():
+        return (at := (await only(second)).next_at) != due and at
+
+    assert await eventually(next_at) == pytest.approx(due + 5 * 3600, abs=0.001)
+    assert len(await sent(second)) == 1
+
+
+async def test_a_firing_is_live_has_its_scopes_and_waits_for_the_last_ones_approval(serve):
+    tools, scopes = ToolRegistry(), []
+
+    @tools.tool(needs_approval=True)
+    async def refund(context: ToolContext) -> str:
+        scopes.extend(context.user.scopes)
+        return "Refunded"
+
+    store = MemoryStore()
+    schedule = HOURLY | {"user": {"id": "ada", "scopes": ["pay"]}}
+    server = await serve(
+        [ToolCall("refund"), "Done", "Again"], tools=tools, schedules=[schedule], session_store=store
+    )
+    tab = await server.connect((await only(server)).session_id)
+    id = (await run_now(server)).id
+    await tab.reply()
+    assert tab.entries[0]["schedule"] == "News"
+    assert "The schedule News sent this" in server.model.requests[0].messages[0].content
+    await server.engine.run_schedule(ADA, id)
+    logs = schedule_logs.ScheduleLogs(store)
+    version = (await logs.read(id)).version
+
+    async def has_been_put_off():
+        return (await logs.read(id)).version > version + 1
+
+    await eventually(has_been_put_off)
+    assert len(await sent(server)) == 1
+    assert (await tab.decide("allow")).text == "Done"
+    assert (await tab.reply()).text.endswith("Again")
+    assert scopes == ["pay"]
+
+
+async def test_a_restart_keeps_the_clock_and_the_pause_and_follows_the_config(monkeypatch):
+    monkeypatch.setattr(schedules, "GRACE_SECONDS", 0)
+    store = MemoryStore()
+
+    def start(*wanted):
+        return Server(session_store=store, schedules=wanted)
+
+    async with start(HOURLY) as server:
+        first = await only(server)
+    async with start(HOURLY | {"message": "More?"}) as server:
+        assert ((now := await only(server)).next_at, now.message) == (first.next_at, "More?")
+        await server.engine.pause_schedule(ADA, first.id)
+    async with start(OFTEN) as server:
+        assert ((now := await only(server)).paused, now.next_at) == (True, None)
+        await server.engine.resume_schedule(ADA, first.id)
+        await sent(server, 1)
+    firings = (await (logs := schedule_logs.ScheduleLogs(store)).read(first.id)).firings
+    async with start() as server:
+
+        async def nothing_is_due():
+            return not await store.due(time.time() + 7200, 10)
+
+        await eventually(nothing_is_due)
+        assert await server.engine.list_schedules(ADA) == []
+        assert (await logs.read(first.id)).firings == firings
+    async with start(HOURLY) as server:
+        assert (await only(server)).session_id == first.session_id
+
+
+async def test_an_old_replica_that_starts_last_does_not_undo_a_deploy(serve, monkeypatch):
+    monkeypatch.setattr(sweeper, "_RECONCILE_EVERY_SECONDS", 0.05)
+    store = MemoryStore()
+    new = await serve(session_store=store, schedules=[OFTEN])
+    for old in [], [HOURLY]:
+        async with Server(session_store=store, schedules=old):
+            pass
+        await sent(new, len(await sent(new)) + 2)
+
+
+@pytest.mark.parametrize(("wanted", "gap"), [(0, 100), (500, 500), (9000, 3600), ("x", 3600), (None, 3600)])
+async def test_a_handler_may_only_bring_the_next_run_forward_and_not_past_the_floor(serve, wanted, gap):
+    events, store = [], MemoryStore()
+
+    async def handler(event):
+        events.append((event.name, event.status, event.text))
+        return wanted
+
+    settings = {"schedules": [HOURLY | {"handler": handler}], "scheduling": {"min_interval_seconds": 100}}
+    server = await serve(["Nothing"], session_store=store, **settings)
+    id = (await run_now(server)).id
+
+    async def handled():
+        return not (await schedule_logs.ScheduleLogs(store).read(id)).unhandled
+
+    await eventually(handled)
+    assert events == [("News", "done", "Nothing")]
+    assert (await only(server)).next_at == pytest.approx(time.time() + gap, abs=30)
+
+
+async def test_a_named_session_is_used_until_it_is_erased_or_full(serve, monkeypatch):
+    server = await serve(agents={"clerk": {}})
+    chat = await server.engine.create_session(ADA)
+    await chat.run_turn("Hi", agent="clerk")
+    with pytest.raises(HalError, match="someone else"):
+        await server.engine.add_schedule(**HOURLY | {"user": User("bob")}, session_id=chat.id)
+    await server.engine.add_schedule(**HOURLY | {"user": ADA}, session_id=chat.id)
+    assert ((first := await run_now(server)).session_id, first.agent) == (chat.id, "clerk")
+    await chat.erase()
+    second = await run_now(server)
+    monkeypatch.setattr(commands, "MAX_ENTRIES", 2)
+    third = await run_now(server)
+    assert len({chat.id, second.session_id, third.session_id}) == 3
+    assert (await server.http().get(f"/chats/{third.session_id}")).json()["title"] == "News"
+
+
+async def test_a_schedule_whose_agent_is_gone_says_so(serve, monkeypatch):
+    monkeypatch.setattr(schedules, "GRACE_SECONDS", 0)
+    async with Server(session_store=(store := MemoryStore()), agents={"clerk": {}}) as server:
+        await server.engine.add_schedule(**HOURLY | {"user": ADA}, agent="clerk")
+    assert "agent must be one of" in (await run_now(await serve(session_store=store))).error
+
+
+async def test_users_manage_their_own_schedules_over_http_within_limits(serve, monkeypatch):
+    monkeypatch.setattr(schedules, "GRACE_SECONDS", 0)
+    store = MemoryStore()
+    server = await serve(scheduling={"users_may_add": True, "max_per_user": 1}, session_store=store)
+    ada, bob, nobody = server.http(), server.http("bob"), server.http(None)
+    body = {"name": "News", "message": "Any news?", "cron": "0 7 * * *", "timezone": "Asia/Tokyo"}
+    for bad in {"cron": None, "everySeconds": 59}, {"user": "bob"}, {"timezone": "../x"}:
+        assert refusal(await ada.post("/schedules", json=body | bad)) == (400, "INVALID_MESSAGE")
+    added = (await ada.post("/schedules", json=body)).json()
+    assert added["nextAt"].endswith("T22:00:00.000Z")
+    assert "may have 1 schedules" in (await ada.post("/schedules", json=body)).json()["error"]
+    paths = {p.removeprefix("/hal"): verbs for p, verbs in server.engine.app.openapi()["paths"].items()}
+    routes = [(verb, path) for path in paths if path.startswith("/schedules") for verb in paths[path]]
+    assert len(routes) == 6
+    for verb, path in routes:
+        assert refusal(await nobody.request(verb, path.format(**added))) == (401, "UNAUTHORIZED")
+        if "{id}" in path:
+            assert refusal(await bob.request(verb, path.format(**added))) == (404, "NOT_FOUND")
+    assert (await bob.get("/schedules")).json() == {"schedules": []}
+    own = f"/schedules/{added['id']}"
+    assert (await ada.post(f"{own}/pause")).json() == added | {"paused": True, "nextAt": None}
+    assert (await ada.post(f"{own}/resume")).json() == added
+    assert (await ada.post(f"{own}/run")).status_code == 202
+    await sent(server, 1)
+    assert (await ada.delete(own)).status_code == 204
+    assert (await ada.get("/schedules")).json() == {"schedules": []}
+
+    async def is_gone():
+        return not await store.find(SCHEDULE, None, None, 1)
+
+    await eventually(is_gone)
+
+
+async def test_by_default_users_neither_add_schedules_nor_delete_those_of_the_config(serve):
+    server = await serve(schedules=[HOURLY])
+    http = server.http()
+    assert refusal(await http.post("/schedules", json={})) == (403, "FORBIDDEN")
+    assert refusal(await http.delete(f"/schedules/{(await only(server)).id}")) == (403, "FORBIDDEN")
