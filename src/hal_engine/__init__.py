@@ -3,9 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hal_engine.config.guardrails import GuardrailSettings
+from hal_engine.config.knowledge import EmbeddingSettings
+from hal_engine.config.mcp import McpSettings
+from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.redact import RedactSettings
 from hal_engine.config.sandbox import Sandbox, SandboxCommand
-from hal_engine.config.settings import AuthSettings, OrchestratorSettings, PromptSettings, TransportSettings
+from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
+from hal_engine.config.settings import (
+    AgentSettings,
+    AuthSettings,
+    OrchestratorSettings,
+    PromptSettings,
+    TransportSettings,
+)
+from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
+from hal_engine.config.telemetry import TelemetrySettings
+from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
@@ -43,7 +58,7 @@ from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
 from hal_engine.core.user import Fact, User
 from hal_engine.orchestrator.schedules import Schedule
 from hal_engine.orchestrator.session import Session
-from hal_engine.orchestrator.turn import Turn, TurnResult
+from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.providers import MockProvider
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
@@ -66,6 +81,7 @@ else:
 
 
 __all__ = [
+    "AgentSettings",
     "AssistantMessage",
     "Attachment",
     "AuthSettings",
@@ -74,16 +90,21 @@ __all__ = [
     "ConfigError",
     "ConnectionEvent",
     "ContextEvent",
+    "DocumentsSettings",
     "Echo",
+    "EmbeddingSettings",
     "Engine",
     "ErrorEvent",
     "Fact",
     "FallbackEvent",
     "Finish",
+    "GuardrailSettings",
     "HalError",
     "Head",
     "Hooks",
     "InputEvent",
+    "McpSettings",
+    "MemorySettings",
     "MockProvider",
     "Note",
     "OrchestratorSettings",
@@ -97,19 +118,26 @@ __all__ = [
     "ProviderSettings",
     "Question",
     "RecoveryEvent",
+    "RedactSettings",
     "Request",
     "ResponseEvent",
+    "RulesSettings",
     "Ruling",
     "Sandbox",
     "SandboxCommand",
     "Schedule",
     "ScheduleEvent",
+    "ScheduleSettings",
+    "SchedulingSettings",
     "Session",
     "SessionStore",
+    "SkillsSettings",
+    "TelemetrySettings",
     "Text",
     "Thinking",
     "ToolCall",
     "ToolCallEvent",
+    "ToolCallResult",
     "ToolContext",
     "ToolMessage",
     "ToolOutput",
@@ -117,6 +145,7 @@ __all__ = [
     "ToolResult",
     "ToolResultEvent",
     "ToolSpec",
+    "ToolkitSettings",
     "TransportSettings",
     "Turn",
     "TurnEndEvent",

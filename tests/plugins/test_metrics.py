@@ -119,7 +119,7 @@ import sys
 from hal_engine import create_hal_engine
 
 engine = create_hal_engine(auth=lambda connection: None)
-agent = engine._orchestrator.runtime.agent
+agent = engine._orchestrator.runtime.agents[""]
 assert not agent.plugins and type(agent.provider).__name__ == "Fitted"
 ours = "hal_engine.plugins.telemetry", "hal_engine.transport.metrics"
 assert not [name for name in sys.modules if name.startswith((*ours, "prometheus", "opentelemetry.sdk"))]
