@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import shutil
 import signal
 import sys
 from contextlib import AsyncExitStack
@@ -10,11 +11,12 @@ import pyte
 import pytest
 from rich.console import Console
 
-from hal_engine import ToolContext, ToolRegistry
+from hal_engine import MockProvider, ToolContext, ToolRegistry
 from hal_engine.cli.chat.markdown import Blocks
 from hal_engine.cli.chat.server import Address, parse_link
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.messages import Thinking, ToolCall
+from tests.support.process import ROOT
 from tests.support.server import Server, eventually
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\x1b[41m\x08[/bold][red]x"
@@ -270,3 +272,27 @@ def test_any_address_of_a_server_leads_to_its_socket():
     for bad in ("ftp://a.test/#token=own", "http://a.test:x/#token=own", "a.test/#token=own"):
         with pytest.raises(ConfigError, match=r"^(?!.*own)Give the server's address"):
             parse_link(bad, "")
+
+
+async def test_the_example_team_works_indented_and_its_approvals_are_settled(tmp_path, piped, tty):
+    config = str(shutil.copy(ROOT / "example/agents.yaml", tmp_path))
+    message = (ROOT / "example/agents.yaml").read_text().partition("#   Ask")[2].partition(" and ask")[0]
+    status, _, err = await piped(f"Ask{message}".encode(), config)
+    assert status == 0
+    assert re.search(r"● delegate .*writer.* done\n  ● write_file .* denied\n", err)
+
+    terminal = tty(config, "--session", err.split()[-1])
+    await terminal.shows(r"\n  writer> write .*denied\n")
+    await terminal.type(f"Ask{message}\r")
+    await terminal.type("y\r", at=r"writer: write_file needs your approval.*\[a\]lways:$")
+    await terminal.shows(r"\n  ● write_file [^\n]* done\n  write_file says")
+    assert [file.read_text() for file in tmp_path.rglob("motto.txt")] == ["Less is more"]
+
+
+async def test_a_chat_is_with_the_agent_that_it_names(serve, piped):
+    server = await serve([], agents={"poet": {"provider": MockProvider(["A verse"])}})
+    known, unknown = await asyncio.gather(
+        *(piped(b"Hi", link(server), "--agent", a) for a in ("poet", "bard"))
+    )
+    assert known[:2] == (0, "A verse\n")
+    assert (unknown[0], "--agent must be default or poet" in unknown[2]) == (1, True)

@@ -8,7 +8,7 @@ import pytest
 from hal_engine import ProviderError, Thinking, ToolCall, Usage
 from hal_engine.transport.protocols import ag_ui
 from tests.support.node.driver import script
-from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows
+from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows, team
 
 HI = {"id": "m", "role": "user", "content": "Hi"}
 RUN = {"threadId": "t", "runId": "r", "messages": [HI]}
@@ -20,8 +20,8 @@ async def client():
         yield call
 
 
-async def opened(serve, client, replies):
-    server = await serve(replies, **SETTINGS)
+async def opened(serve, client, replies, **settings):
+    server = await serve(replies, **SETTINGS, **settings)
     await client("open", f"{server.url}/ag-ui", "t")
     return server
 
@@ -168,3 +168,17 @@ async def test_a_refusal_is_a_run_error_that_names_the_cause(serve, monkeypatch)
     monkeypatch.delitem(sys.modules, "hal_engine.transport.protocols.ag_ui_run")
     monkeypatch.setitem(sys.modules, "ag_ui", None)
     assert "pip install 'hal-engine[ag-ui]'" in await refused(json=RUN)
+
+
+async def test_a_run_chooses_an_agent_and_what_its_grandchild_asks_is_an_interrupt(serve, client):
+    await opened(serve, client, [], agents=(agents := team()))
+    assert "forwardedProps.agent" in (await client("send", "Go", None, {"agent": 7}))["error"]["message"]
+    view = await client("send", "Go", None, {"agent": "desk"})
+    one, two = view["interrupts"]
+    assert one["metadata"] == {"agent": "teller", "toolName": "refund", "toolInput": {"order": 1}}
+    assert one["toolCallId"] == view["messages"][-1]["toolCalls"][0]["id"]
+    view = await client("run", [resolved(one, approved=True), resolved(two, approved=False, reason="No way")])
+    view = await client("run", [resolved(view["interrupts"][0], answer="Blue")])
+    assert answer(view) == ["delegate", "done", "clerk did it"]
+    told = str(agents["teller"]["provider"].requests[-1].messages)
+    assert all(text in told for text in ("secret receipt", "No way", "Blue"))

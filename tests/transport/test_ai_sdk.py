@@ -5,7 +5,7 @@ import pytest
 from hal_engine import Finish, ProviderError, Thinking, ToolCall, Usage
 from hal_engine.transport.protocols import ai_sdk
 from tests.support.node.driver import script
-from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows
+from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows, team
 
 
 @pytest.fixture
@@ -183,10 +183,39 @@ async def test_resuming_after_a_restart_replaces_the_text_that_was_lost(serve, c
     view = await sending
     assert view["error"]
     gate = asyncio.Event()
-    second = await serve([["Written", gate, " again"]], session_store=store, orchestrator={"lease_seconds": 1})
+    second = await serve(
+        [["Written", gate, " again"]], session_store=store, orchestrator={"lease_seconds": 1}
+    )
     await client("open", f"{second.url}/ai-sdk", "a/b", view["messages"])
     resuming = client("resume")
     await shows(client, "Written")
     gate.set()
     view = await resuming
     assert (parts(view), len(view["messages"])) == (["Written again"], 2)
+
+
+async def test_a_chosen_agent_is_kept_and_what_its_grandchild_asks_is_settled(serve, client):
+    server = await opened(serve, client, [], agents=(agents := team()))
+    assert "one of default, desk" in (await client("send", {"text": "Go"}, {"agent": "nobody"}))["error"]
+    one, _ = approvals(view := await client("send", {"text": "Go"}, {"agent": "desk"}))
+    asking = view["messages"][-1]["parts"][2]
+    assert (asking["title"], asking["input"]) == ("teller: refund", {"order": 1})
+    (two,) = approvals(await client("respond", {"id": one["id"], "approved": True}))
+    view = await client("respond", {"id": two["id"], "approved": False})
+    assert view["wouldSend"]
+    assert parts(view)[1:] == [
+        "tool-refund output-available",
+        "tool-refund output-denied",
+        "tool-ask_user approval-requested",
+    ]
+    answer = {"id": approvals(waiting := view)[0]["id"], "approved": True, "reason": "Blue"}
+    view = await client("respond", answer)
+    assert parts(view)[3:] == ["tool-ask_user output-available", "clerk did it"]
+    assert view["messages"][-1]["parts"][1]["output"] == {"status": "done"}
+    assert "Blue" in str(agents["teller"]["provider"].requests[-1].messages)
+
+    await client("open", f"{server.url}/ai-sdk", "a/b", waiting["messages"])
+    assert parts(await client("respond", answer)) == ["tool-delegate output-available", "clerk did it"]
+    (question,) = approvals(await client("regenerate"))
+    view = await client("respond", {"id": question["id"], "approved": False})
+    assert parts(view) == ["tool-delegate output-error", "tool-ask_user output-denied"]

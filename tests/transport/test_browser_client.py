@@ -13,6 +13,7 @@ from playwright.async_api import expect
 from hal_engine import HalError, ToolCall, ToolRegistry, ToolResult, User, bearer_token
 from hal_engine.stores.memory import MemoryStore
 from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.node.stage import SETTINGS, team
 from tests.support.server import eventually
 
 EXAMPLE = (Path(__file__).parents[2] / "example/client.html").read_text()
@@ -280,3 +281,29 @@ async def test_files_stop_and_the_chat_list_work_from_another_origin(shop):
     await shop.until("client.status === 'open'")
     assert (await shop.texts(), await shop.codes()) == ([], [])
     assert await shop.js("(id) => client.rename(id, 'x').catch((error) => error.code)", copy) == "NOT_FOUND"
+
+
+async def test_children_are_nested_at_any_depth_and_a_rejoin_changes_nothing(shop):
+    server = await shop.serve([], agents=team(), **SETTINGS)
+    await shop.visit()
+    assert await shop.js("[client.agent, ...Object.keys(client.agents)]") == [
+        "default",
+        "desk",
+        "clerk",
+        "teller",
+    ]
+    await shop.js("void client.send('Go', { agent: 'desk' })")
+    calls = "client.entries[1]?.entries?.[1]?.entries?.filter((entry) => entry.expiresAt)"
+    await shop.until(f"{calls}?.length === 2")
+    assert await shop.js("[client.agent, ...new Set(changed.splice(0))]") == ["desk", 0, 1]
+
+    await shop.go_offline()
+    shop.link.lead_to(server)
+    await shop.until("client.status === 'open'")
+    assert await shop.js("[client.agent, changed]") == ["desk", []]
+    await shop.js(f"{calls}.forEach((call) => client.decide(call.toolCallId, 'allow'))")
+    await shop.until(f"{calls}[0]?.question")
+    await shop.js(f"client.answer({calls}[0].toolCallId, 'Blue')")
+    await shop.until("!client.busy")
+    assert await shop.texts() == ["Go", "done", "clerk did it"]
+    assert await shop.js("client.entries[1].entries[1].entries.at(-1).content") == "Paid"

@@ -8,7 +8,17 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.async_api import expect
 
-from hal_engine import ProviderError, Thinking, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
+from hal_engine import (
+    MockProvider,
+    ProviderError,
+    Thinking,
+    ToolCall,
+    ToolContext,
+    ToolRegistry,
+    ToolResult,
+    User,
+    create_hal_engine,
+)
 from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.process import free_port
 from tests.support.server import Server, eventually, token_is_user
@@ -287,3 +297,41 @@ async def test_the_page_works_under_a_prefix_and_says_that_the_mock_answers(page
             await page.close()
         finally:
             host.should_exit = True
+
+
+async def test_a_chosen_agent_delegates_inside_a_card_and_is_kept_by_a_regenerate(serve, page):
+    tools = ToolRegistry()
+    tools.tool(name="draw", description="Draw.", needs_approval=True)(
+        lambda: ToolResult("Drawn", files=[("dot.png", PNG)])
+    )
+    desk = MockProvider([ToolCall("delegate", {"agent": "artist", "task": "A dot"}), "Here", "Once more"])
+    artist = MockProvider([[Thinking("Hm"), ToolCall("draw")], "A **fine** dot"])
+    agents = {"desk": {"description": "Takes orders.", "provider": desk}, "artist": {"provider": artist}}
+    server = await serve([], tools=tools, agents=agents)
+    await page.goto(f"{server.url}/ui/#token=ada")
+    await page.get_by_role("combobox", name="Agent").select_option("desk")
+    await expect(page.get_by_text("Takes orders.")).to_be_visible()
+    await say(page, "Draw")
+    child = page.locator("#entries > .tool > .child")
+    await expect(child.get_by_text("Thoughts")).to_be_visible()
+    await expect(page.locator("#agent")).to_have_text("desk")
+    await page.reload()
+    await press(child, "Allow")
+    await expect(answers(page)).to_have_text(["A fine dot", "Here"])
+    await expect(child.locator("strong")).to_be_hidden()
+    await child.get_by_text("artist").click()
+    await expect(child.get_by_role("img", name="dot.png")).to_be_visible()
+    await press(page, "Regenerate")
+    await expect(answers(page)).to_have_text(["Once more"])
+    await expect(page.locator("#agent")).to_have_text("desk")
+
+
+async def test_a_scheduled_message_names_its_schedule_and_cannot_be_edited(serve, page):
+    server, ada = await serve(["Hello", "No news"]), User("ada")
+    await begin(page, server, "Hi")
+    await expect(page.locator("#announcer")).to_have_text("Hello")
+    chat = page.url.partition("#chat=")[2]
+    news = await server.engine.add_schedule(ada, "News", "Any news?", every_seconds=3600, session_id=chat)
+    await server.engine.run_schedule(ada, news.id)
+    await expect(page.get_by_label("Scheduled message")).to_contain_text("Sent by the schedule “News”")
+    await expect(page.get_by_role("button", name="Edit", exact=True)).to_have_count(1)

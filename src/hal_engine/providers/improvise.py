@@ -6,6 +6,7 @@ import re
 from hal_engine.core.messages import Part, Text, Thinking, ToolCall, ToolMessage, UserMessage
 from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.text import JsonObject, one_line
+from hal_engine.core.tool import DELEGATE
 from hal_engine.providers.sample import sample
 
 _MAX_ECHO_CHARS = 500
@@ -52,11 +53,23 @@ def improvise(request: Request) -> list[Part]:
     said = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
     if said.startswith("Summarise: "):
         return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", said), _SUMMARY_CHARS))]
+    if not request.must_answer and (calls := _delegations(request.tools, said)):
+        return [Thinking("Another agent should do this."), *calls]
     if not request.must_answer and (tool := _named_tool(request.tools, said)):
         return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, said))]
     if "markdown" in said.lower():
         return [Thinking("A table and some code will show it."), Text(_SHOWCASE)]
     return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {said}\n\n{_ADVICE}")]
+
+
+def _delegations(tools: tuple[ToolSpec, ...], said: str) -> list[ToolCall]:
+    """One for each "ask AGENT to TASK". The first begins the message, and others follow "and"."""
+    schema = next((tool.input_schema for tool in tools if tool.name == DELEGATE), {})
+    agents = schema.get("properties", {}).get("agent", {}).get("enum", ())
+    names = "|".join(re.escape(str(name)) for name in agents)
+    _, *found = re.split(rf"(?:^|,? and )[Aa]sk (?:the )?({names}) to ", said) if names else [said]
+    pairs = zip(found[::2], found[1::2], strict=True)
+    return [ToolCall(DELEGATE, {"agent": agent, "task": task}) for agent, task in pairs]
 
 
 def _named_tool(tools: tuple[ToolSpec, ...], said: str) -> ToolSpec | None:

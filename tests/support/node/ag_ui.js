@@ -5,11 +5,11 @@ import { serve } from "./serve.js";
 
 let agent;
 
-async function run(resume) {
+async function run(resume, forwardedProps) {
   const events = [];
   let error = null;
   await agent
-    .runAgent({ resume }, { onEvent: ({ event }) => void events.push(event) })
+    .runAgent({ resume, forwardedProps }, { onEvent: ({ event }) => void events.push(event) })
     .catch((cause) => (error = cause.payload ?? cause.message));
   return { messages: agent.messages, interrupts: agent.pendingInterrupts, events, error };
 }
@@ -20,9 +20,9 @@ await serve({
   },
   view: () => ({ messages: agent.messages }),
   run,
-  send(content, resume) {
+  send(content, resume, forwardedProps) {
     agent.addMessage({ id: randomUUID(), role: "user", content });
-    return run(resume);
+    return run(resume ?? undefined, forwardedProps);
   },
   leave: () => agent.abortRun(),
 });

@@ -42,7 +42,7 @@ await serve({
     });
   },
   view,
-  send: (message) => settled(chat.sendMessage(message)),
+  send: (message, body) => settled(chat.sendMessage(message, { body })),
   regenerate: () => settled(chat.regenerate()),
   resume: () => settled(chat.resumeStream()),
   leave: () => chat.stop(),

@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 
-from hal_engine import ToolRegistry, ToolResult
+from hal_engine import MockProvider, ToolCall, ToolRegistry, ToolResult
 from tests.support.server import eventually
 
 PNG = b"\x89PNG\r\n\x1a\n and so on"
@@ -32,6 +32,19 @@ async def card() -> ToolResult:
 
 
 SETTINGS = {"tools": tools, "toolkit": {"allow": ["ask_user"]}}
+
+
+def team():
+    """The agent `desk` delegates to a clerk, whose teller needs two approvals and then an answer."""
+
+    def relay(agent):
+        call = ToolCall("delegate", {"agent": agent, "task": "Refund"})
+        return {"provider": MockProvider(lambda request: f"{agent} did it" if request.messages[1:] else call)}
+
+    refunds = [ToolCall("refund", {"order": order}) for order in (1, 2)]
+    question = ToolCall("ask_user", {"question": "Which?"})
+    teller = MockProvider([refunds, question, "Paid", question])
+    return {"desk": relay("clerk"), "clerk": relay("teller"), "teller": {"provider": teller}}
 
 
 def heard(server):

@@ -15,8 +15,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.frames import CloseCode
 
 from hal_engine.cli.chat.server import Address
-from hal_engine.cli.chat.state import Chat, Frame, Notice, decode
+from hal_engine.cli.chat.state import Chat, Frame, Notice, Upsert, decode
 from hal_engine.cli.chat.text import visible
+from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
@@ -30,13 +31,13 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 class Client:
     """Entering it and waiting on it raise HalError when the chat cannot go on."""
 
-    def __init__(self, address: Address, session_id: str | None) -> None:
+    def __init__(self, address: Address, session_id: str | None, agent: str | None = None) -> None:
         self.chat = Chat()
         self.session_id = session_id
         self.greeting: f.Connected
         self.is_online = False
         self.is_stopping = False
-        self._address = address
+        self._address, self._agent = address, agent
         self._must_resume = session_id is not None
         self._socket: ClientConnection
         self._unended: dict[str, str] = {}
@@ -73,7 +74,7 @@ class Client:
         """Send a message, again after each reconnect until it has ended. Returns its id."""
         id = uuid.uuid4().hex
         self.chat.own[id], self._unended[id], self.is_stopping = None, content, False
-        await self._send("user_message", id=id, content=content)
+        await self._send("user_message", id=id, content=content, agent=self._agent)
         return id
 
     async def stop(self) -> None:
@@ -120,7 +121,7 @@ class Client:
         )(self._join)
         self.chat.notices.append(Notice("Reconnected."))
         for id, content in list(self._unended.items()):
-            await self._send("user_message", id=id, content=content)
+            await self._send("user_message", id=id, content=content, agent=self._agent)
         if self.is_stopping:
             await self._send("stop")
 
@@ -152,14 +153,31 @@ class Client:
             if not isinstance(greeting, f.Connected):
                 raise _not_understood()
             history = [await self._receive() for _ in range(greeting.entry_count or 0)]
+            has_children = any(isinstance(frame, Upsert) and frame.entry.child for frame in history)
+            rest = await self._until_pong() if has_children else []
         if self._must_resume and not greeting.resumed:
             self.chat.is_stored = False
             raise HalError("NOT_FOUND", f"The server has no chat {self.session_id!r} for this user.")
+        agents = [greeting.agent or DEFAULT_AGENT] if history else [DEFAULT_AGENT, *greeting.agents]
+        if self._agent not in (None, *agents):
+            raise HalError(
+                "INVALID_MESSAGE", visible(f"For this chat, --agent must be {' or '.join(agents)}.")
+            )
         self.greeting, self.session_id, self.is_online = greeting, greeting.session_id, True
         for frame in greeting, *history:
             self._apply(frame)
         self.chat.replayed(greeting)
+        for frame in rest:
+            self._apply(frame)
         self.is_stopping &= self.chat.is_busy
+
+    async def _until_pong(self) -> list[Frame | None]:
+        """Nothing counts the children's frames in a rejoin, but a pong follows them."""
+        await self._socket.send(json.dumps({"type": "ping", "timestamp": 0}))
+        frames: list[Frame | None] = []
+        while not isinstance(frame := await self._receive(), f.Pong):
+            frames.append(frame)
+        return frames
 
     async def _receive(self) -> Frame | None:
         text = await self._socket.recv()
@@ -173,7 +191,7 @@ class Client:
             return
         try:
             self.chat.apply(frame)
-        except KeyError:
+        except (KeyError, msgspec.DecodeError):
             raise _not_understood() from None
         if isinstance(frame, f.StreamEnd):
             self._unended.pop(frame.message_id or "", None)

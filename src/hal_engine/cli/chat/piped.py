@@ -9,8 +9,8 @@ from typing import TextIO
 from rich.console import Console
 
 from hal_engine.cli.chat.client import Client
-from hal_engine.cli.chat.screen import tool_line
-from hal_engine.cli.chat.state import Chat, Entry
+from hal_engine.cli.chat.screen import INDENT, tool_line
+from hal_engine.cli.chat.state import Chat, Entry, waiting_calls, with_children
 from hal_engine.cli.chat.text import literal
 from hal_engine.core.errors import ConfigError
 
@@ -64,11 +64,14 @@ async def _follow(client: Client, message_id: str, errors: Console) -> None:
         for entry in turn.values():
             if entry.role == "tool" and not entry.is_open and entry.tool_call_id not in reported:
                 reported.add(entry.tool_call_id)
-                errors.print(tool_line(entry))
+                for depth, call in with_children(entry):
+                    if call.role == "tool":
+                        errors.print(literal(" " * INDENT * depth) + tool_line(call))
+        ours = waiting_calls(turn.values())
         for request in chat.requests:
-            if request.index in turn and request.status == "awaiting_approval":
+            if request.tool_call_id in ours and request.status == "awaiting_approval":
                 await client.decide(request.tool_call_id, "deny", _NOBODY)
-            elif request.index in turn:
+            elif request.tool_call_id in ours:
                 await client.answer(request.tool_call_id, _NOBODY)
         while chat.notices:
             errors.print(literal(*chat.notices.pop(0)))

@@ -22,7 +22,9 @@ from hal_engine.cli.logs import set_up_logging
 Front = Callable[[Client], Awaitable[int]]
 
 
-def run(target: str | None, model: str | None, base_url: str | None, session_id: str | None) -> int:
+def run(
+    target: str | None, model: str | None, base_url: str | None, session_id: str | None, agent: str | None
+) -> int:
     """Returns the exit status."""
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     errors = Console(file=sys.stderr, soft_wrap=True)
@@ -37,14 +39,18 @@ def run(target: str | None, model: str | None, base_url: str | None, session_id:
     # A config's tools run in this process, and what they print or log is no part of the answer.
     with redirect_stdout(aside), redirect_stderr(aside):
         set_up_logging()
-        return asyncio.run(_chat(server_of(target, model, base_url), session_id, front, errors))
+        return asyncio.run(_chat(server_of(target, model, base_url), session_id, agent, front, errors))
 
 
 async def _chat(
-    server: AbstractAsyncContextManager[Address], session_id: str | None, front: Front, errors: Console
+    server: AbstractAsyncContextManager[Address],
+    session_id: str | None,
+    agent: str | None,
+    front: Front,
+    errors: Console,
 ) -> int:
     async with server as address:
-        client = Client(address, session_id)
+        client = Client(address, session_id, agent)
         try:
             async with client:
                 return await front(client)

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from itertools import count, takewhile
 
+from msgspec.structs import replace
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.segment import SegmentLines
 from rich.text import Text
 
 from hal_engine.cli.chat.markdown import Blocks
-from hal_engine.cli.chat.state import Chat, Entry, arguments_of
+from hal_engine.cli.chat.state import Chat, Entry, arguments_of, with_children
 from hal_engine.cli.chat.text import literal
 from hal_engine.core.text import one_line
 
 PROMPT = "> "
+INDENT = 2
 _LABEL_CHARS = 100
 _STATUSES = {
     "running": ("running", "cyan"),
@@ -60,7 +63,7 @@ class Screen:
         parts: list[RenderableType] = []
         for index, entry in self._rest():
             if entry.role == "tool":
-                parts.append(tool_line(entry))
+                parts.append(self._call(entry, height))
             elif (rest := entry.content[len(self._printed.get(index, ("", ""))[1]) :]).strip():
                 parts.append(self._text(entry, rest, height))
         lines = self._console.render_lines(Group(*parts, status), pad=False)
@@ -93,15 +96,26 @@ class Screen:
             return
         self._printed[index] = entry.role, printed + new
         if entry.role == "tool":
-            self.print(tool_line(entry))
+            self.print(self._call(entry))
         elif entry.message_id not in self._chat.own:  # The prompt has left those on the screen.
             self.print(self._text(entry, new))
         if entry.truncated and not entry.is_open:
             self.print(Text("(cut short)", "dim"))
 
+    def _call(self, call: Entry, height: int | None = None) -> RenderableType:
+        """With its child's work below it. Given a `height`, only as much of the end as could be seen."""
+        shown = [(depth, e) for depth, e in with_children(call) if e.role == "tool" or e.content.strip()]
+        rows = []
+        for depth, entry in shown[-(height or 0) :]:
+            if entry.is_open and not call.is_open:  # After a stop, a child's last frames come later.
+                entry = replace(entry, status="stopping")
+            row = tool_line(entry) if entry.role == "tool" else self._text(entry, entry.content, height)
+            rows.append(Padding(row, (0, 0, 0, INDENT * depth), expand=False))
+        return Group(*rows)
+
     def _text(self, entry: Entry, text: str, height: int | None = None) -> RenderableType:
         if entry.role == "user":
-            return Text(PROMPT, "bold cyan") + literal(text)
+            return literal(entry.agent + PROMPT, "bold cyan") + literal(text)
         markdown = self._blocks.render(text) if height is None else self._blocks.preview(text, height)
         markdown.style = "dim italic" if entry.role == "thinking" else "none"
         return markdown

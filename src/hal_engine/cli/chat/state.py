@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from hal_engine.cli.chat.text import visible
 from hal_engine.core import frames as f
+from hal_engine.core.records import Child
 from hal_engine.core.text import JsonObject
 
 WAITING = ("awaiting_approval", "awaiting_answer")
@@ -26,6 +28,11 @@ class Entry(msgspec.Struct, rename="camel"):
     tool_call_id: str = ""
     status: str = ""
     progress: str = ""
+    child: Child | None = None
+    entries: "dict[int, Entry]" = {}
+    """A delegation's, from its child."""
+    agent: str = ""
+    """Set on a child's entries."""
 
     @property
     def is_open(self) -> bool:
@@ -35,6 +42,12 @@ class Entry(msgspec.Struct, rename="camel"):
 class Upsert(msgspec.Struct, tag="entry_upsert"):
     index: int
     entry: Entry
+
+
+class Nested(msgspec.Struct, tag="child"):
+    index: int
+    agent: str
+    frame: JsonObject
 
 
 Frame = (
@@ -47,13 +60,18 @@ Frame = (
     | f.MessageQueued
     | f.Error
     | f.StreamEnd
+    | f.Pong
+    | Nested
 )
 _TYPES = tuple(frame.__struct_config__.tag for frame in Frame.__args__)
 
 
 def decode(text: str | bytes) -> Frame | None:
     """None for a type that a chat does not show. Raises DecodeError for what is not a frame."""
-    value = msgspec.json.decode(text, type=JsonObject)
+    return _frame(msgspec.json.decode(text, type=JsonObject))
+
+
+def _frame(value: JsonObject) -> Frame | None:
     frame: Frame | None = msgspec.convert(value, Frame) if value.get("type") in _TYPES else None
     return frame
 
@@ -75,7 +93,7 @@ class Chat:
         self.is_stored = False
         self.responded: set[str] = set()
         """Calls whose decision or answer is on its way."""
-        self._requests: dict[int, f.ToolStatus] = {}
+        self._requests: dict[str, f.ToolStatus] = {}
         self._queued: set[str] = set()
         self._is_running = False
 
@@ -86,33 +104,20 @@ class Chat:
     @property
     def requests(self) -> list[f.ToolStatus]:
         """The approvals and questions that wait for the user."""
-        return [
-            request
-            for index, request in self._requests.items()
-            if self.entries.get(index, Entry()).status in WAITING
-            and request.tool_call_id not in self.responded
-        ]
+        calls = waiting_calls(self.entries.values()) if self._requests else {}
+        return [self._requests[id] for id in calls if id in self._requests and id not in self.responded]
 
     def apply(self, frame: Frame) -> None:
         """Raises KeyError for a change to an entry that was never sent."""
         match frame:
             case f.Connected():
                 self._start_over(frame)
-            case Upsert(index, entry):
-                entry.content = visible(entry.content)
-                self._put(index, entry)
-            case f.EntrySkip(index):
-                self._put(index, Entry())
-            case f.EntryDelta(index, delta):
-                self._touch(index).content += visible(delta)
-            case f.EntryCommit(index):
-                self._touch(index).is_streaming = False
-            case f.ToolStatus(index):
-                entry = self._touch(index)
-                entry.status, entry.progress = frame.status, frame.progress or ""
-                if frame.status in WAITING:
-                    self._requests[index] = frame
-                    self.responded.discard(frame.tool_call_id)
+            case Upsert() | f.EntrySkip() | f.EntryDelta() | f.EntryCommit() | f.ToolStatus() | Nested():
+                self._change(self.entries, frame)
+                self.changed_from, self.is_stored = min(self.changed_from, frame.index), True
+                if isinstance(frame, Upsert) and frame.entry.role == "user":
+                    self._queued.discard(frame.entry.message_id)
+                    self._is_running = True
             case f.MessageQueued(message_id):
                 self._queued.add(message_id)
                 if message_id in self.own:
@@ -136,16 +141,24 @@ class Chat:
         self._queued = set(connected.queued)
         self.responded.clear()
 
-    def _put(self, index: int, entry: Entry) -> None:
-        self.entries[index], self.is_stored = entry, True
-        self._touch(index)
-        if entry.role == "user":
-            self._queued.discard(entry.message_id)
-            self._is_running = True
-
-    def _touch(self, index: int) -> Entry:
-        self.changed_from = min(self.changed_from, index)
-        return self.entries[index]
+    def _change(self, entries: dict[int, Entry], frame: Frame | None, agent: str = "") -> None:
+        match frame:
+            case Upsert(index, entry):
+                entry.content, entry.agent = visible(entry.content), agent
+                entries[index] = entry
+            case f.EntrySkip(index):
+                entries[index] = Entry()
+            case f.EntryDelta(index, delta):
+                entries[index].content += visible(delta)
+            case f.EntryCommit(index):
+                entries[index].is_streaming = False
+            case f.ToolStatus(index):
+                entries[index].status, entries[index].progress = frame.status, frame.progress or ""
+                if frame.status in WAITING:
+                    self._requests[frame.tool_call_id] = frame
+                    self.responded.discard(frame.tool_call_id)
+            case Nested(index):
+                self._change(entries[index].entries, _frame(frame.frame), frame.agent)
 
     def _end(self, end: f.StreamEnd) -> None:
         id = end.message_id or ""
@@ -161,6 +174,24 @@ class Chat:
         """Not so for the ending that is repeated when a message is sent again after later ones."""
         users = (entry for entry in reversed(self.entries.values()) if entry.role == "user")
         return next(users, Entry()).message_id == message_id
+
+
+def waiting_calls(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """By id, with those of the children that are still at work."""
+    calls = {}
+    for entry in entries:
+        if entry.status in WAITING:
+            calls[entry.tool_call_id] = entry
+        elif entry.status == "running":
+            calls |= waiting_calls(entry.entries.values())
+    return calls
+
+
+def with_children(entry: Entry, depth: int = 0) -> Iterator[tuple[int, Entry]]:
+    """The entry and all that is below it, in order, each with its depth."""
+    yield depth, entry
+    for inner in entry.entries.values():
+        yield from with_children(inner, depth + 1)
 
 
 def arguments_of(tool_input: JsonObject, indent: int | None = None) -> str:

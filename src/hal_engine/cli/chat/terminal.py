@@ -15,7 +15,7 @@ from rich.text import Text
 from hal_engine.cli.chat.client import Client
 from hal_engine.cli.chat.keyboard import Interrupted, Keyboard
 from hal_engine.cli.chat.screen import Screen
-from hal_engine.cli.chat.state import arguments_of
+from hal_engine.cli.chat.state import arguments_of, waiting_calls
 from hal_engine.cli.chat.text import literal
 from hal_engine.core.frames import ToolStatus
 from hal_engine.core.records import Decision
@@ -106,8 +106,8 @@ class _Terminal:
         self._console.print()
 
     async def _approve(self, request: ToolStatus) -> None:
-        name = self._chat.entries[request.index].tool_name
-        title = literal(name, "bold") + Text(" needs your approval to run with:")
+        name = waiting_calls(self._chat.entries.values())[request.tool_call_id].tool_name
+        title = literal(self._asker(request) + name, "bold") + Text(" needs your approval to run with:")
         self._screen.print(Group(title, literal(arguments_of(request.tool_input or {}, indent=2))))
         while (reply := await self._reply(request, "Allow? [y]es, [n]o, [a]lways: ")) is not None:
             word, _, reason = reply.partition(" ")
@@ -118,7 +118,7 @@ class _Terminal:
     async def _answer(self, request: ToolStatus) -> None:
         options = {str(number): option for number, option in enumerate(request.options or (), 1)}
         listed = (literal(f"  {number}. {option}") for number, option in options.items())
-        self._screen.print(Group(literal(request.question or "", "bold"), *listed))
+        self._screen.print(Group(literal(self._asker(request) + (request.question or ""), "bold"), *listed))
         choose = "Numbers" if request.multiple else "A number"
         label = f"{choose}, or your own words: " if options else "Your answer: "
         while (reply := await self._reply(request, label)) is not None:
@@ -127,6 +127,10 @@ class _Terminal:
                 return await self._client.answer(request.tool_call_id, reply)
             if reply and (request.multiple or len(numbers) == 1):
                 return await self._client.answer(request.tool_call_id, [options[n] for n in numbers])
+
+    def _asker(self, request: ToolStatus) -> str:
+        agent = waiting_calls(self._chat.entries.values())[request.tool_call_id].agent
+        return agent and f"{agent}: "
 
     async def _reply(self, request: ToolStatus, label: str) -> str | None:
         """None if the call is settled elsewhere, or expires, first."""

@@ -143,17 +143,19 @@ class Run:
 
 
 def _interrupt(wait: p.Wait) -> ag.Interrupt:
-    id, call, frame = wait
+    id, call, frame, delegated = wait
     asks = frame.question is not None
     details: JsonObject = (
         {"options": frame.options, "multiple": frame.multiple} if asks else {"toolInput": frame.tool_input}
     )
+    if delegated:
+        details |= {"agent": delegated.agent, "toolName": call.tool_name}
     (schema,) = msgspec.json.schema(Reply if asks else Approval)["$defs"].values()
     return ag.Interrupt(
         id=id,
         reason="input_required" if asks else "tool_call",
         message=frame.question if asks else f"Allow {call.tool_name}?",
-        tool_call_id=call.tool_call_id,
+        tool_call_id=(delegated.under if delegated else call).tool_call_id,
         response_schema=schema,
         expires_at=frame.expires_at,
         metadata=details,

@@ -24,9 +24,9 @@ async def start_run(visit: Visit) -> Response:
     if entries and (resolves or answer or not history):
         cursor = await thread.settle([*map(_reaction, entries)])
         if history and not answer:  # A new message came with the responses.
-            cursor = await thread.send(_message(history))
+            cursor = await thread.send(_message(history)._replace(agent=_agent(body)))
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
-        cursor = await thread.send(_message(history))
+        cursor = await thread.send(_message(history)._replace(agent=_agent(body)))
     run = Run(body, cursor, history, answer)
     return thread.stream(cursor, run.opening(), run.encode, lambda error: event(run_error(error)))
 
@@ -38,6 +38,13 @@ def _parse(body: object) -> ag.RunAgentInput:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "body"
         raise HalError("INVALID_MESSAGE", f"{place}: {problem['msg']}"[:300]) from None
+
+
+def _agent(body: ag.RunAgentInput) -> str | None:
+    agent = body.forwarded_props.get("agent") if isinstance(body.forwarded_props, dict) else None
+    if agent is None or isinstance(agent, str):
+        return agent
+    raise HalError("INVALID_MESSAGE", "forwardedProps.agent must be the name of an agent.")
 
 
 def _message(history: Sequence[ag.Message]) -> Message:

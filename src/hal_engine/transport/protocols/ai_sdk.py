@@ -38,6 +38,7 @@ class _Part(Wire, frozen=True):
     url: str = ""
     filename: str | None = None
     state: str | None = None
+    tool_call_id: str = ""
     approval: _Approval | None = None
 
 
@@ -46,11 +47,19 @@ class _UiMessage(Wire, frozen=True):
     role: str
     parts: list[_Part]
 
-    def as_input(self) -> Message:
+    def as_input(self, agent: str | None) -> Message:
         files = [
             inline_file(part.filename or "", _data(part.url)) for part in self.parts if part.type == "file"
         ]
-        return Message(self.id, "\n\n".join(part.text for part in self.parts if part.type == "text"), files)
+        text = "\n\n".join(part.text for part in self.parts if part.type == "text")
+        return Message(self.id, text, files, agent)
+
+    def open_calls(self) -> list[str]:
+        return [
+            part.tool_call_id
+            for part in self.parts
+            if part.state in ("approval-requested", "approval-responded")
+        ]
 
     def reactions(self) -> list[Reaction]:
         return [
@@ -65,6 +74,7 @@ class _Submission(Wire, frozen=True):
     messages: Annotated[list[JsonObject], msgspec.Meta(min_length=1)]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
+    agent: str | None = None
 
 
 router = APIRouter(prefix=f"/{_PROTOCOL}", include_in_schema=False)
@@ -80,9 +90,10 @@ async def submit(request: Request) -> Response:
     thread, last = Thread(visit, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
         again = body.trigger == "regenerate-message" or body.message_id == last.id
-        return _stream(thread, await thread.send(last.as_input(), again=again))
+        return _stream(thread, await thread.send(last.as_input(body.agent), again=again))
     if last.role == "assistant" and (reactions := last.reactions()):
-        return _stream(thread, await thread.settle(reactions), continues=True)
+        cursor = await thread.settle(reactions)
+        return _stream(thread, cursor._replace(held=last.open_calls() if cursor.seen else ()), continues=True)
     raise HalError("INVALID_MESSAGE", "The last message must be the user's, or respond to an approval.")
 
 
@@ -187,7 +198,12 @@ def _outcome(call: p.Call) -> Iterator[JsonObject]:
 
 
 def _end(end: p.Ended) -> Iterator[JsonObject]:
-    for id, call, frame in end.waits:
+    for id, call, frame, delegated in end.waits:
+        if delegated:
+            # The SDK sends responses by itself only when every other call has an output.
+            under, output = delegated.under.tool_call_id, {"status": "waiting"}
+            yield {"type": "tool-output-available", "toolCallId": under, "output": output}
+            yield _input(call, call.tool_input) | {"title": f"{delegated.agent}: {call.tool_name}"}
         request: JsonObject = {
             "type": "tool-approval-request",
             "toolCallId": call.tool_call_id,

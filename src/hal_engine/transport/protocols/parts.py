@@ -1,8 +1,10 @@
 """An answer as a list of parts that only grows, for protocols whose clients cannot replace an entry."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast, get_args
+
+from msgspec.structs import replace
 
 from hal_engine.core import frames as f
 from hal_engine.core import records as r
@@ -66,11 +68,20 @@ class Aside(NamedTuple):
     data: JsonObject
 
 
+class Delegated(NamedTuple):
+    """The agent that made a call, and the answer's own call that it works for, however far below."""
+
+    agent: str
+    under: ToolEntry
+
+
 class Wait(NamedTuple):
     id: str
     """What the client quotes in its response. `Ticket` reads it."""
     call: ToolEntry
     frame: f.ToolStatus
+    delegated: Delegated | None = None
+    """Set for a child's call, which is no part of the answer."""
 
 
 class Ended(NamedTuple):
@@ -90,42 +101,98 @@ class Ticket(NamedTuple):
     call_id: str
     status: str
     seen: int
+    under: str = ""
+    """For a child's call, the id of the delegation in this chat."""
 
     def __str__(self) -> str:
-        return ":".join(map(str, self))
+        return ":".join(map(str, self)).removesuffix(":")
 
     @classmethod
     def parse(cls, text: str) -> "Ticket":
         try:
-            call_id, status, seen = text.split(":")
-            return cls(call_id, status, int(seen))
+            call_id, status, seen, *under = text.split(":", 3)
+            return cls(call_id, status, int(seen), *under)
         except ValueError:
             raise HalError("INVALID_MESSAGE", "That is not the id of an approval or a question.") from None
 
 
-async def changes(feed: Feed, receipt: Receipt, seen: int) -> AsyncGenerator[Sequence[Change], None]:
-    """The answer to a message, less what the first `seen` records showed. The last change is `Ended`."""
-    answer, has_begun, id = _Answer(), False, receipt.message_id
+async def changes(
+    feed: Feed, receipt: Receipt, seen: int, held: Collection[str] = ()
+) -> AsyncGenerator[Sequence[Change], None]:
+    """The answer to a message, less what the first `seen` records showed. The last change is `Ended`.
+
+    `held` has the ids of calls that the client shows as open. A child's call is closed only if it is there.
+    """
+    answer, children, has_begun, id = _Answer(), _Children(held), False, receipt.message_id
     with Watcher(feed, receipt.position) as watcher:
         while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
             if isinstance(record, r.Finished) and id in record.message_ids:
                 end = Ended(record.status, record.usage, record.failure, truncated=answer.truncated)
-                yield [*answer.close(), end]
+                yield [*answer.close(), *children.close(is_over=True), end]
                 return
             has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == id
-            news = [change for frame in frames for change in answer.apply(frame)] if has_begun else []
-            if news and not (record and watcher.position <= seen):
+            if not has_begun:
+                continue
+            news = [change for frame in frames for change in answer.apply(frame)]
+            if record and watcher.position <= seen:
+                news = []
+            if any(isinstance(change, Restated) for change in news):
+                children.held.clear()
+            for frame in frames:
+                if isinstance(frame, f.ChildFrame) and isinstance(
+                    call := answer.parts.get(frame.index), Call
+                ):
+                    children.apply(frame, call.entry)
+            if news := [*children.close(), *news]:
                 yield news
         turn = feed.log.state.turn
         if not has_begun or turn is None:
             raise HalError("BUSY", "This message is queued behind an earlier answer that waits for you.")
-        waits = [
-            Wait(str(Ticket(frame.tool_call_id, frame.status, watcher.position)), call.entry, frame)
-            for frame in map(waiting_frame, turn.asked)
-            if isinstance(call := answer.parts[frame.index], Call)
-        ]
-        yield [Ended("waiting", turn.usage, waits=waits)]
+        yield [Ended("waiting", turn.usage, waits=[*_waits(watcher, answer, children)])]
+
+
+def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterator[Wait]:
+    for _, parked in watcher.asked():
+        frame = waiting_frame(parked)
+        call, delegated = children.calls.get(parked.call_id) or (answer.parts[frame.index], None)
+        assert isinstance(call, Call)
+        under = delegated.under.tool_call_id if delegated else ""
+        yield Wait(
+            str(Ticket(parked.call_id, frame.status, watcher.position, under)), call.entry, frame, delegated
+        )
+
+
+def _outcome(status: r.ToolStatus) -> r.Outcome | None:
+    return cast(r.Outcome, status) if status in get_args(r.Outcome) else None
+
+
+class _Children:
+    """The tool calls of delegated agents, at any depth."""
+
+    def __init__(self, held: Collection[str]) -> None:
+        self.calls: dict[str, tuple[Call, Delegated]] = {}
+        self.held = set(held)
+
+    def apply(self, wrapped: f.ChildFrame, under: ToolEntry) -> None:
+        match wrapped.frame:
+            case f.ChildFrame() as deeper:
+                self.apply(deeper, under)
+            case f.EntryUpsert(index, ToolEntry() as entry):
+                call = Call(index, entry, _outcome(entry.status))
+                self.calls[entry.tool_call_id] = call, Delegated(wrapped.agent, under)
+            case f.ToolStatus(_, id, status):
+                call, _ = self.calls[id]
+                call.entry, call.outcome = replace(call.entry, status=status), _outcome(status)
+
+    def close(self, *, is_over: bool = False) -> Iterator[Change]:
+        """A turn that is stopped may end before its children do."""
+        for id in sorted(self.held & self.calls.keys()):
+            call, _ = self.calls[id]
+            if call.outcome or is_over:
+                self.held.remove(id)
+                call.outcome = call.outcome or ("interrupted" if call.entry.status == "running" else "denied")
+                yield Closed(call)
 
 
 class _Answer:
@@ -146,8 +213,8 @@ class _Answer:
             case f.EntryCommit(index) if self._open and self._open.index == index:
                 yield from self.close()
             case f.ToolStatus(index, id, status) if isinstance(call := self.parts.get(index), Call):
-                if status in get_args(r.Outcome):
-                    call.outcome = cast(r.Outcome, status)
+                if outcome := _outcome(status):
+                    call.outcome = outcome
                     yield Closed(call)
                 elif frame.progress:
                     yield Aside("progress", {"toolCallId": id, "text": frame.progress})

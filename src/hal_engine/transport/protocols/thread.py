@@ -1,7 +1,7 @@
 """A chat under an id that its client chose. It takes new messages and responses, and never history."""
 
 from base64 import b64decode
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Sequence
 from contextlib import aclosing
 from functools import wraps
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
+from hal_engine.orchestrator.errands import descendants
 from hal_engine.orchestrator.feed import Caller
 from hal_engine.orchestrator.named import Alias
 from hal_engine.orchestrator.session import Session
@@ -33,6 +34,7 @@ class Message(NamedTuple):
     id: str
     content: str
     files: Sequence[tuple[str, bytes]] = ()
+    agent: str | None = None
 
 
 class Reaction(NamedTuple):
@@ -50,6 +52,8 @@ class Cursor(NamedTuple):
     session_id: str
     receipt: commands.Receipt
     seen: int = 0
+    held: Collection[str] = ()
+    """The ids of the calls that the client shows as open."""
 
 
 class Visit(NamedTuple):
@@ -88,9 +92,10 @@ class Thread:
         index = await _index_of(session, message.id) if again else None
         if index is None:
             return await _start(session, message)
-        fork = await session.fork(index)
+        agent = message.agent or (await self._state(session)).agent or None
+        fork = await session.fork(index)  # One that keeps no message has no agent yet.
         try:
-            cursor = await _start(fork, message)
+            cursor = await _start(fork, message._replace(agent=agent))
         except HalError:
             await fork.erase()
             raise
@@ -103,12 +108,15 @@ class Thread:
         self._service.gate.check_connections(self._user)
         session = await self._alias.find()
         state = await self._state(session) if session else State()
-        receipt = _receipt_of(state, reactions[-1].ticket.call_id)
+        last = reactions[-1].ticket
+        receipt = _receipt_of(state, last.under or last.call_id)
         if session is None or receipt is None:
             raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
+        below = await descendants(self._service.orchestrator, self._user, state)
         waiting = {
             (frame.tool_call_id, frame.status)
-            for frame in map(waiting_frame, state.turn.asked if state.turn else ())
+            for each in (state, *(child for _, child in below))
+            for frame in map(waiting_frame, each.turn.asked if each.turn else ())
         }
         live = {each.ticket.call_id: each for each in reactions if each.ticket[:2] in waiting}
         for reaction in live.values():
@@ -149,7 +157,7 @@ class Thread:
             yield opening
             async with (
                 self._service.orchestrator.open(self._user, cursor.session_id) as feed,
-                aclosing(changes(feed, cursor.receipt, cursor.seen)) as batches,
+                aclosing(changes(feed, cursor.receipt, cursor.seen, cursor.held)) as batches,
             ):
                 async for batch in batches:
                     yield b"".join(map(encode, batch))
@@ -192,7 +200,9 @@ def inline_file(name: str, base64: str | None) -> tuple[str, bytes]:
 
 
 async def _start(session: Session, message: Message) -> Cursor:
-    turn = await session.start_turn(message.content, id=message.id, attachments=message.files)
+    turn = await session.start_turn(
+        message.content, id=message.id, attachments=message.files, agent=message.agent
+    )
     return Cursor(session.id, turn.receipt)
 
 

@@ -1,6 +1,8 @@
 /** The open chat: its entries, what is on its way, and how the last turn ended. */
 
 /** @import { ErrorFrame, Frame, HalClient, StreamEnd } from "./hal-client.js" */
+/** @import { Host } from "./entries.js" */
+import { showAgents } from "./agents.js";
 import { announce, clone, find, setText } from "./dom.js";
 import { EntryList } from "./entries.js";
 import { Markdown } from "./markdown.js";
@@ -27,14 +29,17 @@ export class Conversation {
     const markdown = new Markdown(client);
     this.#client = client;
     this.#actions = actions;
-    this.#entries = new EntryList(find(document, "#entries"), {
+    /** @type {Host} */
+    const host = {
       render: (prose) => markdown.render(prose),
       file: (id) => client.file(id),
       decide: (id, verdict, reason) => client.decide(id, verdict, reason),
       answer: (id, content) => client.answer(id, content),
-      retry: actions.retry,
+      nest: (element, sessionId) =>
+        new EntryList(element, { ...host, isChild: true, file: (id) => client.file(id, sessionId) }),
       report,
-    });
+    };
+    this.#entries = new EntryList(find(document, "#entries"), { ...host, retry: actions.retry });
     find(document, "#ending button").onclick = () => actions.retry(client.entries.length - 1);
   }
 
@@ -61,6 +66,7 @@ export class Conversation {
     const { entries, pending, status } = this.#client;
     this.showEntries();
     this.#showEnding();
+    showAgents(this.#client);
     find(document, "#outbox").replaceChildren(
       ...pending.map(({ content, queued }) =>
         clone("unsent", {

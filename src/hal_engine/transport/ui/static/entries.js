@@ -15,6 +15,8 @@ import { toolView } from "./tool.js";
  * @property {(error: unknown) => void} report
  * @property {(toolCallId: string, verdict: Verdict, reason?: string) => void} decide
  * @property {(toolCallId: string, content: string | string[]) => void} answer
+ * @property {(element: HTMLElement, sessionId: string) => EntryList} nest A list for a child's entries.
+ * @property {boolean} [isChild] Its user entry is the task that it was given.
  * @property {(index: number, content?: string) => void} [retry] Ask again for the message at or before `index`.
  */
 
@@ -76,7 +78,6 @@ function userView(host, index) {
     edit.focus();
   };
   copyOnClick(find(element, ".copy"), () => bubble.textContent ?? "");
-  edit.hidden = !host.retry;
   edit.onclick = () => {
     field.value = bubble.textContent ?? "";
     form.hidden = false;
@@ -90,7 +91,10 @@ function userView(host, index) {
   };
   return {
     element,
-    update({ content, attachments = [], notes }) {
+    update({ content, attachments = [], notes, schedule }) {
+      element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : "You";
+      edit.hidden = !host.retry || Boolean(schedule);
+      setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : "");
       setText(bubble, content);
       showFiles(find(element, ".files"), host, attachments);
       showPlan(find(element, ".plan"), notes?.plan);

@@ -7,14 +7,15 @@
  * @typedef {"allow" | "deny" | "allow_and_remember"} Verdict
  * @typedef {{id: string, name: string, mediaType: string, size: number}} Attachment
  * @typedef {{role: "user", timestamp: string, content: string, messageId: string,
- *   attachments?: Attachment[], notes?: Record<string, Record<string, unknown>>}} UserEntry
+ *   schedule?: string, attachments?: Attachment[], notes?: Record<string, Record<string, unknown>>}} UserEntry
  * @typedef {{role: "assistant" | "thinking", timestamp: string, content: string, isStreaming: boolean,
  *   truncated?: boolean}} TextEntry
  * @typedef {{toolCallId: string, status: "running" | "awaiting_approval" | "awaiting_answer" | "done" |
  *   "failed" | "denied" | "interrupted", progress?: string, question?: string, options?: string[],
- *   multiple?: boolean, expiresAt?: string, files?: Attachment[]}} ToolState
- * @typedef {{role: "tool", timestamp: string, toolName: string, toolInput: Record<string, unknown>} &
- *   ToolState} ToolEntry
+ *   multiple?: boolean, expiresAt?: string, files?: Attachment[], child?: Child}} ToolState
+ * @typedef {{sessionId: string, turnId: string, agent: string}} Child
+ * @typedef {{role: "tool", timestamp: string, toolName: string, toolInput: Record<string, unknown>,
+ *   entries?: (Entry | null)[]} & ToolState} ToolEntry
  * @typedef {UserEntry | TextEntry | ToolEntry} Entry
  * @typedef {{id: string, content: string, attachments: File[], queued: boolean}} Pending
  * @typedef {{sessionId: string, title: string, preview: string, entryCount: number, createdAt: string,
@@ -23,10 +24,12 @@
  * @typedef {{type: "stream_end", status: "done" | "stopped" | "failed" | "rejected", messageId: string,
  *   turnId?: string, usage?: Record<string, number | boolean>, error?: ErrorFrame}} StreamEnd
  * @typedef {{type: "connected", sessionId: string, examplePrompts: string[], resumed: boolean,
- *   busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">}} Connected
+ *   busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">,
+ *   agent?: string, agents?: Record<string, string>}} Connected
  * @typedef {{type: "entry_upsert", index: number, entry: Entry} | {type: "entry_skip", index: number} |
  *   {type: "entry_delta", index: number, delta: string} | {type: "entry_commit", index: number} |
  *   {type: "entry_note", index: number, name: string, data: Record<string, unknown>} |
+ *   {type: "child", index: number, agent: string, turnId: string, frame: Frame} |
  *   {type: "tool_status", index: number} & ToolState} EntryFrame
  * @typedef {EntryFrame | Connected | StreamEnd | ErrorFrame | {type: "message_queued", messageId: string} |
  *   {type: "pong", timestamp: number | string}} Frame
@@ -35,7 +38,7 @@
 /**
  * @typedef {object} Outgoing A message that has not ended.
  * @property {Pending} message
- * @property {IfBusy | undefined} ifBusy
+ * @property {{ifBusy: IfBusy | undefined, agent: string | undefined}} choices
  * @property {{name: string, data: string}[] | null} uploads Null while the files are being read.
  * @property {"new" | "queued" | "shown"} stage How far the server is known to have got with it.
  * @property {number} sentBytes Its size on the current socket, or 0 if it is still to be sent there.
@@ -51,6 +54,7 @@ const REMEMBERED_ENDINGS = 100;
 const LARGE_BYTES = 1_000_000;
 const LARGE_TRIES = 3;
 const SUBPROTOCOL = "hal.v1";
+const DEFAULT_AGENT = "default";
 const ENTRY_FRAMES = ["entry_upsert", "entry_skip", "entry_delta", "entry_commit", "entry_note", "tool_status"];
 
 export class HalError extends Error {
@@ -72,6 +76,10 @@ export class HalClient extends EventTarget {
   entries = [];
   /** @type {string[]} */
   examplePrompts = [];
+  /** The open chat's agent. */
+  agent = DEFAULT_AGENT;
+  /** @type {Record<string, string>} The others that a new chat may choose, with their descriptions. */
+  agents = {};
 
   #base;
   #token;
@@ -143,6 +151,7 @@ export class HalClient extends EventTarget {
     this.#abandon();
     this.sessionId = sessionId;
     this.entries = [];
+    this.agent = DEFAULT_AGENT;
     this.#running = null;
     this.#queued.clear();
     this.#failures = 0;
@@ -152,16 +161,17 @@ export class HalClient extends EventTarget {
   /**
    * Send a message, now or as soon as there is a connection.
    * @param {string} content
-   * @param {{attachments?: Iterable<File>, ifBusy?: IfBusy}} [options]
+   * @param {{attachments?: Iterable<File>, ifBusy?: IfBusy, agent?: string}} [options]
    * @returns {Promise<StreamEnd>} Its ending, with the `error` of one that failed or was refused.
    */
-  send(content, { attachments = [], ifBusy } = {}) {
+  send(content, { attachments = [], ifBusy, agent } = {}) {
+    const choices = { ifBusy, agent };
     const message = { id: randomId(), content, attachments: [...attachments], queued: false };
     /** @type {Promise<StreamEnd>} */
     const ending = new Promise((resolve, reject) => {
       const uploads = message.attachments.length ? null : [];
       /** @type {Outgoing} */
-      const outgoing = { message, ifBusy, uploads, stage: "new", sentBytes: 0, failures: 0, resolve, reject };
+      const outgoing = { message, choices, uploads, stage: "new", sentBytes: 0, failures: 0, resolve, reject };
       this.#outbox.set(message.id, outgoing);
       if (!uploads) this.#readFiles(outgoing);
     });
@@ -227,9 +237,12 @@ export class HalClient extends EventTarget {
     return (await response.json()).id;
   }
 
-  /** @param {string} fileId @returns {Promise<Blob>} An attachment or a tool's file, in the open chat. */
-  async file(fileId) {
-    return (await this.request(`${chatPath(this.sessionId)}/files/${encodeURIComponent(fileId)}`)).blob();
+  /**
+   * An attachment or a tool's file. A child's belong to the child's own session.
+   * @param {string} fileId @param {string | null} [sessionId] @returns {Promise<Blob>}
+   */
+  async file(fileId, sessionId = this.sessionId) {
+    return (await this.request(`${chatPath(sessionId)}/files/${encodeURIComponent(fileId)}`)).blob();
   }
 
   /**
@@ -389,7 +402,7 @@ export class HalClient extends EventTarget {
   #join(frames, signal) {
     const connected = /** @type {Connected} */ (frames[0]);
     const live = frames.splice(1 + (connected.entryCount ?? 0));
-    while (live[0]?.type === "tool_status") frames.push(...live.splice(0, 1));
+    while (live[0]?.type === "tool_status" || live[0]?.type === "child") frames.push(...live.splice(0, 1));
 
     const before = this.entries;
     /** @type {(Entry | null)[]} */
@@ -404,6 +417,8 @@ export class HalClient extends EventTarget {
     const latest = asked.at(-1) ?? null;
     this.sessionId = connected.sessionId;
     this.examplePrompts = connected.examplePrompts;
+    this.agent = connected.agent || DEFAULT_AGENT;
+    this.agents = connected.agents ?? {};
     this.#queued = new Set(connected.queued);
     this.#running = connected.busy && latest !== connected.lastTurn?.messageId ? latest : null;
     this.status = "open";
@@ -440,6 +455,7 @@ export class HalClient extends EventTarget {
     if (isEntryFrame(frame)) {
       const entry = (this.entries[frame.index] = applied(this.entries[frame.index], frame));
       if (frame.type === "entry_upsert" && entry?.role === "user") {
+        this.agent = this.#outbox.get(entry.messageId)?.choices.agent || this.agent;
         this.#running = entry.messageId;
         this.#queued.delete(entry.messageId);
         this.#advance(entry.messageId, "shown");
@@ -455,7 +471,7 @@ export class HalClient extends EventTarget {
     }
     if (signal.aborted) return;
     this.#emit("frame", frame);
-    if (frame.type !== "entry_delta" && frame.type !== "pong") this.#emit("change");
+    if (innermost(frame).type !== "entry_delta" && frame.type !== "pong") this.#emit("change");
   }
 
   /** @param {StreamEnd} end */
@@ -481,11 +497,11 @@ export class HalClient extends EventTarget {
   #flush() {
     if (this.status !== "open") return;
     for (const outgoing of this.#outbox.values()) {
-      const { message, ifBusy, uploads, sentBytes } = outgoing;
+      const { message, choices, uploads, sentBytes } = outgoing;
       if (!uploads) break;
       if (sentBytes) continue;
       const { id, content } = message;
-      outgoing.sentBytes = this.#write({ type: "user_message", id, content, ifBusy, attachments: uploads });
+      outgoing.sentBytes = this.#write({ type: "user_message", id, content, ...choices, attachments: uploads });
     }
     for (const { frame, applies } of this.#commands.splice(0)) {
       if (applies()) this.#largestCommand = Math.max(this.#largestCommand, this.#write(frame));
@@ -577,7 +593,12 @@ export class HalClient extends EventTarget {
 
 /** @param {Frame} frame @returns {frame is EntryFrame} */
 function isEntryFrame(frame) {
-  return ENTRY_FRAMES.includes(frame.type);
+  return ENTRY_FRAMES.includes(innermost(frame).type);
+}
+
+/** @param {Frame} frame @returns {Frame} */
+function innermost(frame) {
+  return frame.type === "child" ? innermost(frame.frame) : frame;
 }
 
 /** @param {Entry | null | undefined} entry @param {EntryFrame} frame @returns {Entry | null} */
@@ -593,10 +614,15 @@ function applied(entry, frame) {
       ? { ...entry, content: entry.content + frame.delta }
       : { ...entry, isStreaming: false };
   }
+  if (frame.type === "child" && isEntryFrame(frame.frame)) {
+    const entries = [...(entry.entries ?? [])];
+    entries[frame.frame.index] = applied(entries[frame.frame.index], frame.frame);
+    return { ...entry, entries };
+  }
   if (frame.type !== "tool_status") return entry;
-  const { role, timestamp, toolName, toolInput } = entry;
+  const { role, timestamp, toolName, toolInput, child, entries } = entry;
   const { type, index, ...state } = frame;
-  return { role, timestamp, toolName, toolInput, ...state };
+  return { role, timestamp, toolName, toolInput, ...(child && { child }), ...(entries && { entries }), ...state };
 }
 
 /**
@@ -604,7 +630,11 @@ function applied(entry, frame) {
  * @param {Entry | null | undefined} entry
  */
 function fingerprint(entry) {
-  return entry && JSON.stringify(Object.entries(entry).sort(([a], [b]) => (a < b ? -1 : 1)));
+  return JSON.stringify(entry, (_, value) =>
+    value && typeof value === "object" && !Array.isArray(value)
+      ? Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1)))
+      : value,
+  );
 }
 
 /** @param {unknown} error @returns {ErrorFrame} */

@@ -2,6 +2,7 @@
 
 /** @import { Frame } from "./hal-client.js" */
 import { addressOf, chatInAddress, onTokenChange, storedToken, storeToken, takeToken } from "./address.js";
+import { chosenAgent } from "./agents.js";
 import { ChatList } from "./chats.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
@@ -36,12 +37,12 @@ const composer = new Composer(findAs(document, "#composer", HTMLFormElement), {
   report,
 });
 
-/** @param {string} content @param {File[]} attachments */
-async function send(content, attachments = []) {
+/** @param {string} content @param {File[]} attachments @param {string} [agent] */
+async function send(content, attachments = [], agent = chosenAgent()) {
   dismiss();
   toBottom();
   composer.focus();
-  const ending = await client.send(content, { attachments }).catch(() => null); // The chat was left.
+  const ending = await client.send(content, { attachments, agent }).catch(() => null); // The chat was left.
   if (ending?.status === "rejected") composer.restore(content, attachments);
 }
 
@@ -52,13 +53,13 @@ async function retry(index, content) {
   if (isForking || message?.role !== "user") return;
   isForking = true;
   try {
-    const from = client.sessionId;
+    const { sessionId: from, agent } = client;
     const files = await Promise.all(
       (message.attachments ?? []).map(async ({ id, name }) => new File([await client.file(id)], name)),
     );
     if (client.sessionId !== from) return;
     goTo(await client.fork(start));
-    send(content ?? message.content, files);
+    send(content ?? message.content, files, agent);
   } catch (error) {
     report(error);
   } finally {
@@ -141,7 +142,7 @@ const detail = (event) => /** @type {CustomEvent} */ (event).detail;
 
 client.addEventListener("change", show);
 client.addEventListener("frame", (event) => {
-  if (detail(event).type === "entry_delta") conversation.showEntries();
+  if (["entry_delta", "child"].includes(detail(event).type)) conversation.showEntries();
   else receive(detail(event));
 });
 client.addEventListener("error", (event) => {

@@ -2,6 +2,7 @@
 
 /** @import { ToolEntry, Verdict } from "./hal-client.js" */
 /** @import { Host, View } from "./entries.js" */
+import { childView } from "./child.js";
 import { announce, clone, find, findAs, setText } from "./dom.js";
 import { showFiles } from "./files.js";
 
@@ -19,6 +20,7 @@ const STATUSES = {
 export function toolView(host) {
   const element = clone("tool");
   const [progress, prompt] = [find(element, ".progress"), find(element, ".prompt")];
+  const showChild = childView(findAs(element, ".child", HTMLDetailsElement), host);
   return {
     element,
     update(entry) {
@@ -30,6 +32,7 @@ export function toolView(host) {
       progress.hidden = !entry.progress;
       find(element, "dl").replaceChildren(...Object.entries(toolInput).flatMap(argument));
       showFiles(find(element, ".files"), host, entry.files ?? []);
+      showChild(entry);
 
       // The call is only described in full, with an expiry, once its `tool_status` has come.
       const awaited = entry.expiresAt ? status : null;
