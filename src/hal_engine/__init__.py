@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hal_engine.config.file import load_config
 from hal_engine.config.guardrails import GuardrailSettings
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.mcp import McpSettings
@@ -156,4 +157,5 @@ __all__ = [
     "UserMessage",
     "bearer_token",
     "create_hal_engine",
+    "load_config",
 ]

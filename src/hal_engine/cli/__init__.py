@@ -11,15 +11,19 @@ from hal_engine.cli.serve import serve
 from hal_engine.cli.sessions import sessions_app
 
 
-def main() -> None:
+def commands() -> typer.Typer:
     # Typer's own tracebacks can print local variables, and those hold credentials.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
     for command in (serve, chat, check):
         app.command()(command)
     app.add_typer(sessions_app(), name="sessions")
+    return app
+
+
+def main() -> None:
     with one_line_errors():
-        app(prog_name="hal")
+        commands()(prog_name="hal")
 
 
 def _show_version(asked: bool) -> None:
