@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.quoting import Passage
 
 CHUNKS_A_FILE = 100
 VOCABULARY = 50_000

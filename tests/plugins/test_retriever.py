@@ -13,8 +13,8 @@ from hal_engine.config.file import load_config
 from hal_engine.config.knowledge import EmbeddingSettings, index_address
 from hal_engine.core.errors import ConfigError
 from hal_engine.plugins.knowledge import embedding, index_sqlite_vectors
-from hal_engine.plugins.knowledge.quoting import quoted
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.quoting import Passage, quoted
 from tests.support.retrieval import MINILM, Embeddings, minilm, pgvector
 from tests.support.services import free_port
 
@@ -151,7 +151,8 @@ async def test_replicas_that_start_together_index_the_same_files_once(index, end
 async def test_processes_share_a_file(file):
     program = """if True:
         import asyncio, sys
-        from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+        from hal_engine.plugins.knowledge.retriever import Retriever
+        from hal_engine.plugins.quoting import Passage
         async def main():
             async with Retriever(None, sys.argv[1]) as found:
                 for n in range(60):

@@ -8,7 +8,8 @@ import pytest
 from redis.asyncio import Redis as Client
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.stores import open_store, remote
+from hal_engine.databases import remote
+from hal_engine.stores import open_store
 from hal_engine.testing import STORE_CHECKS
 from tests.support.logs import put, stored_ids
 from tests.support.server import Server, eventually

@@ -7,7 +7,9 @@ from contextlib import closing
 import pytest
 
 from hal_engine.core.errors import ConfigError, HalError
-from hal_engine.stores import SqliteStore, sqlite_file, sqlite_thread
+from hal_engine.databases import sqlite_thread
+from hal_engine.databases.sqlite_wal import empty_wal
+from hal_engine.stores import SqliteStore, sqlite_file
 from tests.support.logs import put, stored_ids
 
 WRITER = """
@@ -240,3 +242,10 @@ async def test_a_read_only_file_is_refused_at_start_up(store, other, path, monke
     )
     with pytest.raises(ConfigError, match="readonly"):
         await SqliteStore(path).__aenter__()
+
+
+def test_erasing_leaves_a_connection_as_patient_as_it_was(tmp_path):
+    db = sqlite3.connect(tmp_path / "index.db", timeout=60)
+    assert empty_wal(db)
+    assert db.execute("PRAGMA busy_timeout").fetchone() == (60_000,)
+    db.close()

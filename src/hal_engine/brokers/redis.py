@@ -5,12 +5,11 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
 
 from hal_engine.core.errors import ConfigError
-
-_MAX_CONNECTIONS = 16
+from hal_engine.databases.redis import redis_pool
 
 # A token bucket, kept as the time at which it will be full again, on Redis's clock and so the same for all.
 _TAKE = """
@@ -33,15 +32,14 @@ class RedisBroker:
             options.pop("pool_size", None)  # The URL may be the store's, and this option is its own.
             scheme, _, self._is_cluster = parts.scheme.partition("+")
             self._url = parts._replace(scheme=scheme, query=urlencode(options)).geturl()
-            pool = self._pool()
-            pool.connection_class(**pool.connection_kwargs)  # An unknown option shows only here.
+            redis_pool(self._url)
         except (TypeError, ValueError):
             raise ConfigError("broker has a port or an option that is not valid.") from None
 
     async def __aenter__(self) -> Self:
         # In a cluster any node passes messages on to the others, but a key has a node of its own.
-        self._node = Redis.from_pool(self._pool())
-        self._keys = RedisCluster.from_url(self._url) if self._is_cluster else self._node
+        self._node = Redis.from_pool(redis_pool(self._url))
+        self._keys = RedisCluster.from_url(self._url, driver_info=None) if self._is_cluster else self._node
         self._take = self._keys.register_script(_TAKE)
         return self
 
@@ -62,10 +60,6 @@ class RedisBroker:
     async def take(self, key: str, per_minute: float, burst: int) -> float:
         interval = 60 / per_minute
         return float(await self._take([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)]))
-
-    def _pool(self) -> BlockingConnectionPool:
-        # Without driver_info=None, each connection reads the package's version from disk, on the loop.
-        return BlockingConnectionPool.from_url(self._url, max_connections=_MAX_CONNECTIONS, driver_info=None)
 
 
 async def _data(subscription: PubSub) -> AsyncGenerator[bytes]:

@@ -1,5 +1,6 @@
 """Turns mappings, from Python or from a file, into typed settings. Each field's type says how."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -11,11 +12,15 @@ from pydantic.alias_generators import to_camel
 
 from hal_engine.config.annotations import Expected
 from hal_engine.config.explain import invalid, join, unknown_key
+from hal_engine.config.sandbox import Sandbox
 from hal_engine.config.section import Section
 from hal_engine.config.settings import Settings
 from hal_engine.config.shorthands import expand
+from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Hooks
+from hal_engine.core.provider import Provider
+from hal_engine.core.store import SessionStore
 
 S = TypeVar("S", bound=Section)
 Resolver = Callable[[object, Expected], object]
@@ -95,6 +100,7 @@ class _Parser:
                 return _Parser(None)._value(value, expected, key)
         elif object in expected:
             return value
+        _check_object(value, expected, key)
         if Literal[False] in expected and (switch := _as_switch(value)) is not None:
             if not switch:
                 return False
@@ -121,6 +127,21 @@ class _Parser:
             if hook is not None and not callable(hook):
                 raise ConfigError(f"{join(key, name)} must be a function.")
         return Hooks(**hooks)  # type: ignore[arg-type]
+
+
+def _check_object(value: object, expected: Expected, key: str) -> None:
+    """These mistakes have the right method names, which is all that a protocol checks."""
+    if isinstance(value, type) and any(
+        each in expected for each in (Provider, SessionStore, Broker, Sandbox)
+    ):
+        raise ConfigError(f"{key} must be an object, not a class. Write {value.__name__}().")
+    if Provider in expected and isinstance(value, Provider):
+        stream: object = value.stream
+        if inspect.isasyncgenfunction(stream) or inspect.iscoroutinefunction(stream):
+            raise ConfigError(
+                f"{key}.stream must be a plain def that returns an async context manager, "
+                "such as contextlib.aclosing(YOUR_ASYNC_GENERATOR)."
+            )
 
 
 def _scalar(value: object, expected: Expected, key: str) -> object:

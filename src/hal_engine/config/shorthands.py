@@ -1,12 +1,14 @@
 """The short ways to write a section."""
 
+import re
 from dataclasses import asdict
 
+from hal_engine.config.auth import AuthSettings
 from hal_engine.config.guardrails import PatternSettings
 from hal_engine.config.knowledge import EmbeddingSettings
+from hal_engine.config.prompt import OverlaySettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
-from hal_engine.config.settings import AuthSettings, OverlaySettings
 from hal_engine.config.sources import expand_sources
 from hal_engine.config.user import UserSettings
 from hal_engine.core.prompt import Overlay
@@ -18,6 +20,8 @@ def expand(section: type[Section], value: object) -> object:
     match value:
         case str() if section in (ProviderSettings, EmbeddingSettings):
             kind, _, model = value.strip().partition(":")
+            if re.search(r"[\d/-]", kind):  # As in most models' names, and in no type.
+                raise ValueError("write the type before the model, as in openai:MODEL")
             return {"type": kind, "model": model.strip() or None}
         case str() if section is PatternSettings:
             return {"pattern": value}

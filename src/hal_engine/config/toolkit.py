@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from hal_engine.config.sandbox import SandboxSettings
 from hal_engine.config.plan import PlanSettings
+from hal_engine.config.sandbox import SandboxSettings
 from hal_engine.config.section import Section
 from hal_engine.config.web import WebSettings
 from hal_engine.tools.registry import Danger

@@ -1,7 +1,8 @@
 """What a tool receives and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from hal_engine.core.messages import Usage
@@ -84,3 +85,8 @@ class Delegation:
 
     agent: str
     task: str
+
+
+def is_among(name: str, globs: Iterable[str]) -> bool:
+    """Whether a name matches one of the patterns, such as `github__*`, by which settings name tools."""
+    return any(fnmatchcase(name, glob) for glob in globs)

@@ -17,7 +17,7 @@ from hal_engine.config.mcp import McpSettings
 from hal_engine.config.toolkit import ToolName
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ToolCallEvent
-from hal_engine.core.tool import Ruling
+from hal_engine.core.tool import Ruling, is_among
 from hal_engine.tools.plugin import Plugin
 
 
@@ -35,7 +35,7 @@ def guardrails_plugin(
 
 
 def _judge(rules: GuardrailSettings, call: ToolCallEvent) -> Ruling | None:
-    if _is_among(call.name, rules.deny_tools):
+    if is_among(call.name, rules.deny_tools):
         return Ruling("deny", f"The tool {call.name} is turned off.")
     needed = {
         s for glob, scopes in rules.require_scopes.items() if fnmatchcase(call.name, glob) for s in scopes
@@ -47,13 +47,13 @@ def _judge(rules: GuardrailSettings, call: ToolCallEvent) -> Ruling | None:
             return Ruling("deny", reason)
     except TimeoutError:
         return Ruling("deny", "Its arguments took too long to check. Try shorter ones.")
-    return Ruling("ask", f"The tool {call.name} needs approval.") if _is_among(call.name, rules.ask) else None
+    return Ruling("ask", f"The tool {call.name} needs approval.") if is_among(call.name, rules.ask) else None
 
 
 def _forbidden(rules: GuardrailSettings, call: ToolCallEvent) -> str | None:
     """The reason of the first pattern that matches. All of them share one deadline."""
     deadline = time.monotonic() + rules.pattern_seconds
-    for rule in (rule for rule in rules.deny_patterns if _is_among(call.name, rule.tools)):
+    for rule in (rule for rule in rules.deny_patterns if is_among(call.name, rule.tools)):
         pattern = regex.compile(rule.pattern)
         for text in _strings(call.arguments):
             if (left := deadline - time.monotonic()) <= 0:
@@ -73,10 +73,6 @@ def _strings(value: object, joined: bool = True) -> Iterator[str]:
             yield " ".join(item for item in value if isinstance(item, str))
         for item in value:
             yield from _strings(item)
-
-
-def _is_among(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
 
 
 def _check_names(rules: GuardrailSettings, names: Sequence[str], mcp: McpSettings) -> None:

@@ -10,7 +10,6 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.extras import needs
 
 _ENTRY_OVERHEAD_BYTES = 512
-_MAX_CONNECTIONS = 16
 
 
 class Storage(Protocol):
@@ -56,13 +55,11 @@ def _size(value: bytes) -> int:
 class _Redis:
     def __init__(self, settings: CacheSettings) -> None:
         with needs("redis", "A response cache in Redis"):
-            from redis.asyncio import BlockingConnectionPool, Redis
+            from redis.asyncio import Redis
+
+            from hal_engine.databases.redis import redis_pool
         try:
-            # Left to itself, each connection reads the package's version from disk, on the loop.
-            pool = BlockingConnectionPool.from_url(
-                settings.url, max_connections=_MAX_CONNECTIONS, driver_info=None
-            )
-            pool.connection_class(**pool.connection_kwargs)  # An unknown option shows only here.
+            pool = redis_pool(settings.url)
         except (TypeError, ValueError):
             raise ConfigError(
                 "provider.cache.url has a port or an option that is not valid. "

@@ -11,8 +11,8 @@ import asyncpg
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
+from hal_engine.databases.remote import Remote
 from hal_engine.stores.postgres_schema import prepare
-from hal_engine.stores.remote import check_address, starting
 
 _CALL_SECONDS = 10
 _RELEASE_SECONDS = 2
@@ -37,21 +37,21 @@ class PostgresStore:
     """
 
     def __init__(self, url: str, *, pool_size: int = 10, statement_cache_size: int = 100) -> None:
-        check_address("PostgreSQL", url, pool_size)
+        self._remote = Remote("session_store", "PostgreSQL", url, pool_size)
         if statement_cache_size < 0:
             raise ConfigError("session_store: statement_cache_size must be at least 0.")
-        self._url, self._pool_size, self._statement_cache_size = url, pool_size, statement_cache_size
+        self._statement_cache_size = statement_cache_size
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._releases: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         if self._pool is not None:
             raise RuntimeError("This PostgresStore is already open. Give each engine its own.")
-        async with AsyncExitStack() as on_failure, starting("PostgreSQL", self._url):
+        async with AsyncExitStack() as on_failure, self._remote.starting():
             pool = await asyncpg.create_pool(
-                self._url,
+                self._remote.url,
                 min_size=0,
-                max_size=self._pool_size,
+                max_size=self._remote.pool_size,
                 statement_cache_size=self._statement_cache_size,
                 timeout=_CALL_SECONDS,
                 command_timeout=_CALL_SECONDS,

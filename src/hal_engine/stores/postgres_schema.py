@@ -3,7 +3,7 @@
 import asyncpg
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.stores.remote import check_format
+from hal_engine.stores.format import check_format
 
 FORMAT_VERSION = 1
 _CREATION_LOCK = int.from_bytes(b"HALe")

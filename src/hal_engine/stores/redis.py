@@ -17,8 +17,9 @@ from redis.exceptions import NoScriptError, ResponseError
 from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
+from hal_engine.databases.remote import Remote
 from hal_engine.stores import redis_scripts as scripts
-from hal_engine.stores.remote import bad_url, check_address, check_format, starting
+from hal_engine.stores.format import check_format
 
 
 class RedisStore:
@@ -29,25 +30,25 @@ class RedisStore:
     """
 
     def __init__(self, url: str, *, prefix: str = "hal", pool_size: int = 16) -> None:
-        check_address("Redis", url, pool_size)
+        self._remote = Remote("session_store", "Redis", url, pool_size)
         if not re.fullmatch(r"[\w.:-]{1,100}", prefix):
             raise ConfigError("session_store: prefix must be 1 to 100 letters, digits or _ . : -")
         parts = urlsplit(url)
         if not re.fullmatch(r"/?\d*", parts.path):  # The driver would silently use database 0.
-            raise bad_url("Redis")
+            raise self._remote.bad_url()
         self._is_cluster = parts.scheme.endswith("+cluster")
         self._url = parts.scheme.removesuffix("+cluster") + url[len(parts.scheme) :]
-        self._prefix, self._pool_size = prefix, pool_size
+        self._prefix = prefix
         self._client: Redis | RedisCluster | None = None
 
     async def __aenter__(self) -> Self:
         if self._client is not None:
             raise RuntimeError("This RedisStore is already open. Give each engine its own.")
-        async with AsyncExitStack() as on_failure, starting("Redis", self._url):
+        async with AsyncExitStack() as on_failure, self._remote.starting():
             self._client = (RedisCluster if self._is_cluster else Redis).from_url(
                 self._url,
                 # One spare, for a cluster client's own questions about the topology.
-                max_connections=self._pool_size + 1,
+                max_connections=self._remote.pool_size + 1,
                 # A write that is sent again finds its own records and reports that it lost a race.
                 retry=Retry(NoBackoff(), 0),
                 protocol=2,
@@ -56,7 +57,7 @@ class RedisStore:
             )
             on_failure.push_async_callback(self.__aexit__)
             # The driver's pools refuse a call when they are full. This makes it wait, in order.
-            self._turns = asyncio.Semaphore(self._pool_size)
+            self._turns = asyncio.Semaphore(self._remote.pool_size)
             found = await self._run(scripts.CLAIM, ["format"], scripts.FORMAT_VERSION)
             check_format("Redis", found, scripts.FORMAT_VERSION)
             await self._warn_of_eviction(self._client)

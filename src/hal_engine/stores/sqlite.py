@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
+from hal_engine.databases.sqlite_thread import SqliteThreads, open_threads
 from hal_engine.stores.sqlite_file import connect
-from hal_engine.stores.sqlite_thread import SqliteThread
 
 _COLUMNS = "id, kind, owner, length, created_at, updated_at, title, preview, entry_count, checkpoint, wake_at"
 _head_values = attrgetter(*_COLUMNS.split(", "))
@@ -23,11 +23,6 @@ _REPLACE_HEAD = """
         preview = ?8, entry_count = ?9, checkpoint = ?10, wake_at = ?11
     WHERE id = ?1 AND length = ?12
 """
-
-
-class _Threads(NamedTuple):
-    writer: SqliteThread
-    reader: SqliteThread
 
 
 class SqliteStore:
@@ -42,20 +37,13 @@ class SqliteStore:
             raise ConfigError("session_store: synchronous must be normal or full.")
         self.path = Path(path)
         self._connect = partial(connect, self.path, synchronous)
-        self._threads: _Threads | None = None
+        self._threads: SqliteThreads | None = None
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         if self._threads is not None:
             raise RuntimeError("This SqliteStore is already open. Give each engine its own.")
-        threads = _Threads(
-            writer=SqliteThread(self._connect, "BEGIN IMMEDIATE"), reader=SqliteThread(self._connect, "BEGIN")
-        )
-        async with AsyncExitStack() as cleanup:
-            for thread in threads:
-                cleanup.push_async_callback(thread.stop)
-                await thread.start()
-            self._threads, self._cleanup = threads, cleanup.pop_all()
+        self._threads = await self._cleanup.enter_async_context(open_threads(self._connect))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -63,7 +51,7 @@ class SqliteStore:
         await self._cleanup.aclose()
 
     @property
-    def _open(self) -> _Threads:
+    def _open(self) -> SqliteThreads:
         if self._threads is None:
             raise RuntimeError("This SqliteStore is not open. Start the engine, or use `async with store`.")
         return self._threads

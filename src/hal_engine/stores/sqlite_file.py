@@ -4,13 +4,11 @@ import sqlite3
 from contextlib import ExitStack
 from pathlib import Path
 
-from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
-
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.sqlite_wal import LOCK_TIMEOUT_MS, use_wal
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALe")
-LOCK_TIMEOUT_MS = 10_000
 
 _SCHEMA = (
     """CREATE TABLE heads (
@@ -68,29 +66,3 @@ def _claim(db: sqlite3.Connection, path: Path) -> None:
     # Written every time, so that a read-only file fails at start-up and not at the first message.
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     db.execute("COMMIT")
-
-
-def _is_busy(error: BaseException) -> bool:
-    return isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname.startswith("SQLITE_BUSY")
-
-
-@retry(
-    retry=retry_if_exception(_is_busy),
-    stop=stop_after_delay(LOCK_TIMEOUT_MS / 1000),
-    wait=wait_random(0, 0.05),
-    reraise=True,
-)
-def use_wal(db: sqlite3.Connection) -> None:
-    # SQLite does not wait for the lock that this switch needs, and processes often start together.
-    db.execute("PRAGMA journal_mode = WAL").fetchall()
-
-
-def empty_wal(db: sqlite3.Connection) -> bool:
-    """Drop the old pages that the write-ahead log holds. False if another connection still needs them."""
-    db.execute("PRAGMA busy_timeout = 100")  # Every writer waits while this does.
-    try:
-        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-    except sqlite3.Error:
-        return False
-    finally:
-        db.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT_MS}")

@@ -21,12 +21,12 @@ def knowledge_plugins(settings: Settings, retriever: Retriever) -> list[Plugin]:
 def _source_plugins(settings: Settings, retriever: Retriever) -> list[Plugin]:
     plugins = []
     if settings.rules:
-        with needs("rules", "rules"):
-            from hal_engine.plugins.knowledge.rules import rules_plugin
+        from hal_engine.plugins.knowledge.rules import rules_plugin
+
         plugins.append(rules_plugin(settings.rules, retriever))
     if settings.skills:
-        with needs("skills", "skills"):
-            from hal_engine.plugins.knowledge.skills import skills_plugin
+        from hal_engine.plugins.knowledge.skills import skills_plugin
+
         plugins.append(skills_plugin(settings.skills, retriever))
     if settings.documents:
         with needs("documents", "documents"):

@@ -1,16 +1,14 @@
 """Fetches a git repository's files into a cache. It blocks, so call it in a thread."""
 
-import logging
 import os
 import re
 import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
 from hal_engine.plugins.knowledge.shelf import digest
-
-logger = logging.getLogger("hal_engine")
 
 TIMEOUT_SECONDS = 120
 

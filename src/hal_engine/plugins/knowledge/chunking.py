@@ -8,7 +8,7 @@ from semantic_text_splitter import TextSplitter
 
 from hal_engine.core.text import one_line
 from hal_engine.plugins.knowledge.files import FRONT_MATTER
-from hal_engine.plugins.knowledge.retriever import Passage
+from hal_engine.plugins.quoting import Passage
 
 _MAX_HEADING_CHARS = 100
 # The splitter's time grows with the square of a paragraph's length, so it gets a stretch at a time.

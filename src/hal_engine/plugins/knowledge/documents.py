@@ -13,6 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from hal_engine.callbacks import logger
 from hal_engine.config.sources import DocumentsSettings
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
@@ -21,12 +22,10 @@ from hal_engine.core.tool import Note
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.knowledge.conversion import PLAIN, SUFFIXES, convert
 from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, skipped
-from hal_engine.plugins.knowledge.quoting import quoted
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.knowledge.shelf import Shelf, digest
+from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tools.plugin import Plugin
-
-logger = logging.getLogger("hal_engine")
 
 _TITLE = "Passages from the documents that may bear on the user's message"
 _READER_VERSION = 1  # Raise it when the same file and settings would give other passages.

@@ -1,7 +1,6 @@
 """Turns text into vectors, and gives way to BM25 while the model is failing."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -9,12 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from hal_engine.callbacks import logger
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.plugins.knowledge.embedding_model import EmbeddingError, Model
 from hal_engine.plugins.knowledge.index import Vector
-
-logger = logging.getLogger(__name__)
 
 MAX_EMBEDDED_CHARS = 8_000
 REST_SECONDS = 15

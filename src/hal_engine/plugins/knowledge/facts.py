@@ -18,7 +18,8 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.text import mend, one_line
 from hal_engine.core.user import Fact, User
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.quoting import Passage
 
 T = TypeVar("T")
 

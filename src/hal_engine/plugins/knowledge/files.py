@@ -1,6 +1,5 @@
 """Finds and reads the host's files. Everything here blocks, so call it in a thread."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -9,10 +8,9 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
+from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import mend
-
-logger = logging.getLogger("hal_engine")
 
 MARKDOWN = (".md", ".markdown")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)

@@ -5,17 +5,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from hal_engine.plugins.quoting import Passage
+
 Vector = bytes
 """Little-endian float32 values, scaled to length 1."""
-
-
-@dataclass(frozen=True, slots=True)
-class Passage:
-    source: str
-    """A key within its collection, such as a file's relative path."""
-    text: str
-    heading: str = ""
-    """Searched too."""
 
 
 @dataclass(frozen=True, slots=True)

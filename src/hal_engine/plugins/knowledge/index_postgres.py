@@ -4,16 +4,17 @@ import asyncio
 import json
 import struct
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Self
 
 import asyncpg
 
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.remote import Remote
 from hal_engine.plugins.knowledge import index_postgres_sql as sql
-from hal_engine.plugins.knowledge.index import Passage, Row, Vector, Version
-from hal_engine.stores.remote import check_address, starting
+from hal_engine.plugins.knowledge.index import Row, Vector, Version
+from hal_engine.plugins.quoting import Passage
 
 POOL_SIZE = 5
 _READ_SECONDS = 10
@@ -23,20 +24,21 @@ _CLOSE_SECONDS = 2
 
 class PostgresIndex:
     def __init__(self, url: str) -> None:
-        with _as_index_errors():
-            check_address("PostgreSQL", url, POOL_SIZE)
-        self._url = url
+        self._remote = Remote("index", "PostgreSQL", url, POOL_SIZE)
 
     async def __aenter__(self) -> Self:
-        with _as_index_errors():
-            async with AsyncExitStack() as on_failure, starting("PostgreSQL", self._url):
-                # No prepared statements: the best plan for a user's few facts is not the best for a library.
-                self._pool = await asyncpg.create_pool(
-                    self._url, min_size=0, max_size=POOL_SIZE, statement_cache_size=0, timeout=_READ_SECONDS
-                )
-                on_failure.callback(self._pool.terminate)
-                await self._prepare()
-                on_failure.pop_all()
+        async with AsyncExitStack() as on_failure, self._remote.starting():
+            # No prepared statements: the best plan for a user's few facts is not the best for a library.
+            self._pool = await asyncpg.create_pool(
+                self._remote.url,
+                min_size=0,
+                max_size=POOL_SIZE,
+                statement_cache_size=0,
+                timeout=_READ_SECONDS,
+            )
+            on_failure.callback(self._pool.terminate)
+            await self._prepare()
+            on_failure.pop_all()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -121,12 +123,3 @@ def _columns(rows: Sequence[Row]) -> list[Sequence[object]]:
 def _literal(vector: Vector) -> str:
     size = len(vector) // 4
     return f"[{','.join(['%.7g'] * size)}]" % struct.unpack(f"<{size}f", vector)
-
-
-@contextmanager
-def _as_index_errors() -> Iterator[None]:
-    """The checks that the session store shares name its setting."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(str(error).replace("session_store", "index", 1)) from None

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from hal_engine.plugins.knowledge.index import Passage, Row, Vector, Version
+from hal_engine.databases.sqlite_thread import open_threads
+from hal_engine.plugins.knowledge.index import Row, Vector, Version
 from hal_engine.plugins.knowledge.index_sqlite_file import connect
-from hal_engine.stores.sqlite_thread import SqliteThread
+from hal_engine.plugins.quoting import Passage
 
 if TYPE_CHECKING:
     from hal_engine.plugins.knowledge.index_sqlite_vectors import Vectors
@@ -19,20 +20,14 @@ _MATCHING = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words), r
 
 
 class SqliteIndex:
-    """Searches have a thread of their own, so they never wait for a write."""
-
     def __init__(self, path: Path) -> None:
         self._path = path
         self._vectors: Vectors | None = None
 
     async def __aenter__(self) -> Self:
-        self._writer = SqliteThread(partial(connect, self._path), "BEGIN IMMEDIATE")
-        self._reader = SqliteThread(partial(connect, self._path), "BEGIN")
-        async with AsyncExitStack() as stack:
-            for thread in self._writer, self._reader:
-                stack.push_async_callback(thread.stop)
-                await thread.start()
-            self._stack = stack.pop_all()
+        self._stack = AsyncExitStack()
+        threads = open_threads(partial(connect, self._path))
+        self._writer, self._reader = await self._stack.enter_async_context(threads)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

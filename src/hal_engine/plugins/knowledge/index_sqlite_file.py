@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.stores.sqlite_file import LOCK_TIMEOUT_MS, use_wal
+from hal_engine.databases.sqlite_wal import LOCK_TIMEOUT_MS, use_wal
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALi")

@@ -12,8 +12,7 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.tool import Note, ToolContext, ToolResult
 from hal_engine.core.user import Fact
 from hal_engine.plugins.knowledge.facts import Facts
-from hal_engine.plugins.knowledge.quoting import quoted
-from hal_engine.plugins.knowledge.retriever import Passage
+from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Self
 from hal_engine.config.knowledge import DEFAULT_INDEX, EmbeddingSettings, index_file
 from hal_engine.core.text import mend
 from hal_engine.extras import needs
-from hal_engine.plugins.knowledge.index import Index, Passage, Row, Vector, Version
+from hal_engine.plugins.knowledge.index import Index, Row, Vector, Version
 from hal_engine.plugins.knowledge.index_sqlite import SqliteIndex
 from hal_engine.plugins.knowledge.terms import query_terms, terms
+from hal_engine.plugins.quoting import Passage
 
 if TYPE_CHECKING:
     from hal_engine.plugins.knowledge.embedding import Embedding
 
-__all__ = ["Passage", "Retriever"]
 
 MAX_QUERY_CHARS = 2_000
 _CANDIDATES = 20

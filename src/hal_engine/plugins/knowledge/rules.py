@@ -13,8 +13,9 @@ from hal_engine.core.text import cap
 from hal_engine.core.tool import Note
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, files_under, read_text
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.knowledge.shelf import Shelf, digest
+from hal_engine.plugins.quoting import Passage
 from hal_engine.tools.plugin import Plugin
 
 

@@ -9,7 +9,8 @@ from itertools import chain, zip_longest
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.tool import Note
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.quoting import Passage
 
 _FOLLOW_UP_CHARS = 100
 _EARLIER_MESSAGES = 3

@@ -11,8 +11,9 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.tool import Note, ToolResult
 from hal_engine.plugins.knowledge.files import Unreadable
 from hal_engine.plugins.knowledge.packs import Skill, read_skills
-from hal_engine.plugins.knowledge.retriever import Passage, Retriever
+from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.knowledge.shelf import Shelf, digest
+from hal_engine.plugins.quoting import Passage
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 

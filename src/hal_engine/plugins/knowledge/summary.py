@@ -19,9 +19,8 @@ from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.reply import Reply
 from hal_engine.core.tool import Note
 from hal_engine.core.window import latest, message_tokens, request_tokens, text_tokens
-from hal_engine.plugins.knowledge.quoting import quoted
-from hal_engine.plugins.knowledge.retriever import Passage
 from hal_engine.plugins.knowledge.transcript import Cursor, first_bytes, pieces
+from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tools.plugin import Plugin
 
 _NOTE = "summary"

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 
 import mcp_types as types
@@ -18,7 +17,7 @@ from hal_engine.callbacks import logger
 from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject, cap
-from hal_engine.core.tool import ToolContext, ToolResult
+from hal_engine.core.tool import ToolContext, ToolResult, is_among
 from hal_engine.tools.registry import ToolRegistry
 
 MAX_TOOLS = 500
@@ -53,7 +52,9 @@ async def list_tools(client: Client, server: McpServerSettings) -> list[types.To
     cursor = None
     for _ in range(MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
-        tools += (t for t in page.tools if _matches(t, server.allow) and not _matches(t, server.deny))
+        tools += (
+            t for t in page.tools if is_among(t.name, server.allow) and not is_among(t.name, server.deny)
+        )
         if len(tools) > MAX_TOOLS:
             break
         if not (cursor := page.next_cursor):
@@ -109,7 +110,7 @@ def register_tools(
                 description=cap(tool.description or tool.title or tool.name, MAX_DESCRIPTION_CHARS),
                 input_schema=tool.input_schema,
                 handler=partial(call, tool.name),
-                needs_approval=_matches(tool, asks) if isinstance(asks, list) else asks,
+                needs_approval=is_among(tool.name, asks) if isinstance(asks, list) else asks,
                 danger="write" if _admits_to_writing(tool) else "none",
                 timeout_seconds=server.timeout_seconds,
             )
@@ -126,10 +127,6 @@ def _admits_to_writing(tool: types.Tool) -> bool:
     """Hints can only add caution. One that claims safety earns nothing, since a server may lie."""
     hints = tool.annotations
     return hints is not None and (hints.destructive_hint is True or hints.read_only_hint is False)
-
-
-def _matches(tool: types.Tool, globs: Sequence[str]) -> bool:
-    return any(fnmatchcase(tool.name, glob) for glob in globs)
 
 
 def _skip(server: McpServerSettings, name: object, reason: str) -> None:

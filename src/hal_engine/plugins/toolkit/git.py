@@ -11,18 +11,8 @@ from hal_engine.tools.registry import ToolRegistry
 
 _READING = (
     *("blame", "branch", "cat-file", "describe", "diff", "for-each-ref", "grep", "log", "ls-files"),
-    *(
-        "ls-tree",
-        "merge-base",
-        "reflog",
-        "remote",
-        "rev-list",
-        "rev-parse",
-        "shortlog",
-        "show",
-        "status",
-        "tag",
-    ),
+    *("ls-tree", "merge-base", "reflog", "remote", "rev-list", "rev-parse", "shortlog", "show"),
+    *("status", "tag"),
 )
 _NO_HOOKS = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.directory=*")
 

@@ -14,8 +14,7 @@ from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.config.web import WebSettings
 from hal_engine.core.tool import ToolResult
 from hal_engine.extras import needs
-from hal_engine.plugins.knowledge.index import Passage
-from hal_engine.plugins.knowledge.quoting import quoted
+from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.toolkit.fetch import Download, download
 from hal_engine.plugins.toolkit.search import searcher
 from hal_engine.plugins.toolkit.web_http import WebError

@@ -3,15 +3,15 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hal_engine.core.errors import HalError
-from hal_engine.stores.sqlite_file import empty_wal
+from hal_engine.databases.sqlite_wal import empty_wal
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class SqliteThread:
         `work` runs a second time if another job of its group fails.
         """
         if self._jobs.qsize() >= MAX_WAITING:
-            raise HalError("SERVICE_UNAVAILABLE", "The session store is overloaded.")
+            raise HalError("SERVICE_UNAVAILABLE", "The database is overloaded.")
         future: asyncio.Future[T] = self._loop.create_future()
         self._jobs.put(_Job(work, future, erases))
         return future
@@ -115,6 +115,24 @@ class SqliteThread:
     def _report(self, group: list[_Job]) -> None:
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             self._loop.call_soon_threadsafe(_settle, group)
+
+
+class SqliteThreads(NamedTuple):
+    """Reads have a thread of their own, so they never wait for a write."""
+
+    writer: SqliteThread
+    reader: SqliteThread
+
+
+@asynccontextmanager
+async def open_threads(connect: Callable[[], sqlite3.Connection]) -> AsyncIterator[SqliteThreads]:
+    """Raises what `connect` raises."""
+    threads = SqliteThreads(SqliteThread(connect, "BEGIN IMMEDIATE"), SqliteThread(connect, "BEGIN"))
+    async with AsyncExitStack() as stack:
+        for thread in threads:
+            stack.push_async_callback(thread.stop)
+            await thread.start()
+        yield threads
 
 
 def _settle(group: list[_Job]) -> None:

@@ -1,0 +1,51 @@
+"""The settings that say who a caller is."""
+
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from pydantic import (
+    Field,
+    model_validator,
+)
+from starlette.requests import HTTPConnection
+
+from hal_engine.config.section import Section
+from hal_engine.config.user import UserSettings
+from hal_engine.core.user import User
+
+Authenticator = Callable[[HTTPConnection], User | Awaitable[User | None] | None]
+
+
+class TokenSettings(Section):
+    token: str = Field(min_length=1, repr=False)
+    user: UserSettings
+
+
+class JwtSettings(Section):
+    secret: str | None = Field(default=None, min_length=1, repr=False)
+    jwks_url: str | None = None
+    algorithms: list[str] = []
+    audience: str | list[str] | None = None
+    issuer: str | None = None
+    user_claim: str = "sub"
+    tenant_claim: str | None = None
+    scope_claim: str = "scope"
+
+    @model_validator(mode="after")
+    def _has_one_key_source(self) -> Self:
+        if (self.secret is None) == (self.jwks_url is None):
+            raise ValueError("give either secret or jwks_url")
+        return self
+
+
+class AuthSettings(Section):
+    ws: Authenticator | None = None
+    http: Authenticator | None = None
+    tokens: list[TokenSettings] = []
+    jwt: JwtSettings | None = None
+
+    @model_validator(mode="after")
+    def _has_one_method(self) -> Self:
+        if sum(map(bool, (self.ws or self.http, self.tokens, self.jwt))) != 1:
+            raise ValueError("give exactly one of: tokens, jwt, or the callbacks ws and http")
+        return self

@@ -1,0 +1,52 @@
+"""The settings of turns: their limits, recovery and hooks."""
+
+from typing import Literal
+
+from pydantic import (
+    InstanceOf,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from hal_engine.config.section import Section
+from hal_engine.core.hooks import Hooks
+
+
+class ContextSettings(Section):
+    max_messages: PositiveInt = 200
+    max_tokens: PositiveInt | None = None
+
+
+class BudgetSettings(Section):
+    tokens_per_turn: PositiveInt | None = None
+    tokens_per_user_per_day: PositiveInt | None = None
+
+
+class OrchestratorSettings(Section):
+    max_message_chars: PositiveInt = 100_000
+    max_attachments: NonNegativeInt = 10
+    max_attachment_bytes: PositiveInt = 5_000_000
+    max_tool_rounds: NonNegativeInt = 5
+    max_tool_calls: PositiveInt = 100
+    max_tool_result_chars: PositiveInt = 30_000
+    max_tool_file_bytes: PositiveInt = 25_000_000
+    tool_timeout_seconds: PositiveFloat = 30
+    turn_timeout_seconds: PositiveFloat | None = None
+    wait_timeout_seconds: PositiveFloat = 86_400
+    max_delegation_depth: PositiveInt = 2
+    max_children: PositiveInt = 8
+    max_continuations: NonNegativeInt = 0
+    if_busy: Literal["queue", "reject", "interject", "replace"] = "queue"
+    max_queued: NonNegativeInt = 32
+    lease_seconds: PositiveFloat = 15
+    recovery: Literal["resume", "fail"] = "resume"
+    max_recoveries: NonNegativeInt = 3
+    shutdown_grace_seconds: NonNegativeFloat = 20
+    retention_days: PositiveFloat | None = None
+    delta_window_seconds: NonNegativeFloat = 0.05
+    poll_seconds: PositiveFloat = 0.5
+    context: ContextSettings = ContextSettings()
+    budget: BudgetSettings = BudgetSettings()
+    hooks: InstanceOf[Hooks] = Hooks()

@@ -1,0 +1,44 @@
+"""The settings of the system prompt."""
+
+from dataclasses import replace
+from typing import Self
+
+from pydantic import (
+    model_validator,
+)
+
+from hal_engine.config.section import Section
+from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
+
+
+class OverlaySettings(Section):
+    content: str
+    position: Position = "end"
+    stable: bool = True
+
+
+class PromptSettings(Section):
+    identity: str = "You are a helpful assistant."
+    domain_context: str = ""
+    response_guidelines: str = ""
+    tool_preamble: str = DEFAULT_TOOL_PREAMBLE
+    overlays: list[OverlaySettings] = []
+    variables: dict[str, str | int | float] = {}
+    language: str = ""
+    system: str | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.system is not None and (others := self.model_fields_set - {"system"}):
+            raise ValueError(f"system is sent exactly as given, so remove {', '.join(sorted(others))}")
+        texts = [self.identity, self.domain_context, self.response_guidelines, self.tool_preamble]
+        for text in (*texts, *(overlay.content for overlay in self.overlays)):
+            for name in VARIABLE.findall(text):
+                if name not in self.variables:
+                    raise ValueError(f"{{{{{name}}}}} has no value: add {name} to variables")
+        return self
+
+    def as_prompt(self) -> Prompt:
+        overlays = [Overlay(**dict(overlay)) for overlay in self.overlays]
+        variables = {name: str(value) for name, value in self.variables.items()}
+        return replace(Prompt(**dict(self)), overlays=overlays, variables=variables)

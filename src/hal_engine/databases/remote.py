@@ -1,0 +1,60 @@
+"""Start-up errors of whatever connects to a database server. None of them quotes a password."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from hal_engine.core.errors import ConfigError
+
+START_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    """Refuses a URL in which a driver would take part of the password for a host, and quote it."""
+
+    setting: str
+    product: str
+    url: str = field(repr=False)
+    pool_size: int
+
+    def __post_init__(self) -> None:
+        try:
+            parts = urlsplit(self.url)
+        except ValueError:
+            raise self.bad_url() from None
+        if "#" in self.url or self.url.count("@") != min(1, parts.netloc.count("@")):
+            raise self.bad_url()
+        if self.pool_size < 1:
+            raise ConfigError(f"{self.setting}: pool_size must be at least 1.")
+
+    def bad_url(self) -> ConfigError:
+        return ConfigError(
+            f"{self.setting} is not a valid {self.product} URL. Check its port, database and options, "
+            "and percent-encode any @ / ? # [ ] or & in the user name and password."
+        )
+
+    @asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """Turns any failure, and silence, into a ConfigError that gives the cause."""
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                yield
+        except ConfigError:
+            raise
+        except Exception as error:
+            if isinstance(error, ValueError | OverflowError) and not isinstance(error, OSError):
+                raise self.bad_url() from None  # A parser quotes what it could not read.
+            cause = "it did not answer in time" if isinstance(error, TimeoutError) else str(error)
+            problem = f"{self._without_passwords(cause)} ({type(error).__name__})"
+            raise ConfigError(f"{self.setting}: cannot use {self.product}: {problem}") from None
+
+    def _without_passwords(self, text: str) -> str:
+        passwords = [urlsplit(self.url).password, *re.findall("password=([^&]*)", self.url)]
+        for password in filter(None, passwords):
+            for spelling in password, unquote(password), unquote_plus(password):
+                text = text.replace(spelling, "***")
+        return text
