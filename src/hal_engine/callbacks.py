@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 import anyio.to_thread
 
+from hal_engine.core.errors import ContractError
 from hal_engine.core.hooks import Callback
 
 E = TypeVar("E")
@@ -55,4 +56,7 @@ def log_failure(what: str, error: BaseException) -> None:
         f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
         for frame, line in traceback.walk_tb(error.__traceback__)
     )
-    logger.error("%s raised %s\n%s", what, type(error).__name__, stack)
+    if isinstance(error, ContractError):
+        logger.error("%s failed: %s\n%s", what, error, stack)
+    else:
+        logger.error("%s raised %s\n%s", what, type(error).__name__, stack)

@@ -95,6 +95,8 @@ class Engine:
                 (on_listening or _announce)(self.url)
                 await signalled.wait()
 
+        if _is_in_a_loop():
+            raise ConfigError("run() needs its own event loop. Inside one, use `await engine.start()`.")
         _ = self.app  # Without auth, fail before anything is opened.
         with new_runner() as runner:
             runner.run(serve())
@@ -251,6 +253,14 @@ class Engine:
             await stack.enter_async_context(Sweeper(self._orchestrator, self._schedules).running())
             stack.push_async_callback(self._orchestrator.drain)
             yield
+
+
+def _is_in_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _first_signal() -> asyncio.Event:

@@ -66,5 +66,9 @@ class OutcomeUnknown(HalError):
         )
 
 
+class ContractError(ValueError):
+    """The user's code gave the engine something unusable. The text quotes no value, so it is logged."""
+
+
 class ConfigError(ValueError):
     """A setting or a tool's declaration is wrong. Raised at start-up, with the cause and the remedy."""

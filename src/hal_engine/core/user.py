@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
+from hal_engine.core.errors import ContractError
+
 MAX_OWNER_CHARS = 2_000
 """An index of PostgreSQL holds little more."""
 
@@ -22,13 +24,13 @@ class User:
 
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) or not self.id:
-            raise ValueError("User.id must be a non-empty string.")
+            raise ContractError("User.id must be a non-empty string.")
         if len(self.owner) > MAX_OWNER_CHARS:
-            raise ValueError(
+            raise ContractError(
                 f"User.id and User.tenant may have {MAX_OWNER_CHARS} characters together, as JSON."
             )
         if isinstance(self.scopes, str):
-            raise ValueError("User.scopes must be a list of strings, not one string.")
+            raise ContractError("User.scopes must be a list of strings, not one string.")
 
     @cached_property
     def owner(self) -> str:

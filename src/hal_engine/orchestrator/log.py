@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import log_failure
+from hal_engine.callbacks import log_failure, logger
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError, OutcomeUnknown
 from hal_engine.core.redaction import Redactor
@@ -72,6 +72,10 @@ class SessionLog:
         self._recent: list[r.Record] = []
         self._lock = asyncio.Lock()
 
+    def gone(self) -> HalError:
+        """The error for a log whose state is erased. One that is only lost will load again."""
+        return unavailable() if self.is_lost else not_found()
+
     async def refresh(self) -> bool:
         """Read what other processes have appended. True if there was anything."""
         return bool(await self._locked(self._catch_up()))
@@ -114,7 +118,7 @@ class SessionLog:
         while True:
             now = time.time()
             if self.state.erased:
-                raise unavailable() if self.is_lost else not_found()
+                raise self.gone()
             records = decide(self.state, now)
             if not records:
                 return records
@@ -129,10 +133,16 @@ class SessionLog:
         """False means that another writer came first, and that the state now includes what it wrote."""
         position, after = self.state.length, fold(self.state, records)
         batch, head = [r.encode(record) for record in records], self._head(after)
+        for data in batch:
+            r.decode(data)  # Encoding checks no types, and one unreadable record would cost the whole log.
         failures = 0
         while True:
             try:
-                if await from_store(self._store.append(self.id, position, batch, head)):
+                kept = await from_store(self._store.append(self.id, position, batch, head))
+                if kept is None:  # Taken for a refusal, it would have the records appended without end.
+                    logger.error("The session store's append must return True or False, not None.")
+                    raise HalError("SERVER_ERROR", "The session store is faulty. See the server's log.")
+                if kept:
                     self._advance(after, records, True)
                     return True
                 # An attempt that raised may have been kept. Its times and ids make its bytes a nonce.
@@ -140,7 +150,9 @@ class SessionLog:
                 if page and list(page.records) == batch:
                     self._advance(after, records, True)
                     return True
-                await self._catch_up()
+                if not await self._catch_up() and not self.state.erased:
+                    logger.error("The session store refused an append, but shows no newer records.")
+                    raise unavailable()
                 return False
             except HalError as error:
                 if error.code != "SERVICE_UNAVAILABLE":

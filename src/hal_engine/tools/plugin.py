@@ -1,9 +1,11 @@
 """The seam through which everything optional arrives, built in or the user's own."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 
+from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, ContextEvent, ToolCallEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Provider
@@ -32,3 +34,10 @@ class Plugin:
     """Receives the call and a function that runs it."""
     observe: Callable[[str, JsonObject], None] | None = None
     """Receives a session's id and each record that this process stores. It must not block."""
+
+    def __post_init__(self) -> None:
+        for part in ("lifespan", "prompt", "policy", "wrap_model", "wrap_tool", "observe"):
+            if (given := getattr(self, part)) is not None and not callable(given):
+                raise ConfigError(f"The {part} of plugin {self.name} must be a function.")
+        if inspect.isasyncgenfunction(self.lifespan):
+            raise ConfigError(f"The lifespan of plugin {self.name} needs @contextlib.asynccontextmanager.")

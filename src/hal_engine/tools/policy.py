@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hal_engine.callbacks import call, log_failure
+from hal_engine.core.errors import ContractError
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.tool import Ruling, Verdict
 from hal_engine.tools.plugin import Plugin
@@ -27,6 +28,8 @@ async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> 
             by = plugin.name
             if plugin.policy and (given := await call(plugin.policy, event)) is not None:
                 rulings.append((by, given if isinstance(given, Ruling) else Ruling(given)))
+        if any(ruling.verdict not in _BY_STRENGTH for _, ruling in rulings):
+            raise ContractError('It must return "allow", "ask", "deny", a Ruling or None.')
         return max(reversed(rulings), key=lambda pair: _BY_STRENGTH.index(pair[1].verdict))
     except Exception as error:
         log_failure(f"A policy for tool {event.name}", error)

@@ -13,12 +13,14 @@ from starlette.requests import HTTPConnection
 from hal_engine.callbacks import call, log_failure
 from hal_engine.config.settings import AuthSettings, TransportSettings
 from hal_engine.core.broker import Broker, SharedRates
-from hal_engine.core.errors import HalError
+from hal_engine.core.errors import ContractError, HalError
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Caller
 from hal_engine.transport.auth import authenticators, offered_tokens
 from hal_engine.transport.proxy import public_host
 from hal_engine.transport.rate_limit import RateLimiter
+
+Rate = Literal["messages", "requests", "renders"]
 
 REQUESTS_PER_MESSAGE = 10
 """Whatever is not a message may come this many times as often."""
@@ -35,8 +37,8 @@ class Gate:
         if limit := settings.rate_limit:
             shared = broker if isinstance(broker, SharedRates) else None
             factors = {"messages": 1, "requests": REQUESTS_PER_MESSAGE, "renders": RENDERS_PER_MESSAGE}
-            for kind, factor in factors.items():
-                self._limiters[kind] = RateLimiter(
+            for rate, factor in factors.items():
+                self._limiters[rate] = RateLimiter(
                     limit.messages_per_minute * factor, limit.burst * factor, shared
                 )
 
@@ -58,7 +60,7 @@ class Gate:
         try:
             user = await call(authenticator, connection) if authenticator else None
             if not isinstance(user, User | None):
-                raise TypeError("An authenticator must return a User or None.")
+                raise ContractError(f"It must return a User or None, not {type(user).__name__}.")
         except Exception as error:
             log_failure("The authenticator", error)
             raise HalError("SERVER_ERROR", "Authentication failed on the server.") from None
@@ -86,9 +88,9 @@ class Gate:
                 return
             yield (user := checked)
 
-    async def count(self, user: User, kind: Literal["messages", "requests", "renders"]) -> None:
-        if self._limiters and (wait := await self._limiters[kind].take(f"{kind}:{user.owner}")):
-            raise HalError("TOO_MANY_REQUESTS", f"Too many {kind}. Wait a moment.", retry_after=wait)
+    async def count(self, user: User, rate: Rate) -> None:
+        if self._limiters and (wait := await self._limiters[rate].take(f"{rate}:{user.owner}")):
+            raise HalError("TOO_MANY_REQUESTS", f"Too many {rate}. Wait a moment.", retry_after=wait)
 
     @contextmanager
     def connection(self, user: User) -> Iterator[None]:
