@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from hal_engine.config.file import load_config
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md"), ROOT / "example/README.md"])
 
 
 def parse(page):
@@ -65,8 +65,17 @@ def empty_directory(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
+def save_modules(page):
+    """A block that is titled with a file name, such as shop.py, can be imported by the rest of its page."""
+    for title, text in blocks(page, "python"):
+        if title and re.fullmatch(r"\w+\.py", title):
+            Path(title).write_text(text, encoding="utf-8")
+
+
 @each_page(lambda page: any(blocks(page, "python")))
 def test_the_python_on_a_page_runs(page, monkeypatch):
+    save_modules(page)
+    monkeypatch.syspath_prepend(Path.cwd())
     # Dataclasses and pydantic look a class's module up by name.
     module = ModuleType("docs_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
@@ -80,10 +89,7 @@ def test_the_python_on_a_page_runs(page, monkeypatch):
 
 @each_page(configs)
 def test_the_config_files_on_a_page_load(page, monkeypatch):
-    """A config may import the page's blocks that are titled with a file name, such as shop.py."""
-    for title, text in blocks(page, "python"):
-        if title and re.fullmatch(r"\w+\.py", title):
-            Path(title).write_text(text, encoding="utf-8")
+    save_modules(page)
     for text in configs(page):
         for name in re.findall(r"\$\{(\w+)\}", text):
             monkeypatch.setenv(name, "http://127.0.0.1:1" if name.endswith("URL") else name.lower() * 32)
