@@ -1,7 +1,6 @@
 import asyncio
 import json
 import os
-from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import web
@@ -21,12 +20,11 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.provider import Finish, ToolSpec
-from hal_engine.core.reply import Reply
 from hal_engine.core.user import User
 from hal_engine.providers import build_provider
 from hal_engine.testing import PROVIDER_CHECKS, Play
 from tests.support.vendors.anthropic import REDACTED, THOUGHTS, AnthropicServer, block, ending, flat
-from tests.support.vendors.chunks import asking, collect, joined, only
+from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import DROP, recordings
 
 TOOLS = (ToolSpec("f", "Does it.", {"type": "object"}),)
@@ -42,24 +40,13 @@ def no_credentials_of_this_machine(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-async def connect():
-    async with AsyncExitStack() as stack:
-
-        async def start(*replies, server=AnthropicServer, **settings):
-            vendor = await stack.enter_async_context(server(replies))
-            provider = build_provider(ProviderSettings(**vendor.settings(**settings)))
-            stack.push_async_callback(provider.aclose)
-            return provider, vendor
-
-        yield start
+def vendor_type():
+    return AnthropicServer
 
 
 async def continued(provider, request):
     """The request that follows once the reply's calls are answered."""
-    reply = Reply()
-    for chunk in await collect(provider, request):
-        reply.add(chunk)
-    said = AssistantMessage(reply.finish((), keep_calls=True))
+    said = AssistantMessage(parts_of(await collect(provider, request)))
     results = ToolMessage(tuple(ToolOutput(call.id, call.name, "ok") for call in said.tool_calls))
     return replace(request, messages=(*request.messages, said, results))
 
@@ -110,6 +97,7 @@ async def test_thinking_after_a_part_that_was_not_kept_stays_behind_and_altered_
     with pytest.raises(ProviderError) as caught:
         await collect(provider, asking("Hi", altered, results, tools=TOOLS))
     assert caught.value.detail == "status=400 type=invalid_request_error"
+    assert "a thinking block is changed" in vendor.objections.pop()
 
 
 @pytest.mark.parametrize(

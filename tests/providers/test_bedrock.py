@@ -1,7 +1,7 @@
 import asyncio
 import json
 import os
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 
 import pytest
 from aiohttp import web
@@ -15,7 +15,7 @@ from hal_engine.core.messages import AssistantMessage, Attachment, ToolMessage, 
 from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.reply import Reply
 from hal_engine.providers import build_provider
-from hal_engine.providers.bedrock.converse import Bedrock
+from hal_engine.providers.bedrock.adapter import Bedrock
 from hal_engine.testing import PROVIDER_CHECKS, Play
 from tests.support.vendors.bedrock import (
     BOUND,
@@ -53,17 +53,8 @@ def dummy_credentials(monkeypatch):
 
 
 @pytest.fixture
-async def connect():
-    async with AsyncExitStack() as stack:
-
-        async def start(*script, **settings):
-            vendor = await stack.enter_async_context(BedrockServer(script))
-            provider = build_provider(ProviderSettings(**vendor.settings(**settings)))
-            stack.push_async_callback(provider.aclose)
-            stack.callback(lambda: vendor.objections and pytest.fail(str(vendor.objections)))
-            return provider, vendor
-
-        yield start
+def vendor_type():
+    return BedrockServer
 
 
 async def ask(provider, *messages, **options):

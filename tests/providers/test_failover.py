@@ -3,7 +3,17 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from hal_engine import ConfigError, HalError, MockProvider, Text, ToolRegistry, User, create_hal_engine
+from hal_engine import (
+    ConfigError,
+    HalError,
+    MockProvider,
+    Text,
+    ToolCall,
+    ToolRegistry,
+    User,
+    create_hal_engine,
+)
+from hal_engine.core.errors import ProviderError
 from hal_engine.providers import failover
 from hal_engine.testing import Play
 from tests.support.vendors.openai_chat import OpenAIChatServer, delta, ending, fragment
@@ -155,3 +165,14 @@ async def test_a_model_is_told_of_a_file_that_it_cannot_read(connect):
 def test_a_setting_that_cannot_work_fails_at_start_up(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         create_hal_engine(provider={"type": "mock", **settings})
+
+
+async def test_an_engine_in_front_of_another_does_not_repeat_its_turn(serve, waits):
+    tools, paid = ToolRegistry(), []
+    tools.tool(name="pay", description="Pays.")(lambda: paid.append(1))
+    overloaded = ProviderError("SERVICE_UNAVAILABLE", "Overloaded.")
+    behind = await serve([ToolCall("pay"), overloaded] * 3, tools=tools)
+    provider = {"type": "openai", "model": "default", "base_url": f"{behind.url}/v1", "api_key": "ada"}
+    async with create_hal_engine(provider=provider | {"retries": 2}) as front:
+        result = await (await front.create_session(User("ada"))).run_turn("Pay")
+    assert (paid, result.error.code) == ([1], "SERVICE_UNAVAILABLE")

@@ -44,19 +44,15 @@ CALLED = AssistantMessage((ToolCall("f", {}, "1"),))
 ANSWERED = ToolMessage((ToolOutput("1", "f", "ok"),))
 
 
-@pytest.fixture
-async def connect(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_key_or_address(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    async with AsyncExitStack() as stack:
 
-        async def start(*replies, **settings):
-            vendor = await stack.enter_async_context(OpenAIChatServer(replies))
-            provider = build_provider(ProviderSettings(**vendor.settings(**settings)))
-            stack.push_async_callback(provider.aclose)
-            return provider, vendor
 
-        yield start
+@pytest.fixture
+def vendor_type():
+    return OpenAIChatServer
 
 
 async def failure(provider, request=None, into=None):
@@ -302,6 +298,7 @@ async def test_an_odd_history_is_made_acceptable_and_a_broken_one_is_refused(con
     await failure(provider, asking("a", CALLED, UserMessage("b")))
     await failure(provider, asking("a", ANSWERED))
     assert vendor.objections == ["a call has no result", "a tool message answers no call"]
+    vendor.objections.clear()
 
 
 @pytest.mark.parametrize(("required", "strict"), [(["a"], True), ([], False)])

@@ -1,6 +1,6 @@
 import asyncio
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -18,13 +18,12 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.provider import Finish, ToolSpec
-from hal_engine.core.reply import Reply
 from hal_engine.providers import build_provider
 from hal_engine.providers.openai.chat_request import chat_body
-from hal_engine.providers.openai.client import Client
 from hal_engine.providers.openai.responses_request import responses_body
+from hal_engine.providers.sdk import SdkClient
 from hal_engine.testing import PROVIDER_CHECKS, Play
-from tests.support.vendors.chunks import asking, collect, joined, only
+from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import recordings
 from tests.support.vendors.openai_chat import OpenAIChatServer
 from tests.support.vendors.openai_responses import OpenAIResponsesServer, added, completed, done, event
@@ -38,27 +37,12 @@ def no_address(monkeypatch):
 
 
 @pytest.fixture
-async def connect():
-    async with AsyncExitStack() as stack:
-
-        async def start(*replies, **settings):
-            vendor = await stack.enter_async_context(OpenAIResponsesServer(replies))
-            provider = build_provider(ProviderSettings(**vendor.settings(**settings)))
-            stack.push_async_callback(provider.aclose)
-            return provider, vendor
-
-        yield start
+def vendor_type():
+    return OpenAIResponsesServer
 
 
 def at_openai(**settings):
     return ProviderSettings(type="openai", model="m", api_key="key", **settings)
-
-
-async def parts_of(provider):
-    reply = Reply()
-    for chunk in await collect(provider):
-        reply.add(chunk)
-    return reply.finish((), keep_calls=True)
 
 
 def after(*parts):
@@ -106,7 +90,7 @@ async def test_the_api_follows_from_the_address_unless_it_is_set(monkeypatch, se
         raise ProviderError("UPSTREAM_ERROR", path)
         yield
 
-    monkeypatch.setattr(Client, "post", post)
+    monkeypatch.setattr(SdkClient, "post", post)
     if variable:
         monkeypatch.setenv("OPENAI_BASE_URL", variable)
     provider = build_provider(at_openai(**settings))
@@ -176,7 +160,7 @@ async def test_settings_reach_the_vendor_and_nothing_is_stored_there(connect):
 
 async def test_reasoning_goes_back_only_with_the_item_that_followed_it(connect):
     provider, vendor = await connect(Play([Thinking("Hm"), Text("Wait"), Thinking(""), ToolCall("f")]))
-    thought, text, unseen, call = await parts_of(provider)
+    thought, text, unseen, call = parts_of(await collect(provider))
 
     async def sent(*parts):
         vendor.play("ok")
@@ -208,7 +192,7 @@ async def test_an_open_models_reasoning_goes_back_though_its_items_end_late(conn
     ends = [done("reasoning", id="r", encrypted_content=""), done("function_call", **call), completed()]
     provider, vendor = await connect([*steps, *ends], "ok")
     vendor.objection = lambda *_: None
-    await collect(provider, after(*await parts_of(provider)))
+    await collect(provider, after(*parts_of(await collect(provider))))
     assert vendor.requests[1]["input"][1:3] == [
         {
             "type": "reasoning",
@@ -279,7 +263,7 @@ async def test_streams_recorded_from_openai(connect):
     assert only(Usage, await collect(provider)) == [Usage(13, 1680, reasoning_tokens=1408)]
     events = [json.loads(line[6:]) for line in streams[2].splitlines() if line.startswith(b"data: ")]
     reasoning, message = (each["item"] for each in events if each["type"] == "response.output_item.done")
-    thought, text = await parts_of(provider)
+    thought, text = parts_of(await collect(provider))
     assert thought.text == "\n\n".join(part["text"] for part in reasoning["summary"])
     assert thought.echo.data == {"id": reasoning["id"], "encrypted_content": reasoning["encrypted_content"]}
     assert (text.text, text.echo.data) == (message["content"][0]["text"], {"id": message["id"]})

@@ -22,3 +22,14 @@ def test_an_endless_event_is_refused():
     assert decoder.feed(b"x" * MAX_EVENT_BYTES) == []
     with pytest.raises(ProviderError, match="an event of more than"):
         decoder.feed(b"x")
+
+
+@pytest.mark.parametrize("cut", [0, 9, MAX_EVENT_BYTES, MAX_EVENT_BYTES + 1])
+def test_the_limit_is_on_one_event_wherever_a_read_ends(cut):
+    def events(size):
+        decoder, stream = EventDecoder(), b"data: ".ljust(size, b"x") + b"\n\ndata: next\n\n"
+        return [*decoder.feed(stream[:cut]), *decoder.feed(stream[cut:])]
+
+    assert events(MAX_EVENT_BYTES)[1] == b"next"
+    with pytest.raises(ProviderError, match="an event of more than"):
+        events(MAX_EVENT_BYTES + 1)

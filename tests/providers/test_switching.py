@@ -1,6 +1,9 @@
 from contextlib import AsyncExitStack
 from itertools import permutations
 
+import pytest
+from aiohttp import web
+
 from hal_engine import Text, Thinking, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.testing import Play
 from tests.providers.test_bedrock import dummy_credentials  # noqa: F401
@@ -32,3 +35,16 @@ async def test_every_vendor_continues_a_session_that_any_other_began():
                 )
                 assert (result.text, vendors[name].objections) == (name, [])
             assert first in vendors[second].bodies[-1]
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+async def test_no_vendor_is_asked_again_when_it_says_not_to(kind):
+    def busy(**headers):
+        return web.json_response({}, status=503, headers={"retry-after": "0", **headers})
+
+    async with (
+        kind([busy(), busy(**{"X-Should-Retry": "false"}), "Unasked"]) as vendor,
+        create_hal_engine(provider=vendor.settings(retries=5)) as engine,
+    ):
+        result = await (await engine.create_session(User("ada"))).run_turn("Hi")
+    assert (len(vendor.requests), result.error.code) == (2, "SERVICE_UNAVAILABLE")

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import threading
-from contextlib import AsyncExitStack
 
 import google.auth
 import pytest
@@ -11,7 +10,6 @@ from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError
 
 from hal_engine import ToolRegistry, User
-from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.messages import (
     AssistantMessage,
@@ -23,10 +21,8 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.provider import Finish, Request, ToolSpec
-from hal_engine.core.reply import Reply
-from hal_engine.providers import build_provider
 from hal_engine.testing import PROVIDER_CHECKS, Play
-from tests.support.vendors.chunks import asking, collect, joined, only
+from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import DROP, recordings
 from tests.support.vendors.vertex import VertexServer, event, fault
 
@@ -42,23 +38,8 @@ def no_ambient_credentials(monkeypatch):
 
 
 @pytest.fixture
-async def connect():
-    async with AsyncExitStack() as stack:
-
-        async def start(*replies, **settings):
-            vendor = await stack.enter_async_context(VertexServer(replies))
-            provider = build_provider(ProviderSettings(**vendor.settings(**settings)))
-            stack.push_async_callback(provider.aclose)
-            return provider, vendor
-
-        yield start
-
-
-def parts_of(chunks):
-    reply = Reply()
-    for chunk in chunks:
-        reply.add(chunk)
-    return reply.finish((), keep_calls=True)
+def vendor_type():
+    return VertexServer
 
 
 @pytest.mark.parametrize("check", PROVIDER_CHECKS)

@@ -76,14 +76,14 @@ def _adapter(settings: ProviderSettings) -> Provider:
 
                 return OpenAI(settings)
             case "anthropic":
-                from hal_engine.providers.anthropic.messages import Anthropic
+                from hal_engine.providers.anthropic.adapter import Anthropic
 
                 return Anthropic(settings)
             case "bedrock":
-                from hal_engine.providers.bedrock.converse import Bedrock
+                from hal_engine.providers.bedrock.adapter import Bedrock
 
                 return Bedrock(settings)
             case "vertex":
-                from hal_engine.providers.vertex.gemini import Vertex
+                from hal_engine.providers.vertex.adapter import Vertex
 
                 return Vertex(settings)

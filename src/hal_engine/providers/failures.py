@@ -2,11 +2,12 @@
 
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 
 from hal_engine.core.errors import ErrorCode, ProviderError, cut_short
+from hal_engine.core.text import JsonObject
 
 _MAX_RETRY_AFTER_SECONDS = 24 * 3600
 _TOO_SLOW = "The model provider took too long."
@@ -14,6 +15,13 @@ _LABEL = re.compile(r"[A-Za-z_.]{1,64}|\d{1,6}")
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|(prompt|input) is too long|input token count", re.IGNORECASE
 )
+_STATUS_OF_LABEL = {
+    "invalid_request_error": 400,
+    "billing_error": 402,
+    "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+    "timeout_error": 504,
+}
 
 
 def refused(
@@ -57,6 +65,32 @@ def refused(
         retryable=code != "UPSTREAM_ERROR",
         detail=f"status={status} {named}".rstrip(),
     )
+
+
+def vendor_error(error: object, status: int | None = None) -> ProviderError:
+    """The failure that an error object describes. One in mid-stream has no status but what it names."""
+    fields: JsonObject = error if isinstance(error, dict) else {"message": error}
+    if isinstance(fields.get("error"), dict):
+        fields = fields["error"]
+    labels = {name: fields.get(name) for name in ("type", "code", "param")}
+    if status is None:
+        code, kind = str(labels["code"]), str(labels["type"])
+        named = _STATUS_OF_LABEL.get(code) or _STATUS_OF_LABEL.get(kind, 500)
+        status = int(code) if len(code) == 3 and code.isdecimal() else named
+    return refused(status, labels, str(fields.get("message")))
+
+
+@contextmanager
+def heeding(headers: Mapping[str, str]) -> Iterator[None]:
+    """Gives a failure what its response's headers say of trying again, even if it comes in mid-stream."""
+    try:
+        yield
+    except ProviderError as error:
+        if error.retry_after is None:
+            error.retry_after = retry_after(headers)
+        if headers.get("x-should-retry") == "false":
+            error.retryable = False
+        raise
 
 
 def first_cause(error: BaseException) -> BaseException:

@@ -6,6 +6,9 @@ from hal_engine.callbacks import call, log_failure
 from hal_engine.core.errors import HalError, ProviderError
 from hal_engine.core.user import User
 
+KEY_PER_REQUEST = "set on each request"
+"""An SDK that is given this as its key looks for no other."""
+
 
 async def key_for(source: str | Callable[..., object], user: User | None) -> str:
     """A function may refuse its user by raising HalError, whose message the client then sees."""

@@ -34,3 +34,16 @@ def plain_id(id: str, limit: int = 64) -> str:
     if len(id) > limit or _NOT_PLAIN.search(id):
         return hashlib.sha256(id.encode()).hexdigest()[:limit]
     return id
+
+
+def with_extra(ours: JsonObject, extra: JsonObject) -> JsonObject:
+    """Merges at every depth, for an API whose options are nested. A null removes a field."""
+    merged = dict(ours)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(ours.get(name), dict):
+            merged[name] = with_extra(ours[name], value)
+        else:
+            merged[name] = value
+    return merged

@@ -10,7 +10,6 @@ import aiohttp
 import httpx2
 import msgspec
 
-from hal_engine.core.errors import ProviderError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 from hal_engine.providers import failures
@@ -20,20 +19,10 @@ if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
     from openai import AsyncOpenAI
 
-KEY_PER_REQUEST = "set on each request"
-"""An SDK that is given this as its key looks for no other."""
-
 # To aiohttp 0 means no cap, while None means its default of 100.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=30)
 _TIMEOUT = httpx2.Timeout(None, connect=10)
 _HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
-_STATUS_OF_LABEL = {
-    "invalid_request_error": 400,
-    "billing_error": 402,
-    "rate_limit_exceeded": 429,
-    "rate_limit_error": 429,
-    "timeout_error": 504,
-}
 
 
 class SdkClient:
@@ -65,13 +54,14 @@ class SdkClient:
         try:
             response = await self._send(path, msgspec.json.encode(body), headers)
         except self._package.APIStatusError as error:
-            wait = failures.retry_after(error.response.headers)
-            raise vendor_error(error.body, error.status_code, wait) from None
+            with failures.heeding(error.response.headers):
+                raise failures.vendor_error(error.body, error.status_code) from None
         except (self._package.APIConnectionError, httpx2.RequestError) as error:
             raise failures.connection_lost(error, replying=False) from None
         try:
-            async with aclosing(self._read(response)) as reads:
-                yield reads
+            with failures.heeding(response.headers):
+                async with aclosing(self._read(response)) as reads:
+                    yield reads
         finally:
             await response.aclose()
 
@@ -115,16 +105,3 @@ class SdkClient:
         sdk = await asyncio.to_thread(self._open)
         if self.sdk.is_closed():
             self.sdk = sdk
-
-
-def vendor_error(error: object, status: int | None = None, retry_after: float | None = None) -> ProviderError:
-    """The failure that an error object describes. One in mid-stream has no status but what it names."""
-    fields: JsonObject = error if isinstance(error, dict) else {"message": error}
-    if isinstance(fields.get("error"), dict):
-        fields = fields["error"]
-    labels = {name: fields.get(name) for name in ("type", "code", "param")}
-    if status is None:
-        code, kind = str(labels["code"]), str(labels["type"])
-        named = _STATUS_OF_LABEL.get(code) or _STATUS_OF_LABEL.get(kind, 500)
-        status = int(code) if len(code) == 3 and code.isdecimal() else named
-    return failures.refused(status, labels, str(fields.get("message")), retry_after)

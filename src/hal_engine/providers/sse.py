@@ -17,13 +17,13 @@ class EventDecoder:
         if self._pending:
             searched = len(self._pending) - 1
             self._pending += received
-            if len(self._pending) > MAX_EVENT_BYTES:
-                raise too_large(f"an event of more than {MAX_EVENT_BYTES} bytes")
-            if self._pending.find(b"\n\n", searched) < 0:
+            if len(self._pending) <= MAX_EVENT_BYTES and self._pending.find(b"\n\n", searched) < 0:
                 return []
             received = bytes(self._pending)
             self._pending.clear()
         events = received.split(b"\n\n")
+        if len(received) > MAX_EVENT_BYTES and any(len(e.rstrip(b"\n")) > MAX_EVENT_BYTES for e in events):
+            raise too_large(f"an event of more than {MAX_EVENT_BYTES} bytes")
         self._pending += events.pop()
         return [
             data

@@ -1,43 +1,54 @@
-"""Pumps a vendor's server-sent events through the reader for its format."""
+"""Pumps a vendor's response through the reader for its format."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+import aiohttp
 import httpx2
 
-from hal_engine.core.errors import ProviderError
-from hal_engine.core.messages import Text, Usage
-from hal_engine.core.provider import Chunk
+from hal_engine.core.errors import ProviderError, cut_short
+from hal_engine.core.messages import FinishReason, Text, Usage
+from hal_engine.core.provider import Chunk, Finish
 from hal_engine.core.ticks import until_tick
 from hal_engine.providers import failures
-from hal_engine.providers.sse import EventDecoder
+from hal_engine.providers.incoming import Batch
 
 _END_OF_BODY_SECONDS = 0.25
 _EAGER_WINDOWS = 3
 _FULL_READ_BYTES = 8 * 1024
 """After a read of this size, more may be waiting."""
+_MALFORMED = (ValueError, KeyError, RecursionError)
+
+Event = TypeVar("Event")
+Cut = TypeVar("Cut", covariant=True)
+Read = TypeVar("Read", contravariant=True)
 
 
-class Reader(Protocol):
+class Decoder(Protocol[Cut]):
+    def feed(self, received: bytes) -> Iterable[Cut]:
+        """The events that these bytes complete."""
+
+
+class Reader(Protocol[Read]):
+    """Reads one reply into its batch. Raises ProviderError, or one of `_MALFORMED`."""
+
+    batch: Batch
+    started: bool
+    """An event has shown that the server speaks this format."""
+    reason: FinishReason | None
+    """Once the vendor has said why the reply ends, losing the connection loses no text."""
     done: bool
     """No event follows."""
-    failure: ProviderError | None
-    """Set and not raised by `read`, so that the text before a failure is kept."""
 
-    @property
-    def complete(self) -> bool:
-        """The vendor has said why the reply ends, so losing the connection now loses no text."""
+    def read(self, event: Read, /) -> None: ...
 
-    def read(self, events: list[bytes]) -> list[Chunk]:
-        """The chunks of the events that arrived together. Adjacent deltas become one."""
-
-    def finish(self) -> list[Chunk]:
-        """The chunks that are known only at the end. Raises ProviderError if the reply is not complete."""
+    def finish(self) -> None:
+        """Add the chunks that are known only at the end of a complete reply."""
 
 
-class Pace:
+class _Pace:
     """Lets a slow stream's tokens gather between reads. Taking each alone is most of what a token costs."""
 
     def __init__(self, window_seconds: float) -> None:
@@ -57,25 +68,44 @@ class Pace:
 
 
 async def read_chunks(
-    reads: AsyncIterator[bytes], reader: Reader, window_seconds: float
+    reads: AsyncIterator[bytes], decoder: Decoder[Event], reader: Reader[Event], window_seconds: float
 ) -> AsyncGenerator[Chunk]:
-    decoder, pace = EventDecoder(), Pace(window_seconds)
+    """Fails only with ProviderError, and gives the text before a failure first."""
+    pace = _Pace(window_seconds)
     try:
         async for received in reads:
-            for chunk in (chunks := reader.read(decoder.feed(received))):
+            failure = _read(received, decoder, reader)
+            for chunk in (chunks := reader.batch.take()):
                 yield chunk
-            if reader.failure:
-                raise reader.failure
+            if failure:
+                raise failure
             if reader.done:
                 # Only a connection whose body was read to its end can serve the next turn.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_END_OF_BODY_SECONDS):
                         await anext(reads, None)
                 break
-            if not reader.complete:
+            if not reader.reason:
                 await pace.after(received, chunks)
-    except httpx2.RequestError as error:
-        if not reader.complete:
+    except (httpx2.RequestError, aiohttp.ClientError) as error:
+        if not reader.reason:
             raise failures.connection_lost(error, replying=True) from None
-    for chunk in reader.finish():
+    if not reader.reason:
+        raise cut_short("no terminal event") if reader.started else failures.unreadable("no events")
+    reader.finish()
+    for chunk in reader.batch.take():
         yield chunk
+    yield Finish(reader.reason)
+
+
+def _read(received: bytes, decoder: Decoder[Event], reader: Reader[Event]) -> ProviderError | None:
+    try:
+        for event in decoder.feed(received):
+            reader.read(event)
+            if reader.done:
+                break
+    except ProviderError as error:
+        return error
+    except _MALFORMED as error:
+        return failures.unreadable(type(error).__name__)
+    return None

@@ -23,9 +23,13 @@ async def close(*providers: Provider) -> None:
                 stack.push_async_callback(call, aclose)
 
 
+def reply_tokens(context_window: int, max_tokens: int | None) -> int:
+    return max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4)
+
+
 def room_in(context_window: int, max_tokens: int | None = None) -> int:
     """The tokens that a request may have, so that the reply fits too."""
-    return context_window - (max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4))
+    return context_window - reply_tokens(context_window, max_tokens)
 
 
 class Fitted:

@@ -1,7 +1,10 @@
 """Asks a provider one thing, and reads its chunks."""
 
-from hal_engine.core.messages import Text, UserMessage
+import msgspec
+
+from hal_engine.core.messages import Part, Text, UserMessage
 from hal_engine.core.provider import Request
+from hal_engine.core.reply import Reply
 
 
 def asking(text="Hi", *later, **fields):
@@ -15,6 +18,22 @@ async def collect(provider, request=None, into=None):
         async for chunk in stream:
             chunks.append(chunk)
     return chunks
+
+
+def reply_of(chunks):
+    reply = Reply()
+    for chunk in chunks:
+        reply.add(chunk)
+    return reply
+
+
+def parts_of(chunks):
+    return reply_of(chunks).finish((), keep_calls=True)
+
+
+def stored(chunks):
+    """Their parts as a store gives them back, before any call is given an id."""
+    return msgspec.json.decode(msgspec.json.encode(reply_of(chunks).parts()), type=list[Part])
 
 
 def only(kind, chunks):

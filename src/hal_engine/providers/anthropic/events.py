@@ -1,10 +1,10 @@
 """The events of a streamed message, with only the fields that we read."""
 
-import msgspec
 from msgspec import Struct
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.incoming import decoder
 
 
 class Content(Struct, gc=False):
@@ -59,4 +59,4 @@ class Event(Struct, gc=False):
     error: JsonObject | str | None = None
 
 
-decode = msgspec.json.Decoder(Event).decode
+decode = decoder(Event)

@@ -18,9 +18,9 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.anthropic.models import Model
-from hal_engine.providers.anthropic.prefix import Prefix
+from hal_engine.providers.anthropic.model import Model
 from hal_engine.providers.anthropic.schema import enforceable
+from hal_engine.providers.claude import Prefix, choice_field
 from hal_engine.providers.outgoing import echoed, plain_id, plain_name, tool_choice
 
 
@@ -51,6 +51,7 @@ def message_body(
         for block in (*(lasting or tools)[-1:], messages[-1]["content"][-1]):
             block["cache_control"] = {"type": "ephemeral"}
     began_unthinking = model.has_budget and _began_without_thinking(request.messages, vendor)
+    choice = choice_field(tool_choice(request, settings.tool_choice), settings.parallel_tool_calls)
     body: JsonObject = {
         "model": settings.model,
         "max_tokens": model.max_tokens,
@@ -58,7 +59,7 @@ def message_body(
         "system": system or None,
         "messages": messages,
         "tools": tools or None,
-        "tool_choice": _tool_choice(request, settings) if tools else None,
+        "tool_choice": choice if tools else None,
         "thinking": None if began_unthinking else model.thinking,
         "stop_sequences": settings.stop or None,
         **settings.extra,
@@ -135,13 +136,3 @@ def _file(file: Attachment) -> JsonObject:
 
 def _text(text: str) -> list[JsonObject]:
     return [{"type": "text", "text": text}] if text.strip() else []
-
-
-def _tool_choice(request: Request, settings: ProviderSettings) -> JsonObject | None:
-    choice = tool_choice(request, settings.tool_choice)
-    if choice == "none":
-        return {"type": "none"}
-    serial: JsonObject = {"disable_parallel_tool_use": True} if settings.parallel_tool_calls is False else {}
-    if choice in (None, "auto"):
-        return {"type": "auto", **serial} if serial else None
-    return {"type": "any", **serial} if choice == "required" else {"type": "tool", "name": choice, **serial}

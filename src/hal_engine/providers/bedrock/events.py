@@ -1,11 +1,9 @@
 """The payloads of a ConverseStream's frames, with only the fields that we read."""
 
-import json
-
-import msgspec
 from msgspec import Struct
 
 from hal_engine.core.messages import Usage
+from hal_engine.providers.incoming import decoder
 
 
 class _Shape(Struct, rename="camel", gc=False):
@@ -49,7 +47,4 @@ class Event(_Shape):
     usage: Tokens | None = None
 
 
-def decode(payload: bytes) -> Event:
-    """Raises ValueError or RecursionError."""
-    # msgspec's own parser refuses half a surrogate pair, where a token ends inside an emoji.
-    return msgspec.convert(json.loads(payload.decode()), Event)
+decode = decoder(Event)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from zlib import crc32
 
-from botocore.eventstream import EventStreamHeaderParser
+from botocore.eventstream import EventStreamHeaderParser, ParserError
 
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.sse import MAX_EVENT_BYTES
@@ -14,15 +14,18 @@ _PRELUDE = struct.Struct(">III")
 """The frame's length, its headers' length, and the checksum of both."""
 _CHECKSUM_BYTES = 4
 
+Frame = tuple[JsonObject, bytes]
+"""Headers and payload."""
+
 
 class FrameDecoder:
     def __init__(self) -> None:
         self._pending = bytearray()
         # Nearly every frame repeats the headers of the one before it.
-        self._headers = lru_cache(maxsize=8)(EventStreamHeaderParser().parse)
+        self._headers = lru_cache(maxsize=8)(_parse_headers)
 
-    def feed(self, received: bytes) -> Iterator[tuple[JsonObject, bytes]]:
-        """The headers and payload of each frame that these bytes complete. A bad one is a ValueError."""
+    def feed(self, received: bytes) -> Iterator[Frame]:
+        """The frames that these bytes complete. A bad one is a ValueError."""
         pending = self._pending
         pending += received
         while len(pending) >= _PRELUDE.size:
@@ -40,3 +43,10 @@ class FrameDecoder:
                 raise ValueError("a damaged frame")
             del pending[:length]
             yield self._headers(frame[_PRELUDE.size : payload_at]), frame[payload_at:]
+
+
+def _parse_headers(encoded: bytes) -> JsonObject:
+    try:
+        return EventStreamHeaderParser().parse(encoded)
+    except (ParserError, struct.error, KeyError):
+        raise ValueError("damaged headers") from None

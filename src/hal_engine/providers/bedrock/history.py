@@ -1,7 +1,6 @@
 """A conversation as Converse messages, whose roles alternate and whose texts are never blank."""
 
 import base64
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.model import Model
+from hal_engine.providers.claude import Prefix
 from hal_engine.providers.outgoing import echoed, plain_id, plain_name
 
 _MAX_FILES = {"image": 20, "pdf": 5}
@@ -32,16 +32,17 @@ _NOTHING = "(empty)"
 class History:
     """`preamble` is all that the model reads before the messages. Without tools, calls become text."""
 
-    def __init__(self, model: Model, preamble: object, *, has_tools: bool) -> None:
+    def __init__(self, model: Model, preamble: list[JsonObject], *, has_tools: bool) -> None:
         self.messages: list[JsonObject] = []
         self._model, self._has_tools = model, has_tools
         self._documents: set[str] = set()
-        self._digest = hashlib.sha256(msgspec.msgpack.encode(preamble))
+        self._prefix = Prefix()
+        self._bind("preamble", preamble)
 
     @property
     def prefix(self) -> str | None:
         """Names all that was written so far, for a model that accepts its thinking only after the same."""
-        return self._digest.hexdigest()[:32] if self._model.binds_thinking else None
+        return self._prefix.digest if self._model.binds_thinking else None
 
     def write(self, messages: Sequence[Message]) -> None:
         for message in _within_file_limits(messages):
@@ -59,8 +60,11 @@ class History:
         if not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": []})
         self.messages[-1]["content"] += blocks
+        self._bind(role, blocks)
+
+    def _bind(self, role: str, blocks: list[JsonObject]) -> None:
         if self._model.binds_thinking:
-            self._digest.update(msgspec.msgpack.encode((role, blocks)))
+            self._prefix.add(role, blocks)
 
     def _said(self, message: AssistantMessage) -> Iterator[JsonObject]:
         for part in message.parts:

@@ -5,12 +5,10 @@ import re
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.claude import Claude, thinking_budget
 
-_CLAUDE = re.compile(r"claude-(?:[a-z]+-)?v?(\d+)(?:-(\d{1,2})(?!\d))?")
 _NOVA = re.compile(r"amazon\.nova-")
 _WITHOUT_STOP = re.compile(r"\b(openai|xai|qwen|google|zai|moonshot(ai)?|minimax|nvidia)\.")
-_BUDGETS = {"low": 2048, "medium": 8192, "high": 16384}
-_MIN_BUDGET = 1024
 _ANSWER_TOKENS = 4096
 
 
@@ -21,11 +19,8 @@ class Model:
         self.settings = settings
         self.vendor = f"bedrock:{settings.model}"
         """A signature is of no use to another model, so it goes back only to the one that wrote it."""
-        named = _CLAUDE.search(settings.model)
-        self._claude = (int(named[1]), int(named[2] or 0)) if named else (0, 0)
         self.is_claude = "claude-" in settings.model
-        if self.is_claude and not named:
-            self._claude = (5, 0)
+        self._claude = (Claude.named(settings.model) or Claude()).version if self.is_claude else (0, 0)
         self.is_nova = bool(_NOVA.search(settings.model))
         self.binds_thinking = self._claude >= (5, 1)
         self.enforces_schemas = (4, 5) <= self._claude < (4, 7)
@@ -51,12 +46,10 @@ class Model:
         return {"inferenceConfig": {"topK": top_k}} if self.is_nova else {"top_k": top_k}
 
     def _budget(self) -> int | None:
-        level, limit = self.settings.thinking, self.settings.max_tokens
-        if level not in _BUDGETS or not (3, 7) <= self._claude < (4, 6):
+        level = self.settings.thinking
+        if level is None or level == "off" or not (3, 7) <= self._claude < (4, 6):
             return None
-        if limit and limit <= _MIN_BUDGET:
-            raise ConfigError(f"provider.max_tokens must be above {_MIN_BUDGET} for this model to think.")
-        return max(min(_BUDGETS[level], limit // 2), _MIN_BUDGET) if limit else _BUDGETS[level]
+        return thinking_budget(level, self.settings.max_tokens)
 
     def _thinking(self) -> JsonObject:
         level, model = self.settings.thinking, self.settings.model
@@ -90,7 +83,7 @@ class Model:
             settings.refuse("stop", because="this model takes no stop sequences on Bedrock")
         if self._claude >= (4, 7):
             settings.refuse("temperature", "top_p", "top_k", because="this model takes no sampling settings")
-        if self.is_claude and settings.thinking in _BUDGETS:
+        if self.is_claude and settings.thinking not in (None, "off"):
             settings.refuse("temperature", "top_k", because="Claude refuses it while it thinks")
             if (settings.top_p or 1) < 0.95:
                 raise ConfigError("provider.top_p must be at least 0.95 while Claude thinks.")

@@ -7,7 +7,8 @@ from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.history import History
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.bedrock.schema import enforceable
-from hal_engine.providers.outgoing import tool_choice
+from hal_engine.providers.claude import choice_field
+from hal_engine.providers.outgoing import tool_choice, with_extra
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 
@@ -19,7 +20,7 @@ def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | Non
     # Converse has no choice "none". Claude has its own, and any other model is not shown the tools.
     tools = [_tool(tool) for tool in request.tools] if choice != "none" or model.is_claude else []
     system = _system(request, model)
-    history = History(model, (system, tools), has_tools=bool(tools))
+    history = History(model, [*system, *tools], has_tools=bool(tools))
     history.write(request.messages)
     messages = history.messages
 
@@ -43,14 +44,14 @@ def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | Non
     if tools:
         parameters["toolConfig"] = {"tools": tools}
         if choice == "none" or settings.parallel_tool_calls is False:
-            fields["tool_choice"] = _claudes_choice(choice)
+            fields["tool_choice"] = choice_field(choice, settings.parallel_tool_calls)
         elif choice not in (None, "auto"):
             forced = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
             parameters["toolConfig"]["toolChoice"] = forced
     if request.output_schema and model.enforces_schemas and (schema := enforceable(request.output_schema)):
         structure = {"jsonSchema": {"name": "output", "schema": json.dumps(schema)}}
         parameters["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": structure}}
-    merged = _merged(parameters, settings.extra)
+    merged = with_extra(parameters, settings.extra)
     return {name: value for name, value in merged.items() if value}, history.prefix
 
 
@@ -78,27 +79,9 @@ def _tool(tool: ToolSpec) -> JsonObject:
     }
 
 
-def _claudes_choice(choice: str | None) -> JsonObject:
-    if choice == "none":
-        return {"type": "none"}
-    kind = {None: "auto", "auto": "auto", "required": "any"}.get(choice)
-    return {
-        "disable_parallel_tool_use": True,
-        **({"type": kind} if kind else {"type": "tool", "name": choice}),
-    }
-
-
 def _began_without_thinking(messages: list[JsonObject]) -> bool:
     """Whether a tool turn is under way that another model began. One with a budget cannot think in it."""
     start = len(messages)
     while start > 1 and "toolResult" in messages[start - 1]["content"][0]:
         start -= 2
     return start < len(messages) and "reasoningContent" not in messages[start]["content"][0]
-
-
-def _merged(ours: JsonObject, extra: JsonObject) -> JsonObject:
-    merged = dict(ours)
-    for name, value in extra.items():
-        both_objects = isinstance(value, dict) and isinstance(ours.get(name), dict)
-        merged[name] = _merged(ours[name], value) if both_objects else value
-    return {name: value for name, value in merged.items() if value is not None}

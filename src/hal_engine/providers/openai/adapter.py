@@ -3,15 +3,21 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+import openai
 
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Chunk, Request
+from hal_engine.providers.keys import KEY_PER_REQUEST
 from hal_engine.providers.openai.body import check_settings
 from hal_engine.providers.openai.chat_reply import ChatReply
 from hal_engine.providers.openai.chat_request import chat_body
-from hal_engine.providers.openai.client import Client
 from hal_engine.providers.openai.responses_reply import ResponsesReply
 from hal_engine.providers.openai.responses_request import responses_body
+from hal_engine.providers.sdk import SdkClient
+from hal_engine.providers.sse import EventDecoder
 from hal_engine.providers.stream import Reader, read_chunks
 
 
@@ -21,13 +27,13 @@ class OpenAI:
         is_elsewhere = settings.base_url or os.environ.get("OPENAI_BASE_URL")
         self._api = settings.api or ("chat" if is_elsewhere else "responses")
         self._settings = settings
-        self._client = Client(settings)
+        self._client = _connect(settings)
         check_settings(settings, self._client.host, self._api)
 
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         settings, host = self._settings, self._client.host
-        reader: Reader
+        reader: Reader[bytes]
         if self._api == "chat":
             # One compatible server refuses the fields that another one needs back.
             vendor = f"openai-chat:{host}"
@@ -38,9 +44,21 @@ class OpenAI:
             path, write, reader = "/responses", responses_body, ResponsesReply(vendor)
         async with (
             self._client.post(path, write(request, settings, host, vendor), request.user) as reads,
-            aclosing(read_chunks(reads, reader, request.window_seconds)) as chunks,
+            aclosing(read_chunks(reads, EventDecoder(), reader, request.window_seconds)) as chunks,
         ):
             yield chunks
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+
+def _connect(settings: ProviderSettings) -> SdkClient:
+    base_url = settings.base_url or os.environ.get("OPENAI_BASE_URL") or None
+    key = settings.api_key or os.environ.get("OPENAI_API_KEY", "").strip()
+    if not (key or base_url):
+        raise ConfigError(
+            "provider.api_key is missing. Set it or OPENAI_API_KEY, "
+            "or set provider.base_url for a server that needs no key."
+        )
+    create = partial(openai.AsyncOpenAI, api_key=KEY_PER_REQUEST, base_url=base_url)
+    return SdkClient(openai, create, key, settings.headers)

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.openai.reading import TokenDetails, decoder, usage_of
+from hal_engine.providers.incoming import decoder
+from hal_engine.providers.openai.usage import TokenDetails, usage_of
 
 
 class Item(Struct):

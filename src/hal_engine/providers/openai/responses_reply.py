@@ -1,16 +1,13 @@
 """Reads the events of one response as chunks."""
 
-import json
 import re
 
-from hal_engine.core.errors import ProviderError, cut_short
+from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, ToolCall
-from hal_engine.core.provider import Chunk, Finish
 from hal_engine.core.text import JsonObject, mend
 from hal_engine.providers import failures
-from hal_engine.providers.openai.chat_calls import CUT_OFF, check_size
-from hal_engine.providers.openai.client import vendor_error
-from hal_engine.providers.openai.reading import Batch
+from hal_engine.providers.calls import CUT_OFF, as_text, check_size
+from hal_engine.providers.incoming import Batch
 from hal_engine.providers.openai.responses_events import Event, Item, Response, decode
 
 _REQUEST_AT_FAULT = re.compile(r"invalid|image|policy|mismatch")
@@ -18,12 +15,11 @@ _REQUEST_AT_FAULT = re.compile(r"invalid|image|policy|mismatch")
 
 class ResponsesReply:
     def __init__(self, vendor: str) -> None:
-        self.done = False
-        self.failure: ProviderError | None = None
+        self.batch = Batch()
+        self.started = self.done = False
+        self.reason: FinishReason | None = None
         self._vendor = vendor
-        self._batch = Batch()
-        self._started = False
-        self._reason: FinishReason = "stop"
+        self._refused = False
         self._reasoning: Item | None = None
         """The reasoning item that is open."""
         self._reasons_openly = False
@@ -33,48 +29,34 @@ class ResponsesReply:
         self._open_call: Item | None = None
         self._calls = self._argument_chars = 0
 
-    @property
-    def complete(self) -> bool:
-        return self.done
+    def read(self, data: bytes) -> None:
+        if data[:6] == b"[DONE]":
+            return
+        event = decode(data)
+        self.started = self.started or event.type is not None
+        if isinstance(event.delta, str):
+            self._read_delta(event.type, event.delta)
+        else:
+            self._read_event(event)
 
-    def read(self, events: list[bytes]) -> list[Chunk]:
-        try:
-            for data in events:
-                if self.done or data[:6] == b"[DONE]":
-                    break
-                event = decode(data)
-                self._started = self._started or event.type is not None
-                if isinstance(event.delta, str):
-                    self._read_delta(event.type, event.delta)
-                else:
-                    self._read_event(event)
-        except ProviderError as error:
-            self.failure = error
-        except (ValueError, RecursionError) as error:
-            self.failure = failures.unreadable(type(error).__name__)
-        return self._batch.take()
-
-    def finish(self) -> list[Chunk]:
-        if not self.done:
-            raise (cut_short("no terminal event") if self._started else failures.unreadable("no events"))
+    def finish(self) -> None:
         if call := self._open_call:
-            return [ToolCall(call.name or "", {}, call.call_id or "", CUT_OFF), Finish(self._reason)]
-        return [Finish(self._reason)]
+            self.batch.add(ToolCall(call.name or "", {}, call.call_id or "", CUT_OFF))
 
     def _read_delta(self, kind: str | None, delta: str) -> None:
         match kind:
             case "response.output_text.delta":
-                self._batch.write(Text, delta)
+                self.batch.write(Text, delta)
             case "response.reasoning_summary_text.delta":
-                self._batch.write(Thinking, delta)
+                self.batch.write(Thinking, delta)
             case "response.reasoning_text.delta":
                 self._reasons_openly = True
-                self._batch.write(Thinking, delta)
+                self.batch.write(Thinking, delta)
             case "response.refusal.delta":
-                self._reason = "refusal"
-                self._batch.write(Text, delta)
+                self._refused = True
+                self.batch.write(Text, delta)
             case _:
-                self._batch.is_working = True
+                self.batch.is_working = True
 
     def _read_event(self, event: Event) -> None:
         match event.type:
@@ -83,9 +65,9 @@ class ResponsesReply:
             case "response.output_item.done" if event.item:
                 self._end_item(event.item)
             case "response.reasoning_summary_part.added" if event.summary_index:
-                self._batch.write(Thinking, "\n\n")
+                self.batch.write(Thinking, "\n\n")
             case "keepalive" if self._reasoning:
-                self._batch.is_working = True
+                self.batch.is_working = True
             case "response.completed" | "response.incomplete" | "response.failed":
                 self._end(event.type, event.response or Response())
             case kind if kind == "error" or event.error:
@@ -94,7 +76,7 @@ class ResponsesReply:
 
     def _begin_item(self, item: Item) -> None:
         self._close_reasoning()  # llama.cpp ends no item until the whole reply ends.
-        self._batch.is_working = True
+        self.batch.is_working = True
         if item.type == "reasoning":
             self._reasoning = item
         elif item.type == "function_call":
@@ -106,25 +88,25 @@ class ResponsesReply:
             self._close_reasoning(item.encrypted_content)
         elif item.type == "function_call":
             self._open_call = None
-            self._batch.add(self._call(item, Echo(self._vendor, data) if data else None))
+            self.batch.add(self._call(item, Echo(self._vendor, data) if data else None))
         elif item.type == "message":
             if item.phase:
                 data["phase"] = item.phase
             if data:
-                self._batch.add(Text("", Echo(self._vendor, data)))
+                self.batch.add(Text("", Echo(self._vendor, data)))
 
     def _close_reasoning(self, encrypted: str | None = None) -> None:
         # Nothing is stored at the vendor, so an id with neither kind of content would be refused.
         if self._reasoning and (encrypted or self._reasons_openly):
             fields = {"id": self._reasoning.id, "encrypted_content": encrypted}
             if data := {name: value for name, value in fields.items() if value}:
-                self._batch.add(Thinking("", Echo(self._vendor, data)))
+                self.batch.add(Thinking("", Echo(self._vendor, data)))
                 self._has_reasoned = True
         self._reasoning, self._reasons_openly = None, False
 
     def _call(self, item: Item, echo: Echo | None) -> ToolCall:
         name, id = mend(item.name or ""), mend(item.call_id or "")
-        arguments = json.dumps(item.arguments) if isinstance(item.arguments, dict) else item.arguments or ""
+        arguments = as_text(item.arguments)
         self._calls += 1
         self._argument_chars += len(arguments)
         check_size(self._calls, self._argument_chars)
@@ -134,16 +116,18 @@ class ResponsesReply:
 
     def _end(self, kind: str, response: Response) -> None:
         if response.usage:
-            self._batch.add(response.usage.as_usage())
+            self.batch.usage = response.usage.as_usage()
         if response.error or kind == "response.failed":
             raise _failure(response.error or {})
         if response.incomplete_details or kind == "response.incomplete":
             filtered = (response.incomplete_details or {}).get("reason") == "content_filter"
-            self._reason = "refusal" if filtered else "length"
+            self.reason = "refusal" if filtered else "length"
+        else:
+            self.reason = "refusal" if self._refused else "stop"
         self.done = True
 
 
 def _failure(error: JsonObject | str) -> ProviderError:
     """An error in the stream has no status, and only its code tells whether to try again."""
     is_ours = isinstance(error, dict) and _REQUEST_AT_FAULT.search(str(error.get("code")))
-    return vendor_error(error, 400 if is_ours else None)
+    return failures.vendor_error(error, 400 if is_ours else None)

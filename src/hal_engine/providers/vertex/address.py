@@ -17,9 +17,8 @@ from google.oauth2.credentials import Credentials
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.user import User
-from hal_engine.providers.keys import key_for
+from hal_engine.providers.keys import KEY_PER_REQUEST, key_for
 
-_PER_CALL = "set on each request"
 _NAME = re.compile(r"[\w@:-]+([./][\w@:-]+)*", re.ASCII)
 _SET_BY_SENDER = ("host", "content-length", "accept-encoding", "connection")
 
@@ -83,8 +82,8 @@ class Address:
             vertexai=True,
             project=self._project,
             location=self._location,
-            api_key=_PER_CALL if settings.api_key else None,
-            credentials=Credentials(_PER_CALL) if settings.access_token else None,  # type: ignore[no-untyped-call]
+            api_key=KEY_PER_REQUEST if settings.api_key else None,
+            credentials=Credentials(KEY_PER_REQUEST) if settings.access_token else None,  # type: ignore[no-untyped-call]
             http_options=types.HttpOptions(
                 base_url=settings.base_url,
                 httpx_async_client=httpx2.AsyncClient(transport=_HandBack(), trust_env=False),

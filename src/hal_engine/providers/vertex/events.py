@@ -79,8 +79,8 @@ class Fault(Struct):
         except (ValueError, LookupError, TypeError, RecursionError):
             return cls(status)
 
-    def as_error(self, retry_after: float | None = None) -> ProviderError:
-        reason = ""
+    def as_error(self) -> ProviderError:
+        reason, retry_after = "", None
         for detail in self.details:
             reason = reason or detail.reason
             if delay := _DURATION.fullmatch(detail.retry_delay):
@@ -100,4 +100,5 @@ class Event(Struct, rename="camel", gc=False):
     error: Fault | None = None
 
 
+# Strict about half a surrogate pair, as joining one later would shift the signed pieces of a text.
 decode = msgspec.json.Decoder(Event).decode

@@ -5,7 +5,7 @@ import json
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.outgoing import tool_choice
+from hal_engine.providers.outgoing import tool_choice, with_extra
 from hal_engine.providers.vertex.contents import contents, function_name
 from hal_engine.providers.vertex.generation import version
 
@@ -44,7 +44,7 @@ def gemini_body(
     if request.tools and isinstance(extra.get("tools"), list):
         extra = extra | {"tools": body["tools"] + extra["tools"]}
     body["generationConfig"] = {name: value for name, value in generation.items() if value is not None}
-    return _merged(body, extra)
+    return with_extra(body, extra)
 
 
 def _calling(choice: str) -> JsonObject:
@@ -55,16 +55,3 @@ def _calling(choice: str) -> JsonObject:
 
 def _schema(schema: JsonObject) -> JsonObject:
     return {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
-
-
-def _merged(ours: JsonObject, extra: JsonObject) -> JsonObject:
-    """At every depth, because nearly all of Gemini's options are nested. A null removes a field."""
-    merged = dict(ours)
-    for name, value in extra.items():
-        if value is None:
-            merged.pop(name, None)
-        elif isinstance(value, dict) and isinstance(ours.get(name), dict):
-            merged[name] = _merged(ours[name], value)
-        else:
-            merged[name] = value
-    return merged

@@ -11,10 +11,12 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Chunk, Request
 from hal_engine.providers import failures
-from hal_engine.providers.anthropic.models import Model
+from hal_engine.providers.anthropic.model import Model
 from hal_engine.providers.anthropic.reply import MessageReply
 from hal_engine.providers.anthropic.request import message_body
-from hal_engine.providers.sdk import KEY_PER_REQUEST, SdkClient
+from hal_engine.providers.keys import KEY_PER_REQUEST
+from hal_engine.providers.sdk import SdkClient
+from hal_engine.providers.sse import EventDecoder
 from hal_engine.providers.stream import read_chunks
 
 
@@ -29,12 +31,11 @@ class Anthropic:
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         body, prefix = message_body(request, self._settings, self._model, self._vendor)
+        reader = MessageReply(self._vendor, prefix)
         try:
             async with (
                 self._client.post("/v1/messages", body, request.user) as reads,
-                aclosing(
-                    read_chunks(reads, MessageReply(self._vendor, prefix), request.window_seconds)
-                ) as chunks,
+                aclosing(read_chunks(reads, EventDecoder(), reader, request.window_seconds)) as chunks,
             ):
                 yield chunks
         except anthropic.AnthropicError as error:

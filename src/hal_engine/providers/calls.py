@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from hal_engine.core.messages import Echo, ToolCall
 from hal_engine.core.text import JsonObject, mend, mend_json
 from hal_engine.providers.failures import too_large
-from hal_engine.providers.openai.chat_events import CallFragment, Function
 
 MAX_CALLS = 256
 MAX_ARGUMENT_CHARS = 2_000_000
@@ -20,12 +19,17 @@ def check_size(calls: int, argument_chars: int) -> None:
         raise too_large(f"tool arguments of more than {MAX_ARGUMENT_CHARS} characters")
 
 
+def as_text(arguments: str | JsonObject | None) -> str:
+    """Some servers send a call's arguments as an object."""
+    return json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+
+
 @dataclass(slots=True)
 class _Draft:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
-    extra_content: JsonObject | None = None
+    echoed: JsonObject | None = None
 
     def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
         """Whether a fragment starts another call. Some servers give every call one index, or no id."""
@@ -46,17 +50,19 @@ class Calls:
         self._open: dict[int | None, _Draft] = {}
         self._size = 0
 
-    def add(self, fragment: CallFragment) -> None:
-        function = fragment.function or Function()
-        id, name = fragment.id or "", function.name or ""
-        given = function.arguments
-        arguments = json.dumps(given) if isinstance(given, dict) else given or ""
-        draft = self._open.get(fragment.index)
+    def __bool__(self) -> bool:
+        return bool(self._drafts)
+
+    def add(
+        self, index: int | None, id: str, name: str, arguments: str, echoed: JsonObject | None = None
+    ) -> None:
+        """One fragment, of which any field may be empty. `echoed` is what the vendor wants back."""
+        draft = self._open.get(index)
         if draft is None or draft.is_followed_by(id, name, arguments):
-            draft = self._open[fragment.index] = _Draft()
+            draft = self._open[index] = _Draft()
             self._drafts.append(draft)
         draft.id, draft.name = draft.id or id, draft.name or name
-        draft.extra_content = draft.extra_content or mend_json(fragment.extra_content)
+        draft.echoed = draft.echoed or mend_json(echoed)
         if arguments:
             draft.arguments.append(arguments)
             self._size += len(arguments)
@@ -66,7 +72,7 @@ class Calls:
         calls = []
         for draft in self._drafts:
             name, id = mend(draft.name), mend(draft.id)
-            echo = Echo(vendor, {"extra_content": draft.extra_content}) if draft.extra_content else None
+            echo = Echo(vendor, draft.echoed) if draft.echoed else None
             if cut_off and draft is self._drafts[-1] and not draft.arguments:
                 calls.append(ToolCall(name, {}, id, CUT_OFF, echo))
             elif name or draft.arguments:

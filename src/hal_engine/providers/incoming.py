@@ -1,15 +1,18 @@
-"""What reading a reply takes in both APIs."""
+"""What reading every vendor's reply needs, whatever its format."""
 
 import json
 from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from hal_engine.core.messages import Text, Thinking, Usage
 from hal_engine.core.provider import Chunk
 
 T = TypeVar("T")
+
+_MAX_TOKENS = 2**31 - 1
 
 
 def decoder(shape: type[T]) -> Callable[[bytes], T]:
@@ -26,25 +29,6 @@ def decoder(shape: type[T]) -> Callable[[bytes], T]:
     return decode
 
 
-class TokenDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-def usage_of(
-    read: int | None, written: int | None, of_read: TokenDetails | None, of_written: TokenDetails | None
-) -> Usage:
-    of_read, of_written = of_read or TokenDetails(), of_written or TokenDetails()
-    return Usage(
-        read or 0,
-        written or 0,
-        of_read.cached_tokens or 0,
-        of_read.cache_write_tokens or 0,
-        of_written.reasoning_tokens or 0,
-    )
-
-
 class Batch:
     """The chunks of the events that arrived together. Adjacent deltas become one."""
 
@@ -53,6 +37,8 @@ class Batch:
         """That of the latest delta."""
         self.is_working = False
         """The model has written something that makes no chunk yet."""
+        self.usage: Usage | None = None
+        """The latest report, which replaces any before it."""
         self._chunks: list[Chunk] = []
         self._texts: list[str] = []
 
@@ -62,19 +48,27 @@ class Batch:
             self.kind = kind
         self._texts.append(text)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, *chunks: Chunk) -> None:
         self._end_run()
-        self._chunks.append(chunk)
+        self._chunks += chunks
 
     def take(self) -> list[Chunk]:
         self._end_run()
         chunks, self._chunks = self._chunks, []
         if self.is_working and not chunks:
             chunks.append(Text(""))
-        self.is_working = False
+        if self.usage:
+            chunks.append(_countable(self.usage))
+        self.is_working, self.usage = False, None
         return chunks
 
     def _end_run(self) -> None:
         if self._texts:
             self._chunks.append(self.kind("".join(self._texts)))
             self._texts.clear()
+
+
+def _countable(usage: Usage) -> Usage:
+    """A count below zero would refund a budget, and a vast one overflow its sums."""
+    wild = {name: count for name, count in asdict(usage).items() if not 0 <= count <= _MAX_TOKENS}
+    return replace(usage, **{name: min(max(count, 0), _MAX_TOKENS) for name, count in wild.items()})

@@ -1,17 +1,13 @@
 """What a model takes, which differs between Claude's generations and is known from its name."""
 
-import re
 from dataclasses import dataclass
 from typing import Self
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
-
-_NAME = re.compile(r"claude-(?:([a-z]+)-)?(\d)(?:[-.](\d)(?!\d))?")
-_USUAL_MAX_TOKENS = 32_000
-_MIN_BUDGET = 1024
-_BUDGETS = {"low": 2048, "medium": 8192, "high": 16_384}
+from hal_engine.providers.claude import Claude, thinking_budget
+from hal_engine.providers.wrappers import reply_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +26,12 @@ class Model:
         settings.refuse("temperature", "top_p", "top_k", "seed", because="Anthropic's API does not take it")
         if not all(text.strip() for text in settings.stop):
             raise ConfigError("provider.stop cannot hold a blank text, which Anthropic's API refuses.")
-        name = _NAME.search(settings.model)
-        family, version = (name[1], (int(name[2]), int(name[3] or 0))) if name else (None, (5, 0))
+        named = Claude.named(settings.model)
+        claude = named or Claude()
+        family, version = claude.family, claude.version
         always_thinks = family in ("fable", "mythos")
         is_strict = version >= ((5, 1) if always_thinks else (5, 5))
-        max_tokens = settings.max_tokens or min(_USUAL_MAX_TOKENS, settings.context_window // 4)
+        max_tokens = reply_tokens(settings.context_window, settings.max_tokens)
         level, has_budget = settings.thinking, version < (4, 6)
         thinking: JsonObject | None = None
         effort = None
@@ -46,7 +43,7 @@ class Model:
             else:
                 thinking = {"type": "disabled"}
         elif level and has_budget:
-            thinking = {"type": "enabled", "budget_tokens": _budget(level, max_tokens)}
+            thinking = {"type": "enabled", "budget_tokens": thinking_budget(level, max_tokens)}
         elif level:
             thinking, effort = {"type": "adaptive", "display": "summarized"}, level
         if settings.tool_choice not in (None, "auto", "none"):
@@ -54,10 +51,4 @@ class Model:
                 settings.refuse("tool_choice", because=f"{settings.model} cannot be forced to call a tool")
             if has_budget and level not in (None, "off"):
                 settings.refuse("tool_choice", because=f"{settings.model} cannot be forced while it thinks")
-        return cls(max_tokens, thinking, effort, has_budget, binds_thinking=is_strict or not name)
-
-
-def _budget(level: str, max_tokens: int) -> int:
-    if max_tokens <= _MIN_BUDGET:
-        raise ConfigError(f"provider.max_tokens must be above {_MIN_BUDGET} for this model to think.")
-    return max(_MIN_BUDGET, min(_BUDGETS[level], max_tokens // 2))
+        return cls(max_tokens, thinking, effort, has_budget, binds_thinking=is_strict or not named)

@@ -5,6 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Chunk, Request
+from hal_engine.providers.sse import EventDecoder
 from hal_engine.providers.stream import read_chunks
 from hal_engine.providers.vertex.client import Client
 from hal_engine.providers.vertex.contents import function_name
@@ -25,10 +26,10 @@ class Vertex:
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         body = gemini_body(request, self._settings, self._generation, self._vendor)
         tool_names = {function_name(tool.name): tool.name for tool in request.tools}
-        reply = GeminiReply(self._vendor, tool_names, one_call=self._settings.parallel_tool_calls is False)
+        reader = GeminiReply(self._vendor, tool_names, one_call=self._settings.parallel_tool_calls is False)
         async with (
             self._client.post(body, request.user) as reads,
-            aclosing(read_chunks(reads, reply, request.window_seconds)) as chunks,
+            aclosing(read_chunks(reads, EventDecoder(), reader, request.window_seconds)) as chunks,
         ):
             yield chunks
 

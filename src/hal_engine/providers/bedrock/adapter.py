@@ -7,10 +7,11 @@ from contextlib import aclosing, asynccontextmanager
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Chunk, Request
 from hal_engine.providers.bedrock.client import Client
+from hal_engine.providers.bedrock.frames import FrameDecoder
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.bedrock.reply import ConverseReply
 from hal_engine.providers.bedrock.request import converse_call
-from hal_engine.providers.stream import Pace
+from hal_engine.providers.stream import read_chunks
 
 
 class Bedrock:
@@ -22,11 +23,10 @@ class Bedrock:
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         # This may hash megabytes of files.
         parameters, prefix = await asyncio.to_thread(converse_call, request, self._model)
+        reader = ConverseReply(self._model.vendor, prefix)
         async with (
             self._client.post(parameters, request.user) as reads,
-            aclosing(
-                ConverseReply(self._model.vendor, prefix).chunks(reads, Pace(request.window_seconds))
-            ) as chunks,
+            aclosing(read_chunks(reads, FrameDecoder(), reader, request.window_seconds)) as chunks,
         ):
             yield chunks
 
