@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from fastapi.routing import iter_route_contexts
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
@@ -45,6 +46,15 @@ async def read_events(lines, last=None, id=None):
                 if events[-1][1]["type"] == last:
                     break
     return events
+
+
+def routes(server):
+    """The method and the path, less the base path, of every route that the server has."""
+    return [
+        (method, route.path.removeprefix("/hal"))
+        for route in iter_route_contexts(server.engine.app.routes)
+        for method in sorted(route.methods or ["WEBSOCKET"])
+    ]
 
 
 def refusal(response):

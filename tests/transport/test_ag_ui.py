@@ -6,7 +6,6 @@ import jsonschema
 import pytest
 
 from hal_engine import ProviderError, Thinking, ToolCall, Usage
-from hal_engine.transport.protocols import ag_ui
 from tests.support.node.driver import script
 from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows, team
 
@@ -145,13 +144,11 @@ async def test_the_clients_history_tools_and_context_never_reach_the_model(serve
 async def test_a_refusal_is_a_run_error_that_names_the_cause(serve, monkeypatch):
     server = await serve([])
 
-    async def refused(user="ada", path="/ag-ui", **body):
-        response = await server.http(user).post(path, **body)
+    async def refused(**body):
+        response = await server.http().post("/ag-ui", **body)
         assert response.json()["type"] == "RUN_ERROR"
         return f"{response.status_code} {response.json()['code']} {response.json()['message']}"
 
-    for route in ag_ui.router.routes:
-        assert "401 UNAUTHORIZED" in await refused(None, route.path.replace("{id:path}", "t"), content=b"{")
     assert "400 INVALID_FORMAT" in await refused(content=b"{")
     link = {"type": "image", "source": {"type": "url", "value": f"{server.url}/health"}}
     for change, cause in [

@@ -3,7 +3,6 @@ import asyncio
 import pytest
 
 from hal_engine import Finish, ProviderError, Thinking, ToolCall, Usage
-from hal_engine.transport.protocols import ai_sdk
 from tests.support.node.driver import script
 from tests.support.node.stage import PNG, PNG_BASE64, SETTINGS, heard, shows, team
 
@@ -141,10 +140,6 @@ async def test_only_the_newest_message_is_taken_once_and_in_the_callers_own_chat
 
 async def test_a_refusal_is_plain_text_that_names_the_cause(serve):
     server = await serve([], transport={"rate_limit": {"messages_per_minute": 1, "burst": 2}})
-    for route in ai_sdk.router.routes:
-        (method,) = route.methods
-        response = await server.http(None).request(method, route.path.replace("{id:path}", "c"), content=b"{")
-        assert (response.status_code, response.text) == (401, "A valid credential is needed.")
 
     def approving(id):
         part = {

@@ -5,10 +5,9 @@ import pytest
 from fastapi.openapi.models import OpenAPI
 
 from hal_engine import ProviderError, Thinking, ToolCall, ToolRegistry
-from hal_engine.testing import ChatClient
-from hal_engine.transport import chats
+from hal_engine.testing.client import apply_frame
 from tests.support.server import order
-from tests.support.wire import close_code, new_chat, read_events, refusal
+from tests.support.wire import close_code, new_chat, read_events, refusal, routes
 
 tools = ToolRegistry()
 
@@ -31,32 +30,28 @@ async def said(http, chat):
 
 
 def entries_after(events):
-    client = ChatClient("", "")
+    entries = []
     for _, frame in events:
-        if "index" in frame:
-            client._apply(frame)
-    return client.entries
+        apply_frame(entries, frame)
+    return entries
 
 
 async def test_no_route_skips_the_ownership_check_or_reads_input_before_it(serve):
     server = await serve()
     chat = await new_chat(server.http())
-    routes = [(method, route.path) for route in chats.router.routes for method in route.methods]
-    documented = server.engine.app.openapi()["paths"]
-    routes += [(verb.upper(), path.removeprefix("/hal")) for path in documented for verb in documented[path]]
-    guarded = {route for route in routes if route[1] not in ("/health", "/ready")}
-    assert len(guarded) >= 12
-    nobody, bob = server.http(None), server.http("bob")
-    for method, path in guarded:
-        own = path.replace("/chats/{id}", chat)
-        bad = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}
-        assert refusal(await nobody.request(method, own, **bad)) == (401, "UNAUTHORIZED")
-        if path != "/chats":
-            assert refusal(await bob.request(method, path.replace("{id}", "unknown"), **bad)) == (
-                404,
-                "NOT_FOUND",
-            )
-            assert refusal(await bob.request(method, own, **bad)) == (403, "FORBIDDEN")
+    owned = [(method, path) for method, path in routes(server) if path.startswith("/chats/")]
+    assert len(owned) >= 11
+    bob = server.http("bob")
+    bad = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}
+    for method, path in owned:
+        assert refusal(await bob.request(method, path.replace("{id}", "unknown"), **bad)) == (
+            404,
+            "NOT_FOUND",
+        )
+        assert refusal(await bob.request(method, path.replace("/chats/{id}", chat), **bad)) == (
+            403,
+            "FORBIDDEN",
+        )
     assert (await bob.get("/chats")).json() == {"conversations": []}
 
 
@@ -70,6 +65,9 @@ async def test_bad_input_is_refused_in_one_shape_and_changes_nothing(serve):
             (b" " * 200_001, (413, "TOO_LARGE")),
         ]:
             assert refusal(await http.request(method, chat + route, content=body)) == expected
+    for index in -1, 1, 10**30:
+        response = await http.post(f"{chat}/fork", json={"index": index})
+        assert (response.status_code, response.json()["error"]) == (400, "index must be from 0 to 0.")
     for query in "limit=0", "limit=x", "beforeUpdatedAt=now":
         assert refusal(await http.get(f"/chats?{query}")) == (400, "INVALID_MESSAGE")
     assert refusal(await http.get("/nowhere")) == refusal(await http.get("/chats/%00")) == (404, "NOT_FOUND")

@@ -13,8 +13,6 @@ from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.factory import build_engine
 
-LOCAL_USER = "local"
-
 
 def load_engine(
     target: str | None, *, model: str | None = None, base_url: str | None = None, token: str | None = None
@@ -26,15 +24,18 @@ def load_engine(
     if model is not None or base_url is not None:
         changes["provider"] = _provider(settings, model, base_url)
     if token is not None and settings.auth is None:
-        changes["auth"] = parse_section(
-            AuthSettings, {"tokens": [{"token": token, "user": LOCAL_USER}]}, "auth"
-        )
+        changes["auth"] = local_auth(token)
     if isinstance(loaded, Engine) and not changes:
         return loaded, False
     try:
         return build_engine(settings.model_copy(update=changes)), "auth" in changes
     except ConfigError as error:
         raise ConfigError(f"{target}: {error}" if target else str(error)) from None
+
+
+def local_auth(token: str) -> AuthSettings:
+    """Lets in one user, `local`, by this token."""
+    return parse_section(AuthSettings, {"tokens": [{"token": token, "user": "local"}]}, "auth")
 
 
 def store_of(target: str | None) -> SessionStore | str:

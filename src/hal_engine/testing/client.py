@@ -124,7 +124,7 @@ class ChatClient:
             text = await self.socket.recv()
         frame: JsonObject = json.loads(text)
         self.frames.append(frame)
-        _apply(self.entries, frame)
+        apply_frame(self.entries, frame)
         return frame
 
     def _is_pause(self, frame: JsonObject) -> bool:
@@ -147,7 +147,8 @@ def _calls(entries: Sequence[JsonObject | None]) -> Iterator[JsonObject]:
             yield from [call for call in inner if call["status"] in ("running", *_WAITING)] or [entry]
 
 
-def _apply(entries: list[JsonObject | None], frame: JsonObject) -> None:
+def apply_frame(entries: list[JsonObject | None], frame: JsonObject) -> None:
+    """Raises AssertionError if the frame does not fit the entries."""
     if frame["type"] not in _CHANGES:
         return
     index, kind = frame["index"], frame["type"]
@@ -158,7 +159,7 @@ def _apply(entries: list[JsonObject | None], frame: JsonObject) -> None:
     entry = entries[index] if index < len(entries) else None
     assert entry is not None, f"{frame} is for an entry that was never sent"
     if kind == "child":
-        _apply(entry.setdefault("entries", []), frame["frame"])
+        apply_frame(entry.setdefault("entries", []), frame["frame"])
         return
     if kind == "entry_note":
         entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}

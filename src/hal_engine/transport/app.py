@@ -20,7 +20,7 @@ from hal_engine.core.user import User
 from hal_engine.orchestrator.schedules import Schedules
 from hal_engine.transport import chats
 from hal_engine.transport.handshake import connect
-from hal_engine.transport.http import ErrorBody, error_response, respond
+from hal_engine.transport.http import ErrorBody, error_response, respond, server_fault
 from hal_engine.transport.memory import Memory, memory_routes
 from hal_engine.transport.openapi import documented
 from hal_engine.transport.protocols import ag_ui, ai_sdk, openai
@@ -91,7 +91,7 @@ def create_app(
     if memory:
         app.include_router(memory_routes(memory), prefix=base)
     if schedules:
-        app.include_router(schedule_routes(service, schedules), prefix=base)
+        app.include_router(schedule_routes(schedules), prefix=base)
     app.include_router(ai_sdk.router, prefix=base)
     app.include_router(ag_ui.router, prefix=base)
     app.include_router(openai.router, prefix=base)
@@ -148,4 +148,4 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 
 
 async def _failed(request: Request, error: Exception) -> Response:
-    return error_response(HalError("SERVER_ERROR", "Something went wrong on the server."))
+    return error_response(server_fault())

@@ -2,28 +2,25 @@
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 from urllib.parse import quote
 
 import msgspec
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
-from fastapi.security import HTTPBearer
+from fastapi import Depends, Header, Query, Response
 
 from hal_engine.core import frames as f
 from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
-from hal_engine.orchestrator.feed import Caller, Feed
+from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.orchestrator.watcher import read_entries
 from hal_engine.transport import requests
 from hal_engine.transport.events import event_stream
-from hal_engine.transport.http import read_body, respond
+from hal_engine.transport.http import respond
 from hal_engine.transport.openapi import documented
-from hal_engine.transport.service import Service
-
-T = TypeVar("T")
+from hal_engine.transport.visit import Admitted, Visit, guarded_router
 
 
 class ChatMessage(Wire, frozen=True):
@@ -76,64 +73,40 @@ class Exchange(Wire, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class _Opened:
-    """A request whose caller owns the chat that it names."""
+class _Opened(Visit):
+    """A visit whose caller owns the chat that it names."""
 
-    service: Service
-    request: Request
-    caller: Caller
     feed: Feed
 
     @property
     def session(self) -> Session:
         return Session(self.service.orchestrator, self.caller, self.feed.id)
 
-    async def body(self, shape: type[T]) -> T:
-        return await read_body(self.request, shape, self.service.settings.max_frame_bytes)
-
     async def start_turn(self) -> Turn:
-        await self.service.gate.count(self.caller.user, "messages")
+        await self.count("messages")
         message = await self.body(requests.UserMessage)
         return await message.send(self.session, message.id)
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.hal
-    return service
-
-
-async def _admit(request: Request) -> Caller:
-    service = _service(request)
-    await service.started()
-    caller = await service.gate.admit(request)
-    await service.gate.count(caller.user, "requests")
-    return caller
-
-
-Admitted = Annotated[Caller, Depends(_admit)]
-
-
-async def _open(id: str, request: Request, caller: Admitted) -> AsyncIterator[_Opened]:
-    service = _service(request)
-    async with service.orchestrator.open(caller.user, id, refresh=True) as feed:
-        yield _Opened(service, request, caller, feed)
+async def _open(id: str, visit: Admitted) -> AsyncIterator[_Opened]:
+    async with visit.service.orchestrator.open(visit.user, id, refresh=True) as feed:
+        yield _Opened(visit.service, visit.request, visit.caller, feed)
 
 
 Opened = Annotated[_Opened, Depends(_open)]
 
-router = APIRouter(prefix="/chats", tags=["chats"], dependencies=[Depends(HTTPBearer(auto_error=False))])
+router = guarded_router("chats")
 
 
 @router.post("", **documented({201: NewChat}))
-async def create_chat(request: Request, caller: Admitted) -> Response:
-    session, created_at = await create_session(_service(request).orchestrator, caller)
+async def create_chat(visit: Admitted) -> Response:
+    session, created_at = await create_session(visit.service.orchestrator, visit.caller)
     return respond(NewChat(session.id, iso(created_at)), 201)
 
 
 @router.get("", **documented({200: Chats}))
 async def list_chats(
-    request: Request,
-    caller: Admitted,
+    visit: Admitted,
     limit: Annotated[int, Query(ge=1, le=requests.MAX_PAGE)] = requests.DEFAULT_PAGE,
     updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
     session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
@@ -143,7 +116,7 @@ async def list_chats(
     if updated_at is not None:
         before = requests.validate({"updatedAt": updated_at, "sessionId": session_id}, requests.Cursor)
     page = requests.ListConversations(limit, before)
-    return respond(Chats(await _service(request).conversations(caller.user, page)))
+    return respond(Chats(await visit.service.conversations(visit.user, page)))
 
 
 @router.get("/{id}", **documented({200: Chat}))
@@ -186,7 +159,7 @@ async def start_turn(chat: Opened) -> Response:
 @router.get("/{id}/events", **documented({200: None}))
 async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
     """The server frames, as server-sent events."""
-    return event_stream(chat.service, chat.request, chat.caller.user, chat.feed, last_event_id)
+    return event_stream(chat, chat.feed, last_event_id)
 
 
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
@@ -225,7 +198,7 @@ async def answer(chat: Opened) -> Response:
 @router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))
 async def fork_chat(chat: Opened) -> Response:
     """A new chat with the entries before `index`."""
-    await chat.service.gate.count(chat.caller.user, "messages")
+    await chat.count("messages")
     return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
 
 

@@ -2,33 +2,28 @@
 
 from collections.abc import AsyncGenerator, Sequence
 
-from starlette.requests import Request
-
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
-from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.watcher import Watcher
-from hal_engine.transport.service import Service
 from hal_engine.transport.streaming import EventStream
+from hal_engine.transport.visit import Visit
 
 
-def event_stream(
-    service: Service, request: Request, user: User, feed: Feed, after: int | None
-) -> EventStream:
+def event_stream(visit: Visit, feed: Feed, after: int | None) -> EventStream:
     """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
     position = after if after is not None and after <= feed.log.state.length else None
 
     async def events() -> AsyncGenerator[bytes, None]:
         with Watcher(feed, position or 0) as watcher:
             if position is None:
-                yield _encode(await service.greet(feed, watcher, resumed=True), watcher.position)
+                yield _encode(await visit.service.greet(feed, watcher, resumed=True), watcher.position)
             while True:
                 frames, record = await watcher.next()
                 if frames:
                     yield _encode(frames, watcher.position if record else None)
 
-    return EventStream(service, request, user, events(), _ending)
+    return EventStream(visit, events(), _ending)
 
 
 def _ending(error: HalError) -> bytes:

@@ -17,9 +17,7 @@ from hal_engine.transport.socket import Socket
 async def connect(service: Service, websocket: WebSocket) -> None:
     async with AsyncExitStack() as stack:
         try:
-            await service.started()
-            caller = await service.gate.admit(websocket)
-            await service.gate.count(caller.user, "requests")
+            caller = await service.admit(websocket)
             stack.enter_context(service.gate.connection(caller.user))
             rejoined = await _rejoin(service, stack, caller.user, websocket.query_params.get("sessionId"))
         except HalError as refusal:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import ErrorCode, HalError
@@ -41,12 +41,20 @@ def respond(body: object, status: int = 200, headers: Mapping[str, str] | None =
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def error_response(error: HalError) -> Response:
+def error_response(error: HalError, body: object = None) -> Response:
+    """Another protocol gives a `body` of its own: a text, or else what is to be sent as JSON."""
     status = STATUS[error.code]
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status == 429 or error.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(error.retry_after or 1))
-    return respond(ErrorBody(error.message, error.code), status, headers)
+    if isinstance(body, str):
+        return PlainTextResponse(body, status, headers)
+    return respond(body or ErrorBody(error.message, error.code), status, headers)
+
+
+def server_fault() -> HalError:
+    """What a client is told of an exception, whose own text it must not see."""
+    return HalError("SERVER_ERROR", "Something went wrong on the server.")
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from fastapi import APIRouter, Depends, Response
-from fastapi.security import HTTPBearer
+from fastapi import APIRouter, Response
 
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.user import Fact, User
-from hal_engine.transport.chats import Admitted
 from hal_engine.transport.http import respond
 from hal_engine.transport.openapi import documented
+from hal_engine.transport.visit import Admitted, guarded_router
 
 
 class Memory(Protocol):
@@ -31,25 +30,23 @@ class KnownFacts(Wire, frozen=True):
 
 
 def memory_routes(memory: Memory) -> APIRouter:
-    router = APIRouter(
-        prefix="/memory", tags=["memory"], dependencies=[Depends(HTTPBearer(auto_error=False))]
-    )
+    router = guarded_router("memory")
 
     @router.get("", **documented({200: KnownFacts}))
-    async def list_facts(caller: Admitted) -> Response:
+    async def list_facts(visit: Admitted) -> Response:
         """Newest first."""
-        facts = await memory.of(caller.user)
+        facts = await memory.of(visit.user)
         return respond(KnownFacts([KnownFact(fact.id, fact.text, iso(fact.created_at)) for fact in facts]))
 
     @router.delete("", **documented({204: None}))
-    async def erase_facts(caller: Admitted) -> Response:
-        await memory.erase(caller.user)
+    async def erase_facts(visit: Admitted) -> Response:
+        await memory.erase(visit.user)
         return Response(status_code=204)
 
     # As a path, so that an empty id is refused here and not redirected to the route that erases all.
     @router.delete("/{id:path}", **documented({204: None}))
-    async def erase_fact(id: str, caller: Admitted) -> Response:
-        if not await memory.erase(caller.user, id):
+    async def erase_fact(id: str, visit: Admitted) -> Response:
+        if not await memory.erase(visit.user, id):
             raise HalError("NOT_FOUND", "You have no such fact.")
         return Response(status_code=204)
 

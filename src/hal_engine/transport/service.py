@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from starlette.requests import HTTPConnection
+
 from hal_engine.callbacks import logger, notify
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import Settings
@@ -10,10 +12,10 @@ from hal_engine.core import frames as f
 from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.core.records import Ending
 from hal_engine.core.user import User
-from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.feed import Caller, Feed
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.watcher import Watcher
-from hal_engine.transport.gate import Gate
+from hal_engine.transport.gate import Gate, Rate
 from hal_engine.transport.requests import DEFAULT_PAGE, ListConversations
 
 _MAX_CALLBACKS = 10_000
@@ -31,6 +33,13 @@ class Service:
         """Starts the engine if need be, since a mounted app gets no lifespan of its own."""
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
         self._tasks: set[asyncio.Task[object]] = set()
+
+    async def admit(self, connection: HTTPConnection, rate: Rate = "requests") -> Caller:
+        """The way in for every socket and request that needs a user. Refuses with HalError."""
+        await self.started()
+        caller = await self.gate.admit(connection)
+        await self.gate.count(caller.user, rate)
+        return caller
 
     async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> list[f.Frame]:
         """`connected`, and then the session as it stands."""

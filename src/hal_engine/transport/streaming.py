@@ -1,17 +1,18 @@
 """Server-sent events, under the limits that hold for every connection."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
 import msgspec
 from sse_starlette import EventSourceResponse
-from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.user import User
-from hal_engine.transport.service import Service
+from hal_engine.transport.visit import Visit
+
+DONE = b"data: [DONE]\n\n"
+"""The last event of OpenAI's streams, and of the AI SDK's."""
 
 
 def event(data: object) -> bytes:
@@ -29,24 +30,20 @@ class EventStream(EventSourceResponse):
 
     def __init__(
         self,
-        service: Service,
-        request: Request,
-        user: User,
+        visit: Visit,
         events: AsyncGenerator[bytes, None],
         ending: Callable[[HalError], bytes],
-        headers: Mapping[str, str] | None = None,
     ) -> None:
-        service.gate.check_connections(user)
-        self._gate, self._request, self._user = service.gate, request, user
+        self._gate, self._request, self._user = visit.service.gate, visit.request, visit.user
+        self._gate.check_connections(self._user)
         self._refusal: HalError | None = None
         self._wait: asyncio.Timeout | None = None
         self._body = self._guarded(events, ending)
         super().__init__(
             self._body,
-            headers=headers,
             sep="\n",
-            ping=service.settings.heartbeat_seconds,
-            send_timeout=service.settings.send_timeout_seconds,
+            ping=visit.service.settings.heartbeat_seconds,
+            send_timeout=visit.service.settings.send_timeout_seconds,
             data_sender_callable=self._recheck,
         )
 

@@ -55,15 +55,12 @@ def parse_link(link: str, default_token: str) -> Address:
 
 def _private_engine(target: str | None, model: str | None, base_url: str | None, token: str) -> "Engine":
     """Only `token` opens it, whatever the config's `auth`: its user can read the store anyway."""
-    from hal_engine.cli.target import LOCAL_USER, load_engine
-    from hal_engine.config.parse import parse_section
-    from hal_engine.config.settings import AuthSettings
+    from hal_engine.cli.target import load_engine, local_auth
     from hal_engine.factory import build_engine
 
     settings = load_engine(target, model=model, base_url=base_url)[0].settings
-    auth = parse_section(AuthSettings, {"tokens": [{"token": token, "user": LOCAL_USER}]}, "auth")
     orchestrator = settings.orchestrator.model_copy(update={"shutdown_grace_seconds": _LEAVING_SECONDS})
-    return build_engine(settings.model_copy(update={"auth": auth, "orchestrator": orchestrator}))
+    return build_engine(settings.model_copy(update={"auth": local_auth(token), "orchestrator": orchestrator}))
 
 
 @asynccontextmanager

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.text import JsonObject
 from hal_engine.extras import needs
-from hal_engine.transport.protocols.thread import Thread, Visit, refusing
+from hal_engine.transport.http import error_response
+from hal_engine.transport.protocols.router import protocol_router
+from hal_engine.transport.protocols.thread import Thread
+from hal_engine.transport.visit import Admitted, Visit
 
 PROTOCOL = "ag-ui"
 
@@ -18,22 +20,18 @@ def run_error(error: HalError) -> JsonObject:
     return {"type": "RUN_ERROR", "message": error.message, "code": error.code}
 
 
-router = APIRouter(prefix=f"/{PROTOCOL}", include_in_schema=False)
-_refusing = refusing(lambda error: msgspec.json.encode(run_error(error)), "application/json")
+router = protocol_router(PROTOCOL, lambda error: error_response(error, run_error(error)))
 
 
 @router.post("")
-@_refusing
-async def run(request: Request) -> Response:
-    visit = await Visit.admit(request)
+async def run(visit: Admitted) -> Response:
     start_run = await asyncio.to_thread(_load)  # The first import builds some hundred models.
     return await start_run(visit)
 
 
 @router.post("/{id:path}/stop")
-@_refusing
-async def stop(request: Request) -> Response:
-    return await Thread(await Visit.admit(request), PROTOCOL, request.path_params["id"]).stop()
+async def stop(id: str, visit: Admitted) -> Response:
+    return await Thread(visit, PROTOCOL, id).stop()
 
 
 def _load() -> Callable[[Visit], Awaitable[Response]]:

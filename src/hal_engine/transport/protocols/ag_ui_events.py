@@ -11,7 +11,7 @@ from hal_engine.core.entries import Wire
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.transport.protocols import parts as p
-from hal_engine.transport.protocols.thread import Cursor
+from hal_engine.transport.protocols.thread import Bookmark
 
 
 class Approval(Wire, frozen=True):
@@ -37,11 +37,11 @@ class Run:
     def __init__(
         self,
         body: ag.RunAgentInput,
-        cursor: Cursor,
+        bookmark: Bookmark,
         history: Sequence[ag.Message],
         answer: Sequence[ag.Message],
     ) -> None:
-        self._thread_id, self._run_id, self._cursor = body.thread_id, body.run_id, cursor
+        self._thread_id, self._run_id, self._bookmark = body.thread_id, body.run_id, bookmark
         self._history, self._answer = history, answer
         self._thoughts = {message.id for message in answer if message.role == "reasoning"}
 
@@ -50,9 +50,9 @@ class Run:
             thread_id=self._thread_id,
             run_id=self._run_id,
             protocol_version=ag.PROTOCOL_VERSION,
-            metadata={"sessionId": self._cursor.session_id},
+            metadata={"sessionId": self._bookmark.session_id},
         )
-        starts_over = self._answer and not self._cursor.seen
+        starts_over = self._answer and not self._bookmark.seen
         return _encode([started, self._snapshot(())] if starts_over else [started])
 
     def encode(self, change: p.Change) -> bytes:
@@ -99,9 +99,8 @@ class Run:
 
     def _id(self, part: p.Part) -> str:
         """A client appends to a message whose id it knows, so the id of a draft also holds its role."""
-        return (
-            f"{self._cursor.receipt.turn_id}-{part.index}-{part.role if isinstance(part, p.Text) else 'call'}"
-        )
+        role = part.role if isinstance(part, p.Text) else "call"
+        return f"{self._bookmark.receipt.turn_id}-{part.index}-{role}"
 
     def _result(self, call: p.Call) -> ag.ToolMessage:
         id = call.entry.tool_call_id

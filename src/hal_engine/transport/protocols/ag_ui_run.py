@@ -10,25 +10,27 @@ from hal_engine.core.errors import HalError
 from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
 from hal_engine.transport.protocols.ag_ui_events import Approval, Reply, Run
 from hal_engine.transport.protocols.parts import Ticket
-from hal_engine.transport.protocols.thread import Message, Reaction, Thread, Visit, inline_file
-from hal_engine.transport.requests import validate
+from hal_engine.transport.protocols.thread import NewMessage, Reaction, Thread
+from hal_engine.transport.protocols.uploads import from_base64, not_inline
+from hal_engine.transport.requests import load, validate
 from hal_engine.transport.streaming import event
+from hal_engine.transport.visit import Visit
 
 
 async def start_run(visit: Visit) -> Response:
-    body = _parse(await visit.json())
+    body = _parse(load(await visit.raw_body()))
     thread, entries = Thread(visit, PROTOCOL, body.thread_id), body.resume or []
     asked = max((i for i, message in enumerate(body.messages) if message.role == "user"), default=-1)
     history, answer = body.messages[: asked + 1], body.messages[asked + 1 :]
     resolves = any(entry.status == "resolved" for entry in entries)
     if entries and (resolves or answer or not history):
-        cursor = await thread.settle([*map(_reaction, entries)])
+        bookmark = await thread.settle([*map(_reaction, entries)])
         if history and not answer:  # A new message came with the responses.
-            cursor = await thread.send(_message(history)._replace(agent=_agent(body)))
+            bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
-        cursor = await thread.send(_message(history)._replace(agent=_agent(body)))
-    run = Run(body, cursor, history, answer)
-    return thread.stream(cursor, run.opening(), run.encode, lambda error: event(run_error(error)))
+        bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
+    run = Run(body, bookmark, history, answer)
+    return thread.stream(bookmark, run.opening(), run.encode, lambda error: event(run_error(error)))
 
 
 def _parse(body: object) -> ag.RunAgentInput:
@@ -47,17 +49,19 @@ def _agent(body: ag.RunAgentInput) -> str | None:
     raise HalError("INVALID_MESSAGE", "forwardedProps.agent must be the name of an agent.")
 
 
-def _message(history: Sequence[ag.Message]) -> Message:
+def _message(history: Sequence[ag.Message]) -> NewMessage:
     if not history or not isinstance(last := history[-1], ag.UserMessage):
         raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
     if isinstance(last.content, str):
-        return Message(last.id, last.content)
-    files = [
-        inline_file(part.type, part.source.value if isinstance(part.source, ag.DataSource) else None)
-        for part in last.content
-        if not isinstance(part, ag.TextPart)
-    ]
-    return Message(last.id, "\n\n".join(p.text for p in last.content if isinstance(p, ag.TextPart)), files)
+        return NewMessage(last.id, last.content)
+    files = [(part.type, _bytes(part.source)) for part in last.content if not isinstance(part, ag.TextPart)]
+    return NewMessage(last.id, "\n\n".join(p.text for p in last.content if isinstance(p, ag.TextPart)), files)
+
+
+def _bytes(source: object) -> bytes:
+    if not isinstance(source, ag.DataSource):
+        raise not_inline()
+    return from_base64(source.value)
 
 
 def _reaction(entry: ag.ResumeEntry) -> Reaction:

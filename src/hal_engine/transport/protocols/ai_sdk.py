@@ -4,26 +4,21 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import Response
 
 from hal_engine.core.entries import ToolEntry, Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
+from hal_engine.transport.http import error_response
 from hal_engine.transport.protocols import parts as p
-from hal_engine.transport.protocols.thread import (
-    Cursor,
-    Message,
-    Reaction,
-    Thread,
-    Visit,
-    inline_file,
-    refusing,
-)
+from hal_engine.transport.protocols.router import protocol_router
+from hal_engine.transport.protocols.thread import Bookmark, NewMessage, Reaction, Thread
+from hal_engine.transport.protocols.uploads import from_data_url
 from hal_engine.transport.requests import validate
-from hal_engine.transport.streaming import event
+from hal_engine.transport.streaming import DONE, event
+from hal_engine.transport.visit import Admitted
 
 _PROTOCOL = "ai-sdk"
-_DONE = b"data: [DONE]\n\n"
 
 
 class _Approval(Wire, frozen=True):
@@ -47,12 +42,10 @@ class _UiMessage(Wire, frozen=True):
     role: str
     parts: list[_Part]
 
-    def as_input(self, agent: str | None) -> Message:
-        files = [
-            inline_file(part.filename or "", _data(part.url)) for part in self.parts if part.type == "file"
-        ]
+    def as_input(self, agent: str | None) -> NewMessage:
+        files = [(part.filename or "", from_data_url(part.url)) for part in self.parts if part.type == "file"]
         text = "\n\n".join(part.text for part in self.parts if part.type == "text")
-        return Message(self.id, text, files, agent)
+        return NewMessage(self.id, text, files, agent)
 
     def open_calls(self) -> list[str]:
         return [
@@ -77,64 +70,56 @@ class _Submission(Wire, frozen=True):
     agent: str | None = None
 
 
-router = APIRouter(prefix=f"/{_PROTOCOL}", include_in_schema=False)
-_refusing = refusing(lambda error: error.message.encode(), "text/plain")
-"""The SDK makes the body of a refusal the message of its error."""
+# The SDK makes the body of a refusal the message of its error.
+router = protocol_router(_PROTOCOL, lambda error: error_response(error, error.message))
 
 
 @router.post("")
-@_refusing
-async def submit(request: Request) -> Response:
-    visit = await Visit.admit(request)
-    body = validate(await visit.json(), _Submission)
+async def submit(visit: Admitted) -> Response:
+    body = await visit.body(_Submission)
     thread, last = Thread(visit, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
         again = body.trigger == "regenerate-message" or body.message_id == last.id
         return _stream(thread, await thread.send(last.as_input(body.agent), again=again))
     if last.role == "assistant" and (reactions := last.reactions()):
-        cursor = await thread.settle(reactions)
-        return _stream(thread, cursor._replace(held=last.open_calls() if cursor.seen else ()), continues=True)
+        bookmark = await thread.settle(reactions)
+        return _stream(
+            thread, bookmark._replace(held=last.open_calls() if bookmark.seen else ()), continues=True
+        )
     raise HalError("INVALID_MESSAGE", "The last message must be the user's, or respond to an approval.")
 
 
 @router.get("/{id:path}/stream")
-@_refusing
-async def resume(request: Request) -> Response:
-    thread = Thread(await Visit.admit(request), _PROTOCOL, request.path_params["id"])
-    cursor = await thread.running()
-    return _stream(thread, cursor) if cursor else Response(status_code=204)
+async def resume(id: str, visit: Admitted) -> Response:
+    thread = Thread(visit, _PROTOCOL, id)
+    bookmark = await thread.running()
+    return _stream(thread, bookmark) if bookmark else Response(status_code=204)
 
 
 @router.post("/{id:path}/stop")
-@_refusing
-async def stop(request: Request) -> Response:
-    return await Thread(await Visit.admit(request), _PROTOCOL, request.path_params["id"]).stop()
+async def stop(id: str, visit: Admitted) -> Response:
+    return await Thread(visit, _PROTOCOL, id).stop()
 
 
-def _data(url: str) -> str | None:
-    head, _, data = url.partition(",")
-    return data if head.startswith("data:") and head.endswith(";base64") else None
-
-
-def _stream(thread: Thread, cursor: Cursor, *, continues: bool = False) -> Response:
+def _stream(thread: Thread, bookmark: Bookmark, *, continues: bool = False) -> Response:
     """A whole answer is one step, so that `reset-step` can take back any of it."""
-    start = {"type": "start", "messageMetadata": {"sessionId": cursor.session_id}}
+    start = {"type": "start", "messageMetadata": {"sessionId": bookmark.session_id}}
     if continues:
-        opening = [start] if cursor.seen else [start, {"type": "reset-step"}]
+        opening = [start] if bookmark.seen else [start, {"type": "reset-step"}]
     else:
-        id = f"{cursor.receipt.turn_id}-{cursor.receipt.message_id}"
+        id = f"{bookmark.receipt.turn_id}-{bookmark.receipt.message_id}"
         opening = [{**start, "messageId": id}, {"type": "start-step"}]
-    response = thread.stream(cursor, b"".join(map(event, opening)), _encode, _ending)
+    response = thread.stream(bookmark, b"".join(map(event, opening)), _encode, _ending)
     response.headers["x-vercel-ai-ui-message-stream"] = "v1"
     return response
 
 
 def _encode(change: p.Change) -> bytes:
-    return b"".join(map(event, _chunks(change))) + (_DONE if isinstance(change, p.Ended) else b"")
+    return b"".join(map(event, _chunks(change))) + (DONE if isinstance(change, p.Ended) else b"")
 
 
 def _ending(error: HalError) -> bytes:
-    return event({"type": "error", "errorText": error.message}) + _DONE
+    return event({"type": "error", "errorText": error.message}) + DONE
 
 
 def _chunks(change: p.Change) -> Iterator[JsonObject]:

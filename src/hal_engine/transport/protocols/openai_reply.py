@@ -13,7 +13,7 @@ from hal_engine.core.text import JsonObject
 from hal_engine.orchestrator.log import SessionLog
 from hal_engine.orchestrator.turn import Turn
 from hal_engine.transport.http import STATUS, error_response, respond
-from hal_engine.transport.streaming import event
+from hal_engine.transport.streaming import DONE, event
 
 _FIELDS: Mapping[r.Role, str] = {"assistant": "content", "thinking": "reasoning_content"}
 _FINISH_REASONS = {"stop": "stop", "length": "length", "cut": "length", "refusal": "content_filter"}
@@ -53,7 +53,7 @@ class Completion:
         yield event({**head, "choices": [_choice(await self._finish_reason(), delta={})]})
         if with_usage:
             yield event({**head, "choices": [], "usage": _usage(ending.usage)})
-        yield b"data: [DONE]\n\n"
+        yield DONE
 
     async def _finish_reason(self) -> str:
         reasons = [record.reason async for record in self._log.replay() if isinstance(record, r.Replied)]
@@ -85,10 +85,7 @@ class _Deltas:
 
 
 def refusal(error: HalError) -> Response:
-    """With the status and headers that our own routes give the error."""
-    ours = error_response(error)
-    del ours.headers["content-length"]
-    return respond(error_body(error), ours.status_code, ours.headers)
+    return error_response(error, error_body(error))
 
 
 def error_event(error: HalError) -> bytes:

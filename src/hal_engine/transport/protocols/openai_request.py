@@ -1,6 +1,5 @@
 """Reads a chat completion request as a history and one new message."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Literal, NamedTuple
@@ -9,6 +8,7 @@ import msgspec
 
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import AssistantMessage, Message, Text, UserMessage, Value
+from hal_engine.transport.protocols.uploads import from_data_url
 
 MAX_MESSAGES = 10_000
 MAX_HISTORY_CHARS = 4_000_000
@@ -106,7 +106,7 @@ class CompletionRequest(Value, frozen=True):
         *earlier, last = spoken
         if not all(url.startswith("data:") for message in spoken for _, url in message.files()):
             raise _invalid("An image or a file must be a data URL. This server fetches no URLs or file ids.")
-        attachments = [(name, _decoded(url)) for name, url in last.files()]
+        attachments = [(name, from_data_url(url)) for name, url in last.files()]
         if not last.text.strip() and not attachments:
             raise _invalid("The last message must not be blank.")
         wishes = _joined([m.text for m in self.messages if m.role in ("system", "developer")])
@@ -134,13 +134,6 @@ def _history(messages: Sequence[_Message]) -> tuple[Message, ...]:
 
 def _joined(texts: Sequence[str]) -> str:
     return "\n\n".join(text for text in texts if text.strip())
-
-
-def _decoded(url: str) -> bytes:
-    try:
-        return base64.b64decode(url.partition(";base64,")[2], validate=True)
-    except ValueError:
-        raise _invalid("A data URL does not hold valid base64.") from None
 
 
 def _invalid(message: str) -> HalError:

@@ -1,12 +1,9 @@
 """A chat under an id that its client chose. It takes new messages and responses, and never history."""
 
-from base64 import b64decode
-from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
-from functools import wraps
 from typing import NamedTuple
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 from hal_engine.core import commands
@@ -16,21 +13,17 @@ from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
 from hal_engine.orchestrator.errands import descendants
-from hal_engine.orchestrator.feed import Caller
 from hal_engine.orchestrator.named import Alias
 from hal_engine.orchestrator.session import Session
-from hal_engine.transport.http import error_response, read_bytes, respond
+from hal_engine.transport.http import respond
 from hal_engine.transport.protocols.parts import Change, Ticket, changes
-from hal_engine.transport.requests import load
-from hal_engine.transport.service import Service
 from hal_engine.transport.streaming import EventStream
+from hal_engine.transport.visit import Visit
 
 MAX_NAME_CHARS = 256
 
-Endpoint = Callable[[Request], Coroutine[object, object, Response]]
 
-
-class Message(NamedTuple):
+class NewMessage(NamedTuple):
     id: str
     content: str
     files: Sequence[tuple[str, bytes]] = ()
@@ -46,7 +39,7 @@ class Reaction(NamedTuple):
     """The reason for a decision, or the answer to a question."""
 
 
-class Cursor(NamedTuple):
+class Bookmark(NamedTuple):
     """An answer to stream, and how many of the log's records the client has been shown."""
 
     session_id: str
@@ -56,38 +49,19 @@ class Cursor(NamedTuple):
     """The ids of the calls that the client shows as open."""
 
 
-class Visit(NamedTuple):
-    """A request that the gate has let in."""
-
-    service: Service
-    request: Request
-    caller: Caller
-
-    @classmethod
-    async def admit(cls, request: Request) -> "Visit":
-        service: Service = request.app.state.hal
-        await service.started()
-        caller = await service.gate.admit(request)
-        await service.gate.count(caller.user, "requests")
-        return cls(service, request, caller)
-
-    async def json(self) -> object:
-        return load(await read_bytes(self.request, self.service.settings.max_frame_bytes))
-
-
 class Thread:
     """Each protocol has its own names, and so has each user."""
 
     def __init__(self, visit: Visit, protocol: str, name: str) -> None:
         if not 0 < len(name) <= MAX_NAME_CHARS:
             raise HalError("INVALID_MESSAGE", f"A chat's id must have 1 to {MAX_NAME_CHARS} characters.")
-        self._service, self._request, self._user = visit.service, visit.request, visit.caller.user
+        self._visit, self._service, self._user = visit, visit.service, visit.user
         self._alias = Alias(visit.service.orchestrator, visit.caller, f"{protocol}:{name}")
 
-    async def send(self, message: Message, *, again: bool = False) -> Cursor:
+    async def send(self, message: NewMessage, *, again: bool = False) -> Bookmark:
         """With `again`, it replaces the message of its id and all that followed. The old session is kept."""
         self._service.gate.check_connections(self._user)
-        await self._service.gate.count(self._user, "messages")
+        await self._visit.count("messages")
         session = await self._alias.find_or_create()
         index = await _index_of(session, message.id) if again else None
         if index is None:
@@ -95,15 +69,15 @@ class Thread:
         agent = message.agent or (await self._state(session)).agent or None
         fork = await session.fork(index)  # One that keeps no message has no agent yet.
         try:
-            cursor = await _start(fork, message._replace(agent=agent))
+            bookmark = await _start(fork, message._replace(agent=agent))
         except HalError:
             await fork.erase()
             raise
         await self._alias.point_to(fork)
         await session.stop()
-        return cursor
+        return bookmark
 
-    async def settle(self, reactions: Sequence[Reaction]) -> Cursor:
+    async def settle(self, reactions: Sequence[Reaction]) -> Bookmark:
         """A wait that is already over stays as it is, and then the client gets the whole answer again."""
         self._service.gate.check_connections(self._user)
         session = await self._alias.find()
@@ -130,15 +104,15 @@ class Thread:
         ):
             await session.stop()
         seen = max(each.ticket.seen for each in reactions) if len(live) == len(reactions) else 0
-        return Cursor(session.id, receipt, seen)
+        return Bookmark(session.id, receipt, seen)
 
-    async def running(self) -> Cursor | None:
+    async def running(self) -> Bookmark | None:
         """The answer that is being written, is about to be, or waits for a person."""
         if session := await self._alias.find():
             state = await self._state(session)
             for message in state.turn.inputs[-1:] if state.turn else state.queue:
                 if receipt := commands.receipt(state, message.id):
-                    return Cursor(session.id, receipt)
+                    return Bookmark(session.id, receipt)
         return None
 
     async def stop(self) -> Response:
@@ -148,7 +122,7 @@ class Thread:
 
     def stream(
         self,
-        cursor: Cursor,
+        bookmark: Bookmark,
         opening: bytes,
         encode: Callable[[Change], bytes],
         ending: Callable[[HalError], bytes],
@@ -156,54 +130,24 @@ class Thread:
         async def events() -> AsyncGenerator[bytes, None]:
             yield opening
             async with (
-                self._service.orchestrator.open(self._user, cursor.session_id) as feed,
-                aclosing(changes(feed, cursor.receipt, cursor.seen, cursor.held)) as batches,
+                self._service.orchestrator.open(self._user, bookmark.session_id) as feed,
+                aclosing(changes(feed, bookmark.receipt, bookmark.seen, bookmark.held)) as batches,
             ):
                 async for batch in batches:
                     yield b"".join(map(encode, batch))
 
-        return EventStream(self._service, self._request, self._user, events(), ending)
+        return EventStream(self._visit, events(), ending)
 
     async def _state(self, session: Session) -> State:
         async with self._service.orchestrator.open(self._user, session.id, refresh=True) as feed:
             return feed.log.state
 
 
-def refusing(body: Callable[[HalError], bytes], media_type: str) -> Callable[[Endpoint], Endpoint]:
-    """Gives a route's refusals a protocol's own body, with our status and headers."""
-
-    def decorate(endpoint: Endpoint) -> Endpoint:
-        @wraps(endpoint)
-        async def route(request: Request) -> Response:
-            try:
-                return await endpoint(request)
-            except HalError as error:
-                ours = error_response(error)
-                headers = {name: value for name, value in ours.headers.items() if "content-" not in name}
-                return Response(body(error), ours.status_code, headers, media_type)
-
-        return route
-
-    return decorate
-
-
-def inline_file(name: str, base64: str | None) -> tuple[str, bytes]:
-    """None stands for a link, which the server never follows."""
-    if base64 is None:
-        raise HalError(
-            "INVALID_MESSAGE", "An attachment must hold its bytes in base64. Links are not fetched."
-        )
-    try:
-        return name, b64decode(base64, validate=True)
-    except ValueError:
-        raise HalError("INVALID_MESSAGE", "An attachment is not valid base64.") from None
-
-
-async def _start(session: Session, message: Message) -> Cursor:
+async def _start(session: Session, message: NewMessage) -> Bookmark:
     turn = await session.start_turn(
         message.content, id=message.id, attachments=message.files, agent=message.agent
     )
-    return Cursor(session.id, turn.receipt)
+    return Bookmark(session.id, turn.receipt)
 
 
 async def _index_of(session: Session, message_id: str) -> int | None:

@@ -10,7 +10,6 @@ from starlette.responses import RedirectResponse
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
-from hal_engine.core.user import User
 from hal_engine.transport.http import read_body, respond
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.markdown import Source, render_all
@@ -38,15 +37,9 @@ def page_routes(service: Service) -> APIRouter:
     # Its own threads, so that rendering never keeps a tool or an authenticator waiting for one.
     threads = anyio.CapacityLimiter(2)
 
-    async def admit(request: Request) -> User:
-        await service.started()
-        user = (await service.gate.admit(request)).user
-        await service.gate.count(user, "renders")
-        return user
-
     @router.get("/info")
     async def info(request: Request) -> Response:
-        await admit(request)
+        await service.admit(request, "renders")
         limits = service.orchestrator.runtime.settings
         frame_bytes = service.settings.max_frame_bytes
         return respond(
@@ -55,7 +48,7 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.post("/markdown")
     async def markdown(request: Request) -> Response:
-        user = await admit(request)
+        user = (await service.admit(request, "renders")).user
         sources = (await read_body(request, _Batch, _MAX_BODY_BYTES)).sources
         if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
             raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")

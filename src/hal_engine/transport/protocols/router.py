@@ -1,0 +1,31 @@
+"""The router of another protocol, whose clients expect errors in a shape of their own."""
+
+from collections.abc import Callable, Coroutine
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from hal_engine.callbacks import log_failure
+from hal_engine.core.errors import HalError
+from hal_engine.transport.http import server_fault
+
+
+def protocol_router(name: str, refusal: Callable[[HalError], Response]) -> APIRouter:
+    """Routes under `/name`. Whatever one of them or its dependencies raise is answered by `refusal`."""
+
+    class Route(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:
+            handler = super().get_route_handler()
+
+            async def handle(request: Request) -> Response:
+                try:
+                    return await handler(request)
+                except HalError as error:
+                    return refusal(error)
+                except Exception as error:
+                    log_failure(f"A request to /{name}", error)
+                    return refusal(server_fault())
+
+            return handle
+
+    return APIRouter(prefix=f"/{name}", route_class=Route, include_in_schema=False)

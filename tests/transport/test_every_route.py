@@ -1,0 +1,88 @@
+"""What holds for the whole route table, with every feature on."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hal_engine.transport.gate import Gate
+from tests.compatibility.surface import WITH_EVERY_ROUTE, wire
+from tests.support.wire import handshake, routes
+
+DOCS = Path(__file__).parents[2] / "docs"
+OPEN = {"/health", "/ready", "/openapi.json", "/metrics", "/ui", "/ui/", "/ui/{name}", "/ui/hal-client.js"}
+"""The paths that may be read without a user."""
+BAD = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}
+
+
+@pytest.fixture
+async def server(serve):
+    return await serve(**WITH_EVERY_ROUTE)
+
+
+def filled(path):
+    return re.sub(r"\{.*?\}", "x", path)
+
+
+def error_of(path, response):
+    """The status and the message of an error, which must have the shape that the path's clients expect."""
+    if path.startswith("/ai-sdk"):
+        assert response.headers["content-type"] == "text/plain; charset=utf-8"
+        return response.status_code, response.text
+    body, code = response.json(), {401: "UNAUTHORIZED", 500: "SERVER_ERROR"}.get(response.status_code)
+    if path.startswith("/v1"):
+        assert (set(body["error"]), body["error"]["code"].upper()) == (
+            {"message", "type", "param", "code"},
+            code,
+        )
+        return response.status_code, body["error"]["message"]
+    if path.startswith("/ag-ui"):
+        assert (body["type"], body["code"]) == ("RUN_ERROR", code)
+        return response.status_code, body["message"]
+    assert (set(body), body["code"]) == ({"error", "code"}, code)
+    return response.status_code, body["error"]
+
+
+async def test_only_the_open_routes_do_anything_without_a_user(server):
+    assert {path for _, path in routes(server)} > OPEN
+    for token in None, "wrong":
+        http = server.http(token)
+        for method, path in routes(server):
+            if method == "WEBSOCKET":
+                assert await handshake(server.url, token, path=filled(path)) == 401
+            elif path in OPEN and method in ("GET", "HEAD"):
+                assert (await http.request(method, path.format(name="index.html"))).status_code < 400, path
+            else:
+                response = await http.request(method, filled(path), **BAD)
+                assert error_of(path, response) == (401, "A valid credential is needed."), (method, path)
+                assert response.headers["www-authenticate"] == "Bearer"
+
+
+async def test_a_fault_has_each_protocols_shape_and_its_text_stays_out_of_the_log(
+    server, monkeypatch, caplog
+):
+    text = "a user's own words"
+
+    async def fail(*_):
+        raise RuntimeError(text)
+
+    monkeypatch.setattr(Gate, "count", fail)
+    http = server.http("t")
+    for method, path in routes(server):
+        if path.startswith(("/v1", "/ai-sdk", "/ag-ui")):
+            response = await http.request(method, filled(path))
+            assert error_of(path, response) == (500, "Something went wrong on the server.")
+    assert "RuntimeError" in caplog.text
+    assert text not in caplog.text
+
+
+async def test_the_docs_name_every_route_and_every_field_of_a_frame(server):
+    page = (DOCS / "http.md").read_text()
+    for method, path in routes(server):
+        shown = path.replace("{rest:path}", "").replace(":path", "").replace("file_id", "fileId")
+        assert (
+            f"`{shown}`" if method == "WEBSOCKET" else f"`{method.replace('HEAD', 'GET')} {shown}`"
+        ) in page
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (DOCS / "protocol.md").read_text()))))
+    fields = {line.split()[2].rpartition(".")[2] for line in wire() if line.startswith("frame ")}
+    assert fields - named == {"client_message"}  # On the wire it has a type that its tool chose.
