@@ -232,3 +232,23 @@ async def test_the_page_shows_sources_as_text_under_the_last_answer_of_a_turn(fo
         await page.reload()
     first, second = server.model.requests
     assert first.system == second.system
+
+
+async def test_a_file_that_hangs_or_crashes_the_converter_is_skipped_and_the_next_is_read(
+    folder, monkeypatch, caplog
+):
+    program = folder.parent / "converter.py"
+    program.write_text(
+        "import json, signal, sys\n"
+        "for line in sys.stdin.buffer:\n"
+        "    text = sys.stdin.buffer.read(json.loads(line)['size']).decode()\n"
+        "    {'hang': signal.pause, 'crash': sys.exit}.get(text, str)()\n"
+        "    print(len(answer := json.dumps({'text': text})), answer, sep='\\n', end='', flush=True)\n"
+    )
+    monkeypatch.setattr("hal_engine.plugins.knowledge.conversion_program.__file__", str(program))
+    for name, text in {"a.pdf": "hang", "b.pdf": "crash", "c.pdf": "otter"}.items():
+        (folder / name).write_text(text)
+    [(_, sources)] = await ask({"sources": [folder], "timeout_seconds": 1.5}, "otter")
+    assert sources == [("c.pdf", "")]
+    assert "a.pdf: it took over 1.5 seconds" in caplog.text
+    assert "b.pdf: it crashed the converter" in caplog.text

@@ -28,7 +28,7 @@ async def call(client, tool, **arguments):
 
 
 def offered(server):
-    return server.engine._orchestrator.runtime.agent.tools()
+    return server.engine._orchestrator.runtime.agents[""].tools()
 
 
 def is_gone(pid):

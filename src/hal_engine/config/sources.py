@@ -23,6 +23,7 @@ class DocumentsSettings(Section):
     chunk_chars: int = Field(default=1_000, ge=100)
     chunk_overlap: NonNegativeInt = 50
     max_file_bytes: PositiveInt = 50_000_000
+    timeout_seconds: float = Field(default=120, gt=0, le=86_400)
     collection: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")

@@ -46,6 +46,10 @@ class ContextEvent(InputEvent):
     """The latest messages: all, or at least `context.max_messages`."""
     earlier: int
     """How many messages came before those."""
+    agent: str = "default"
+    """The name of the agent that answers."""
+    tools: Sequence[str] = ()
+    """The names of the tools that it may call."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,6 +47,8 @@ class ToolContext:
     """Show a line of progress to whoever is watching. Safe to call from any thread."""
     notes: Mapping[str, JsonObject] = field(default_factory=dict, repr=False)
     """The data of the session's latest note of each name."""
+    redact: Callable[[str], str] = field(default=str, repr=False)
+    """Puts placeholders in place of secrets. Call it on a text before you cut it or keep it."""
 
 
 @dataclass(frozen=True, slots=True)

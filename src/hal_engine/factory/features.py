@@ -81,9 +81,12 @@ class Features:
 
             if wanted := settings.memory.facts:
                 self.facts = Facts(wanted, FactLogs(self._store, FACT, from_store), retriever)
-            room = smallest_room(settings.provider)
             plugins += memory_plugins(
-                settings, self.facts, lambda: self.agents[""].provider, room, self._is_lasting
+                settings,
+                self.facts,
+                lambda name: self.agents.get(name, self.agents[""]).provider,
+                smallest_room,
+                self._is_lasting,
             )
         return plugins
 
@@ -94,7 +97,8 @@ class Features:
     def _mcp(self) -> Plugin:
         with needs("mcp", "mcp.servers"):
             from hal_engine.plugins.mcp import mcp_plugin
-        return mcp_plugin(self._settings.mcp, [self.registry, *(p.tools for p in self.plugins if p.tools)])
+        plugins = [*self.plugins, *(p for agent in self._settings.agents.values() for p in agent.plugins)]
+        return mcp_plugin(self._settings.mcp, [self.registry, *(p.tools for p in plugins if p.tools)])
 
     def _all_tools(self) -> dict[str, Tool]:
         return {name: tool for agent in self.agents.values() for name, tool in agent.tools().items()}

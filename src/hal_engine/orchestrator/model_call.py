@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from hal_engine.callbacks import call
+from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import records as r
 from hal_engine.core.errors import cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
@@ -78,7 +79,10 @@ class ModelCall:
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
             state = run.state
             earlier = state.message_count - len(state.history)
-            event = ContextEvent(*self._who, asked, mend_json(state.notes), state.history, earlier)
+            agent, tools = state.agent or DEFAULT_AGENT, tuple(run.agent.tools())
+            event = ContextEvent(
+                *self._who, asked, mend_json(state.notes), state.history, earlier, agent, tools
+            )
             prompt, notes = await run.agent.system_prompt(event, opening.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:

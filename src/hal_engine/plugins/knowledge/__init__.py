@@ -5,6 +5,8 @@ from hal_engine.config.settings import Settings
 from hal_engine.core.errors import ConfigError
 from hal_engine.extras import needs
 from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.knowledge.rules import rules_plugin
+from hal_engine.plugins.knowledge.skills import skills_plugin
 from hal_engine.tools.plugin import Plugin
 
 
@@ -13,28 +15,27 @@ def new_retriever(settings: Settings) -> Retriever:
 
 
 def knowledge_plugins(settings: Settings, retriever: Retriever) -> list[Plugin]:
-    """The plugins that the settings ask for. The first opens the retriever for the others."""
-    plugins = [Plugin("retriever", lifespan=lambda: retriever), *_source_plugins(settings, retriever)]
-    return plugins
-
-
-def _source_plugins(settings: Settings, retriever: Retriever) -> list[Plugin]:
-    plugins = []
+    """The plugins that the settings ask for, less memory's. The first opens the retriever for the others."""
+    _check_prompts_are_open(settings)
+    plugins = [Plugin("retriever", lifespan=lambda: retriever)]
     if settings.rules:
-        from hal_engine.plugins.knowledge.rules import rules_plugin
-
-        plugins.append(rules_plugin(settings.rules, retriever))
+        plugins.append(rules_plugin(settings.rules, retriever, settings.redact))
     if settings.skills:
-        from hal_engine.plugins.knowledge.skills import skills_plugin
-
         plugins.append(skills_plugin(settings.skills, retriever))
     if settings.documents:
         with needs("documents", "documents"):
             from hal_engine.plugins.knowledge.documents import documents_plugin
-        plugins.append(documents_plugin(settings.documents, retriever))
-    if plugins and settings.prompt.system is not None:
-        raise ConfigError(
-            f"{plugins[0].name} adds to the prompt, but prompt.system is sent exactly as given. "
-            "Use prompt.identity in its place."
-        )
+        plugins.append(documents_plugin(settings.documents, retriever, settings.redact))
     return plugins
+
+
+def _check_prompts_are_open(settings: Settings) -> None:
+    """An agent would otherwise serve without the host's rules, and nobody would be told."""
+    feature = next(key for key in ("rules", "skills", "documents", "memory") if getattr(settings, key))
+    prompts = {f"agents.{name}.prompt": agent.prompt for name, agent in settings.agents.items()}
+    for key, prompt in {"prompt": settings.prompt, **prompts}.items():
+        if prompt and prompt.system is not None:
+            raise ConfigError(
+                f"{feature} adds to the prompt, but {key}.system is sent exactly as given. "
+                f"Use {key}.identity in its place."
+            )

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from itertools import chain, count
 from pathlib import Path
 
@@ -14,13 +14,15 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from hal_engine.callbacks import logger
+from hal_engine.config.redact import RedactSettings, hider
 from hal_engine.config.sources import DocumentsSettings
+from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import mend
 from hal_engine.core.tool import Note
 from hal_engine.plugins.knowledge.chunking import chunk
-from hal_engine.plugins.knowledge.conversion import PLAIN, SUFFIXES, convert
+from hal_engine.plugins.knowledge.conversion import PLAIN, SUFFIXES, Converter
 from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, skipped
 from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.knowledge.shelf import Shelf, digest
@@ -31,13 +33,16 @@ _TITLE = "Passages from the documents that may bear on the user's message"
 _READER_VERSION = 1  # Raise it when the same file and settings would give other passages.
 
 
-def documents_plugin(settings: DocumentsSettings, retriever: Retriever) -> Plugin:
+def documents_plugin(
+    settings: DocumentsSettings, retriever: Retriever, redact: RedactSettings | None
+) -> Plugin:
     identity = settings.collection or digest(sorted(str(path.absolute()) for path in settings.sources))
     shelf = Shelf(retriever, "documents", identity, settings.top_k, settings.max_chars)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        await _index(settings, retriever, shelf.collection)
+        async with aclosing(_Reader(settings, redact)) as reader:
+            await _index(settings.sources, reader, retriever, shelf.collection)
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
@@ -56,8 +61,8 @@ def documents_plugin(settings: DocumentsSettings, retriever: Retriever) -> Plugi
     return Plugin("documents", lifespan=lifespan, prompt=prompt)
 
 
-async def _index(settings: DocumentsSettings, retriever: Retriever, collection: str) -> None:
-    files = await asyncio.to_thread(_find, settings.sources)
+async def _index(roots: Sequence[Path], reader: "_Reader", retriever: Retriever, collection: str) -> None:
+    files = await asyncio.to_thread(_find, roots)
     indexed = await retriever.fingerprints(collection)
     logger.info("Indexing %d documents.", len(files))
     causes: dict[str, str] = {}
@@ -65,9 +70,7 @@ async def _index(settings: DocumentsSettings, retriever: Retriever, collection: 
     with _progress_bar() as bar:
         for name, path in bar.track(files.items(), description="Indexing documents"):
             try:
-                fingerprint, passages = await asyncio.to_thread(
-                    _read, name, path, indexed.get(name), settings
-                )
+                fingerprint, passages = await reader.read(name, path, indexed.get(name))
             except Unreadable as cause:
                 causes[name] = str(cause)
                 continue
@@ -113,15 +116,32 @@ def _find(roots: Sequence[Path]) -> dict[str, Path]:
     return files
 
 
-def _read(name: str, path: Path, known: str | None, settings: DocumentsSettings) -> tuple[str, list[Passage]]:
-    """A file's fingerprint, and its passages unless that is the known one. Raises Unreadable."""
-    data, suffix = read_bytes(path, settings.max_file_bytes), path.suffix.lower()
-    by_heading = settings.chunk_by == "heading" and suffix not in PLAIN
-    size, overlap = settings.chunk_chars, settings.chunk_overlap
-    fingerprint = digest(hashlib.sha256(data).digest(), by_heading, size, overlap, _READER_VERSION)
-    if fingerprint == known:
-        return fingerprint, []
-    text = convert(data, suffix, settings.max_file_bytes)
-    if not (passages := chunk(name, text, by_heading=by_heading, size=size, overlap=overlap)):
-        raise Unreadable("it holds no text" + ". A scan needs OCR first" * (suffix == ".pdf"))
-    return fingerprint, passages
+class _Reader:
+    def __init__(self, settings: DocumentsSettings, redact: RedactSettings | None) -> None:
+        self._settings, self._hide, self._converter = settings, hider(redact), Converter(settings)
+        self._redaction = (redact.secrets, redact.patterns, redact.key) if redact else None
+
+    async def read(self, name: str, path: Path, known: str | None) -> tuple[str, list[Passage]]:
+        """A file's fingerprint, and its passages unless that is the known one. Raises Unreadable."""
+        settings, suffix = self._settings, path.suffix.lower()
+        data = await asyncio.to_thread(read_bytes, path, settings.max_file_bytes)
+        by_heading = settings.chunk_by == "heading" and suffix not in PLAIN
+        size, overlap = settings.chunk_chars, settings.chunk_overlap
+        content = (await asyncio.to_thread(hashlib.sha256, data)).digest()
+        fingerprint = digest(content, by_heading, size, overlap, self._redaction, _READER_VERSION)
+        if fingerprint == known:
+            return fingerprint, []
+        text = await self._converter.convert(data, suffix)
+        try:
+            text = await asyncio.to_thread(self._hide, text)  # Before a cut can part a secret.
+        except HalError:
+            raise Unreadable("it could not be searched for secrets in time") from None
+        passages = await asyncio.to_thread(
+            chunk, name, text, by_heading=by_heading, size=size, overlap=overlap
+        )
+        if not passages:
+            raise Unreadable("it holds no text" + ". A scan needs OCR first" * (suffix == ".pdf"))
+        return fingerprint, passages
+
+    async def aclose(self) -> None:
+        await self._converter.aclose()

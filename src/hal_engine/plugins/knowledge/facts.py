@@ -16,7 +16,7 @@ from hal_engine.callbacks import log_failure
 from hal_engine.config.memory import FactSettings
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head, SessionStore
-from hal_engine.core.text import mend, one_line
+from hal_engine.core.text import mend
 from hal_engine.core.user import Fact, User
 from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.quoting import Passage
@@ -65,8 +65,8 @@ class Facts:
         return [Fact(head.title, head.preview, head.created_at) for head in await self._logs.of(user)]
 
     async def add(self, user: User, text: str) -> str | None:
-        """The fact's id, which is the old one if it was known. None means that there is no room."""
-        text = one_line(mend(text), self.settings.max_chars)
+        """Takes one line. Gives its id, which is the old one if it was known, or None if there is no room."""
+        text = mend(text)
         wording = unicodedata.normalize("NFKC", text).casefold().rstrip(".!。 ")
         log_id = f"fact-{_digest(user.owner + wording)}"
         heads, limit = await self._logs.of(user), self.settings.max_facts

@@ -1,14 +1,14 @@
 """Gives the model a user's facts before each turn, and the tools with which it keeps them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 
 from hal_engine.callbacks import log_failure
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.prompt import Overlay
+from hal_engine.core.text import one_line
 from hal_engine.core.tool import Note, ToolContext, ToolResult
 from hal_engine.core.user import Fact
 from hal_engine.plugins.knowledge.facts import Facts
@@ -23,8 +23,11 @@ _SEARCH_SECONDS = 5
 _SWEEP_SECONDS = 600
 
 
-def recall_plugin(facts: Facts, window_tokens: int) -> Plugin:
-    max_bytes = 3 * (window_tokens // 5)
+def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
+    """`window_tokens` is by agent."""
+
+    async def prompt(event: ContextEvent) -> list[Overlay | Note]:
+        return await _recall(facts, 3 * (window_tokens[event.agent] // 5), event)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
@@ -33,7 +36,7 @@ def recall_plugin(facts: Facts, window_tokens: int) -> Plugin:
             yield
             sweeper.cancel()
 
-    return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=partial(_recall, facts, max_bytes))
+    return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=prompt)
 
 
 async def _recall(facts: Facts, max_bytes: int, event: ContextEvent) -> list[Overlay | Note]:
@@ -81,7 +84,7 @@ def _tools(facts: Facts) -> ToolRegistry:
         """
         if not fact.replace("\0", "").strip() or len(fact) > limits.max_chars:
             return ToolResult(f"A fact must have 1 to {limits.max_chars} characters.", is_error=True)
-        if id := await facts.add(context.user, fact):
+        if id := await facts.add(context.user, context.redact(one_line(fact, limits.max_chars))):
             return f"Remembered, with the id {id}."
         return ToolResult(f"Only {limits.max_facts} facts can be kept. Forget one first.", is_error=True)
 

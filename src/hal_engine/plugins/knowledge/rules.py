@@ -1,10 +1,11 @@
 """The host's standing instructions: always in the prompt, or there when a message calls for them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from hal_engine.config.redact import RedactSettings, hider
 from hal_engine.config.sources import RuleSource, RulesSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent
@@ -19,7 +20,7 @@ from hal_engine.plugins.quoting import Passage
 from hal_engine.tools.plugin import Plugin
 
 
-def rules_plugin(settings: RulesSettings, retriever: Retriever) -> Plugin:
+def rules_plugin(settings: RulesSettings, retriever: Retriever, redact: RedactSettings | None) -> Plugin:
     on_demand = [source for source in settings.sources if source.when == "relevant"]
     identity = digest([source.path.absolute() if source.path else source.text for source in on_demand])
     shelf = Shelf(retriever, "rules", identity, settings.top_k, settings.max_chars)
@@ -30,7 +31,9 @@ def rules_plugin(settings: RulesSettings, retriever: Retriever) -> Plugin:
         always = await asyncio.to_thread(_always, settings)
         standing[:] = [Overlay(f"Follow these rules.\n\n{always}")] if always else []
         if on_demand:
-            await shelf.stock(await asyncio.to_thread(_passages, on_demand, settings.max_chars))
+            await shelf.stock(
+                await asyncio.to_thread(_passages, on_demand, settings.max_chars, hider(redact))
+            )
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
@@ -57,9 +60,11 @@ def _always(settings: RulesSettings) -> str:
     return joined
 
 
-def _passages(sources: list[RuleSource], max_chars: int) -> dict[str, list[Passage]]:
+def _passages(
+    sources: list[RuleSource], max_chars: int, hide: Callable[[str], str]
+) -> dict[str, list[Passage]]:
     """Keyed by content, as a rule has no name that matters. A section stays whole if it can."""
-    texts = {digest(text)[:12]: text for source in sources for text in _texts(source)}
+    texts = {digest(text)[:12]: text for source in sources for text in map(hide, _texts(source))}
     return {key: chunk(key, text, by_heading=True, size=max_chars // 2) for key, text in texts.items()}
 
 

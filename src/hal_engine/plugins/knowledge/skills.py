@@ -39,6 +39,8 @@ def skills_plugin(settings: SkillsSettings, retriever: Retriever) -> Plugin:
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
+        if "load_skill" not in event.tools:
+            return []
         if len(skills) <= settings.max_listed:
             return [_listing(skills.values(), stable=True)]
         passages, notes = await shelf.consult(event)

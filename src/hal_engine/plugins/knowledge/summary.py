@@ -1,7 +1,7 @@
 """A rolling summary of what is about to leave the model's window, kept as a note."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -75,11 +75,10 @@ class Summariser:
         self._instructions = _INSTRUCTIONS.format(words=self._max_bytes // 10)
         self._seen: LRUCache[str, _Seen] = LRUCache(_SESSIONS_KEPT)
         self._last_prompt_tokens = 0
-        self.plugin = Plugin("summary", prompt=self._prompt, wrap_model=lambda m: _Watched(m, self._measure))
 
-    async def _prompt(self, event: ContextEvent) -> list[Overlay | Note]:
+    async def prompt(self, event: ContextEvent) -> list[Overlay | Note]:
         before = summary = msgspec.convert(event.notes.get(_NOTE, {}), _Summary)
-        seen = self._session(event.session_id)
+        seen = self._seen.setdefault(event.session_id, _Seen())
         start = max(summary.covers, Cursor(event.earlier, 0))
         is_paused = (
             summary.unfinished_in == event.turn_id or event.earlier + len(event.history) < summary.retry_at
@@ -157,15 +156,24 @@ class Summariser:
             raise ProviderError("UPSTREAM_ERROR", "The model gave no summary.")
         return first_bytes(text, self._max_bytes)
 
-    def _measure(self, request: Request) -> None:
+    def measure(self, request: Request) -> None:
         """Only the finished request shows how much of the window the prompt and the tools take."""
-        if request.session_id and request.system != self._instructions:
-            seen = self._session(request.session_id)
+        if (seen := self._seen.get(request.session_id or "")) and request.system != self._instructions:
             self._last_prompt_tokens = request_tokens(replace(request, messages=()))
             seen.prompt_tokens = max(seen.prompt_tokens, self._last_prompt_tokens)
 
-    def _session(self, id: str) -> _Seen:
-        return self._seen.setdefault(id, _Seen())
+
+def summary_plugin(summarisers: Mapping[str, Summariser]) -> Plugin:
+    """Each agent has its own, so a conversation goes to no model but the one that it is held with."""
+
+    async def prompt(event: ContextEvent) -> list[Overlay | Note]:
+        return await summarisers[event.agent].prompt(event)
+
+    def measure(request: Request) -> None:
+        for summariser in summarisers.values():
+            summariser.measure(request)
+
+    return Plugin("summary", prompt=prompt, wrap_model=lambda model: _Watched(model, measure))
 
 
 @dataclass(frozen=True, slots=True)

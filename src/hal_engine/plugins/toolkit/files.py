@@ -11,11 +11,12 @@ from typing import Annotated, ParamSpec
 from pydantic import Field, PositiveInt
 
 from hal_engine.config.toolkit import ToolkitSettings
+from hal_engine.core.errors import HalError
 from hal_engine.core.text import mend
 from hal_engine.core.tool import ToolContext, ToolResult
 from hal_engine.plugins.toolkit.files_folder import Folder, Refused, rename
 from hal_engine.plugins.toolkit.files_search import Search
-from hal_engine.plugins.toolkit.files_text import edit, excerpt
+from hal_engine.plugins.toolkit.files_text import edit, excerpt, text_of
 from hal_engine.plugins.toolkit.workspace import Workspaces
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
@@ -52,6 +53,8 @@ def _explained(tool: Callable[P, object]) -> Callable[P, object]:
             return tool(*arguments, **named)
         except Refused as refusal:
             return ToolResult(str(refusal), is_error=True)
+        except HalError as withheld:
+            return ToolResult(withheld.message, is_error=True)
         except OSError as error:
             code = error.errno or errno.EIO
             return ToolResult(_CAUSES.get(code, f"{os.strerror(code)}. Tell the user."), is_error=True)
@@ -82,9 +85,9 @@ class _Files:
             end_line: The last line to read.
         """
         with self._folder(context) as folder:
-            return excerpt(
-                folder.read(folder.find(path)), start_line, end_line, self._limits.max_output_chars
-            )
+            # Whole, because the part of a secret that an excerpt holds would not be recognised.
+            text = context.redact(text_of(folder.read(folder.find(path))))
+        return excerpt(text, start_line, end_line, self._limits.max_output_chars)
 
     @_explained
     def write_file(self, context: ToolContext, path: _Path, content: str) -> str:
@@ -153,7 +156,7 @@ class _Files:
     def list_dir(self, context: ToolContext, path: _Path = ".") -> str:
         """List a folder of the workspace."""
         with self._folder(context) as folder:
-            return Search(folder, self._limits).list_dir(path)
+            return Search(folder, self._limits, context.redact).list_dir(path)
 
     @_explained
     def glob(self, context: ToolContext, pattern: _Pattern, path: _Path = ".") -> str:
@@ -164,7 +167,7 @@ class _Files:
             path: The folder at which the pattern starts.
         """
         with self._folder(context) as folder:
-            return Search(folder, self._limits).glob(pattern, path)
+            return Search(folder, self._limits, context.redact).glob(pattern, path)
 
     @_explained
     def grep(
@@ -183,7 +186,7 @@ class _Files:
             include: Which files of the folder to search, such as *.py.
         """
         with self._folder(context) as folder:
-            return Search(folder, self._limits).grep(pattern, path, include, ignore_case)
+            return Search(folder, self._limits, context.redact).grep(pattern, path, include, ignore_case)
 
     @_explained
     def send_file(self, context: ToolContext, path: _Path) -> ToolResult:

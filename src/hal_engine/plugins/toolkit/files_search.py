@@ -13,7 +13,7 @@ import regex
 
 from hal_engine.config.toolkit import FileSettings
 from hal_engine.plugins.toolkit.files_folder import Folder, Place, Refused
-from hal_engine.plugins.toolkit.files_text import lines_of
+from hal_engine.plugins.toolkit.files_text import lines_of, text_of
 
 _LINE_CHARS = 500
 _MAX_ALTERNATIVES = 100
@@ -25,8 +25,8 @@ _RECURSION = re.compile(r"(?<!\\)(?:\\\\)*\(\?(?:[R&]|[+-]?\d|P[>&])")
 class Search:
     """One call's search. When it meets a limit, it gives what it has and says so."""
 
-    def __init__(self, folder: Folder, limits: FileSettings) -> None:
-        self._folder, self._limits = folder, limits
+    def __init__(self, folder: Folder, limits: FileSettings, redact: Callable[[str], str]) -> None:
+        self._folder, self._limits, self._redact = folder, limits, redact
         self._deadline = time.monotonic() + limits.search_seconds
         self._notes: list[str] = []
 
@@ -45,22 +45,27 @@ class Search:
         return self._report(self._hits(_compile(pattern, ignore_case), path, include), "No line matches.")
 
     def _hits(self, pattern: regex.Pattern[str], path: str, include: str) -> Iterator[str]:
-        for name, lines in self._texts(self._folder.find(path), include):
-            for number, line in enumerate(lines, 1):
-                if match := pattern.search(line, timeout=self._seconds_left(), concurrent=True):
+        def search(line: str) -> regex.Match[str] | None:
+            return pattern.search(line, timeout=self._seconds_left(), concurrent=True)
+
+        for name, text in self._texts(self._folder.find(path), include):
+            if not any(map(search, lines_of(text))):
+                continue  # Redacting takes far longer than searching.
+            for number, line in enumerate(lines_of(self._redact(text)), 1):
+                if match := search(line):
                     start = max(0, match.start() - _LINE_CHARS // 2) if len(line) > _LINE_CHARS else 0
                     end = start + _LINE_CHARS
                     yield f"{name}:{number}: {'…' * (start > 0)}{line[start:end]}{'…' * (end < len(line))}"
 
-    def _texts(self, top: Place, include: str) -> Iterator[tuple[str, list[str]]]:
+    def _texts(self, top: Place, include: str) -> Iterator[tuple[str, str]]:
         if not stat.S_ISDIR(top.stat().st_mode):
-            yield top.path, lines_of(self._folder.read(top))
+            yield top.path, text_of(self._folder.read(top))
             return
         skipped = 0
         for place, status in self._matching(top, include if "/" in include else f"**/{include}"):
             if stat.S_ISREG(status.st_mode):
                 try:
-                    yield place.path, lines_of(self._folder.read(place))
+                    yield place.path, text_of(self._folder.read(place))
                 except (Refused, OSError):
                     skipped += 1
         if skipped:

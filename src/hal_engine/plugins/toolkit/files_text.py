@@ -10,14 +10,16 @@ from hal_engine.plugins.toolkit.files_folder import Refused
 _ENDING = re.compile(r"\r\n?|\n")
 
 
-def lines_of(data: bytes) -> list[str]:
-    text = _plain(_decode(data))
+def text_of(data: bytes) -> str:
+    return _plain(_decode(data))
+
+
+def lines_of(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def excerpt(data: bytes, first: int, last: int | None, limit: int) -> str:
+def excerpt(text: str, first: int, last: int | None, limit: int) -> str:
     """Whole lines up to `limit` characters, and how to get the rest."""
-    text = _plain(_decode(data))
     total = text.count("\n") + (not text.endswith("\n"))
     if first > total or (last is not None and last < first):
         raise Refused(

@@ -3,9 +3,7 @@
 import asyncio
 import json
 import sys
-from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Awaitable
-from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
@@ -14,6 +12,7 @@ from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.config.web import WebSettings
 from hal_engine.core.tool import ToolResult
 from hal_engine.extras import needs
+from hal_engine.plugins.parser_process import parser_process
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.toolkit.fetch import Download, download
 from hal_engine.plugins.toolkit.search import searcher
@@ -96,7 +95,7 @@ async def _result(work: Awaitable[str], settings: WebSettings) -> ToolResult:
 
 
 async def _convert(program: str, page: Download, start: int, settings: WebSettings) -> tuple[str, int]:
-    """A part of the page's text, and the length of the whole. The process never outlives the call."""
+    """A part of the page's text, and the length of the whole."""
     job = {
         "url": page.url,
         "content_type": page.content_type,
@@ -105,16 +104,8 @@ async def _convert(program: str, page: Download, start: int, settings: WebSettin
         "end": start + settings.max_output_chars,
         "seconds": int(settings.timeout_seconds) + 1,
     }
-    # -P keeps the program's neighbours off its import path.
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", program, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
-    )
-    try:
+    async with parser_process(program) as process:
         output, _ = await process.communicate(f"{json.dumps(job)}\n".encode() + page.body)
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
     if process.returncode:
         raise WebError("The page could not be turned into text. Try another source.")
     text, length = json.loads(output)

@@ -1,0 +1,22 @@
+"""Runs a parser in a process, because a thread cannot be stopped and a file can make a parser run on."""
+
+import asyncio
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+
+@asynccontextmanager
+async def parser_process(program: str) -> AsyncIterator[Process]:
+    """The Python file `program`, with pipes to its input and output. It never outlives the block."""
+    # -P keeps the program's neighbours off its import path.
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", program, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()  # Output that nobody has read would hold the pipe open.
