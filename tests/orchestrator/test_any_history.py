@@ -93,7 +93,9 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
         async def all_has_ended():
             await tabs[0].decide("allow")
             children = await cluster.store.find("child", id, None, 100)
-            states = [fold(State(), await cluster.records(log)) for log in (id, *(head.id for head in children))]
+            states = [
+                fold(State(), await cluster.records(log)) for log in (id, *(head.id for head in children))
+            ]
             is_busy = any(state.turn or state.queue or state.errands for state in states)
             return not (is_busy or any(tab.unended for tab in tabs))
 

@@ -9,7 +9,9 @@ from hal_engine import (
     ConfigError,
     Echo,
     Note,
+    Plugin,
     Question,
+    Ruling,
     Text,
     Thinking,
     ToolCall,
@@ -132,3 +134,41 @@ def test_a_forged_placeholder_restores_nothing_and_hides_nothing():
 def test_a_rule_that_cannot_work_fails_at_start_up(redact, cause):
     with pytest.raises(ConfigError, match=cause):
         create_hal_engine(redact=redact)
+
+
+async def test_what_cannot_be_searched_in_time_is_withheld_and_its_turn_goes_on(serve):
+    tools, slow = ToolRegistry(), "a" * 90_000 + "b"
+    result = ToolResult("Made", client_messages=[{"type": "own", "text": slow}])
+    tools.tool(name="make", description="Make.")(lambda: result)
+    server = await serve([ToolCall("make"), "Ok"], tools=tools, redact={"patterns": {"x": r"(a|aa)+[^ab]"}})
+    client = await server.connect()
+    assert (await client.ask("Go")).text == "Ok"
+    assert ["withheld" in frame["text"] for frame in client.frames if frame["type"] == "own"] == [True]
+
+
+async def test_no_label_cuts_or_reshapes_a_secret_before_it_is_searched(serve):
+    tools, store, secret = ToolRegistry(), MemoryStore(), "hunter2\n  more"
+    tools.tool(name="make", description="Make.")(lambda: ToolResult("Made", files=[(secret, b"x")]))
+    tools.tool(name="other", description="Other.")(lambda: "")
+    veto = Plugin("veto", policy=lambda call: Ruling("deny", secret) if call.name == "other" else None)
+    server = await serve(
+        [[ToolCall("make"), ToolCall("other")], "Ok"],
+        tools=tools,
+        plugins=[veto],
+        redact={"secrets": {"key": secret}},
+        session_store=store,
+    )
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("Go", attachments=[(f"{secret}.pdf", b"%PDF-1.7")])
+    await chat.rename(secret)
+    files = await store.find("file", chat.id, None, 10)
+    assert sorted(head.title for head in files) == ["[[key]]", "[[key]].pdf"]
+    assert "hunter2" not in repr((await store.read(chat.id, 0, 100), server.model.requests))
+
+
+async def test_a_pattern_finds_the_start_of_a_line_in_a_result_that_becomes_json(serve):
+    tools = ToolRegistry()
+    tools.tool(name="read", description="Read.")(lambda: {"text": "Number:\n123-45"})
+    server = await serve([ToolCall("read"), "Ok"], tools=tools, redact={"patterns": {"id": r"\b\d{3}-\d\d"}})
+    result = await (await server.engine.create_session(User("ada"))).run_turn("Go")
+    assert json.loads(result.tool_calls[0].result) == {"text": "Number:\n[[id]]"}

@@ -40,7 +40,7 @@ def report_of(parent: r.Parent, end: r.Finished, answer: str) -> Report:
     return Report(parent, f"The agent did not finish. {cause}", True, end.usage)
 
 
-def receipt_for(errand: Errand, now: float) -> r.Delivered:
+def delivered(errand: Errand, now: float) -> r.Delivered:
     return (
         r.Delivered(now) if isinstance(errand, Report) else r.Delivered(now, errand.index, errand.order.child)
     )

@@ -8,19 +8,23 @@ from hal_engine.core import records as r
 from hal_engine.core.entries import entries_of, layout
 from hal_engine.core.messages import Attachment, Part, ToolCall
 from hal_engine.core.state import State, apply
-from hal_engine.core.steps import end_turn
+from hal_engine.core.steps import checkpoint, end_turn, needs_checkpoint
 
 
-def fork(records: Iterable[r.Record], index: int, now: float) -> list[r.Record]:
-    """The records behind the entries before `index`. Claims, queues and approvals are left behind."""
-    kept: list[r.Record] = []
-    state, is_past = State(), False
+def fork(records: Iterable[r.Record], index: int, now: float, max_messages: int) -> list[r.Record]:
+    """A whole log of the entries before `index`. Claims, queues, approvals and children are left behind."""
+    kept: list[r.Record] = [r.Created(now, r.FORMAT)]
+    state, is_past = apply(State(), kept[0]), False
     for original in records:
         is_past = is_past or any(at >= index for at, _ in entries_of(original))
         if record := _before(original, index, state, is_past):
             kept.append(record)
             state = apply(state, record)
-    return kept + end_turn(state, now, "stopped")
+            if needs_checkpoint(state):
+                kept.append(checkpoint(state, max_messages, now))
+                state = apply(state, kept[-1])
+    # The release changes nothing but the time of the last activity.
+    return [*kept, *end_turn(state, now, "stopped"), r.Released(now)]
 
 
 def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
@@ -33,8 +37,10 @@ def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
 
 def _before(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:
     match record:
-        case r.Started() | r.Joined() | r.ToolStarted() | r.ToolFinished() if record.index < index:
+        case r.Started() | r.Joined() | r.ToolStarted() if record.index < index:
             return record
+        case r.ToolFinished() if record.index < index:
+            return replace(record, child=None)
         case r.Noted() if record.index < index and not is_past:
             return record
         case r.Replied() if record.index < index:

@@ -1,14 +1,22 @@
 """The conversation as a model sees it, the same for every vendor."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from hal_engine.core.text import JsonObject, parse_json
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
     """Immutable, and stored without the fields that hold their default."""
+
+
+V = TypeVar("V", bound=Value)
+
+
+def checked(value: V) -> V:
+    """As it would be read back from a log. Raises if a field that outside code filled has another type."""
+    return json.decode(json.encode(value), type=type(value), strict=False)
 
 
 class Echo(Value, frozen=True):

@@ -24,14 +24,15 @@ T = TypeVar("T")
 MAX_HELD_CHARS = 64_000
 _MATCH_SECONDS = 0.25
 _CONTEXT_CHARS = 64
+_PIECE_CHARS = 10_000
 _PLACEHOLDER = r"\[\[(?P<hal_name>[\w-]{1,64})(?::(?P<hal_sealed>[a-z2-7]+))?\]\]"
-_WRITTEN_BY_PEOPLE = frozenset(
+_FREE_TEXT = frozenset(
     {"content", "text", "title", "reason", "arguments", "prompt", "client_messages", "data"}
 )
 
 
 class Redactor:
-    """Its methods raise HalError for a text that the patterns cannot search quickly, rather than pass it."""
+    """A text that the patterns cannot search quickly never passes: it raises HalError, or is withheld."""
 
     def __init__(
         self,
@@ -55,11 +56,24 @@ class Redactor:
     def hide(self, text: str) -> str:
         return self.release(text, 0, len(text))[0]
 
+    def hide_long(self, text: str) -> str:
+        """As `hide`, with time in proportion to the length. It blocks, so call it in a thread."""
+        pieces = RedactedText(self)
+        shown = [pieces.feed(text[at : at + _PIECE_CHARS]) for at in range(0, len(text), _PIECE_CHARS)]
+        return "".join([*shown, pieces.flush()])
+
+    def hide_or_withhold(self, text: str) -> str:
+        try:
+            return self.hide(text)
+        except HalError as error:
+            return error.message
+
     def hide_json(self, value: T) -> T:
         return _each_string(value, self.hide)
 
     def hide_record(self, record: r.Record) -> r.Record:
-        """A reply was redacted as it streamed, and a checkpoint repeats earlier records."""
+        """Never fails, since a runner has nobody to refuse."""
+        # A reply was redacted as it streamed, and a checkpoint repeats earlier records.
         return record if isinstance(record, r.Replied | r.Checkpoint) else self._hide_fields(record)
 
     def restore(self, tool: str, arguments: JsonObject) -> JsonObject:
@@ -115,11 +129,14 @@ class Redactor:
         if isinstance(value, tuple):
             return cast(T, tuple(map(self._hide_fields, value)))
         if isinstance(value, Question):
-            return replace_field(value, text=self.hide(value.text), options=self.hide_json(value.options))
+            hide = self.hide_or_withhold
+            return replace_field(value, text=hide(value.text), options=_each_string(value.options, hide))
         if not isinstance(value, msgspec.Struct):
             return value
         changes = {
-            name: self.hide_json(field) if name in _WRITTEN_BY_PEOPLE else self._hide_fields(field)
+            name: _each_string(field, self.hide_or_withhold)
+            if name in _FREE_TEXT
+            else self._hide_fields(field)
             for name, field in msgspec.structs.asdict(value).items()
         }
         return msgspec.structs.replace(value, **changes)

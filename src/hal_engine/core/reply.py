@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hal_engine.core.entries import role_of
 from hal_engine.core.errors import ProviderError
-from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage
+from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage, checked
 from hal_engine.core.provider import Chunk, Finish, Request
 from hal_engine.core.text import mend, mend_json, one_line
 from hal_engine.core.view import Draft
@@ -64,11 +64,11 @@ class Reply:
                 self._add_text(chunk)
         elif isinstance(chunk, ToolCall):
             self._close()
-            self._parts.append(_mended(chunk))
+            self._parts.append(checked(_mended(chunk)))
         elif isinstance(chunk, Finish):
-            self.reason = chunk.reason
+            self.reason = checked(chunk).reason
         elif isinstance(chunk, Usage):
-            self._reported = chunk
+            self._reported = checked(chunk)
         else:
             raise ProviderError("UPSTREAM_ERROR", f"The provider gave a {type(chunk).__name__}, not a Chunk.")
 

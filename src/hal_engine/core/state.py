@@ -164,12 +164,12 @@ def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
             turn = replace(turn, inputs=inputs, unscreened=unscreened, answered=False, suppressed=False)
             return _hear(replace(state, turn=replace(turn, spoken=(), rounds=0)), index, message)
         case r.Screened(_, message_id, content):
-            history = tuple(
-                replace(m, content=content)
-                if content and isinstance(m, UserMessage) and m.id == message_id
-                else m
-                for m in state.history
-            )
+            history = state.history
+            if content:
+                history = tuple(
+                    replace(m, content=content) if isinstance(m, UserMessage) and m.id == message_id else m
+                    for m in history
+                )
             return replace(state, history=history, turn=replace(turn, unscreened=turn.unscreened[1:]))
     return state
 

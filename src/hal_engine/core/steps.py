@@ -62,7 +62,7 @@ class RunErrand(Value, frozen=True):
 
 
 class Rest(Value, frozen=True):
-    """There is no turn, or it waits for a person."""
+    """There is no turn, or it waits for a person or a child."""
 
 
 Step = Write | Screen | CallModel | RunTools | RunErrand | Rest
@@ -109,8 +109,8 @@ def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
         state = fold(state, step.records)
     if isinstance(step, Rest):
         records.append(r.Released(now))
-        if not state.turn and not state.queue and state.length - state.marks[-1][0] >= CHECKPOINT_EVERY:
-            records.append(_checkpoint(fold(state, records[-1:]), limits.max_messages, now))
+        if needs_checkpoint(state):
+            records.append(checkpoint(fold(state, records[-1:]), limits.max_messages, now))
     return records
 
 
@@ -168,7 +168,11 @@ def fill_slots(start: int, reserved: int, now: float) -> list[r.Record]:
     return [r.Shown(now, tuple(r.Line(i, now) for i in range(start, reserved)))] if reserved > start else []
 
 
-def _checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
+def needs_checkpoint(state: State) -> bool:
+    return not state.turn and not state.queue and state.length - state.marks[-1][0] >= CHECKPOINT_EVERY
+
+
+def checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
     """Holds no history. A load starts at an earlier checkpoint, far enough back to refill the window."""
     marks = (*state.marks, (state.length, state.message_count))
     while len(marks) > 1 and state.message_count - marks[1][1] >= max_messages:

@@ -6,7 +6,6 @@ crash on either side neither loses nor doubles a child.
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from hal_engine.core import commands
 from hal_engine.core import records as r
-from hal_engine.core.errands import Errand, Report, StartChild, StopChild, receipt_for
+from hal_engine.core.errands import Errand, Report, StartChild, StopChild, delivered
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
 from hal_engine.core.text import cap
@@ -32,15 +31,18 @@ _RETRY_SECONDS = 0.5
 
 async def run_errand(run: Run, errand: Errand) -> None:
     """Outlasts any outage of the store, as a runner's own writes do."""
-    while True:
+    while run.state.held_by(run.claim):
         try:
             await _deliver(run.orchestrator, run.feed, errand)
             break
         except HalError as error:
+            if error.code == "NOT_FOUND" and isinstance(errand, Report):
+                # It was started as its parent was deleted, so nothing else would ever delete it.
+                await run.write(commands.erase)
             if error.code != "SERVICE_UNAVAILABLE":
                 break  # A session that has been erased needs no telling.
             await asyncio.sleep(_RETRY_SECONDS)
-    await run.write(lambda state, now: [receipt_for(errand, now)])
+    await run.write(lambda state, now: [delivered(errand, now)])
 
 
 async def _deliver(orchestrator: "Orchestrator", feed: Feed, errand: Errand) -> None:
@@ -70,8 +72,11 @@ async def _deliver(orchestrator: "Orchestrator", feed: Feed, errand: Errand) -> 
 async def descendants(orchestrator: "Orchestrator", user: User, state: State) -> Sequence[tuple[str, State]]:
     """The id and state of each session that this one waits for, however deep."""
     found: list[tuple[str, State]] = []
-    for child in state.turn.children if state.turn else ():
-        with suppress(HalError):  # It has not been started yet.
+    for child in state.turn.children if state.turn and not state.turn.stopping else ():
+        try:
             async with orchestrator.open(user, child.session_id, refresh=True) as feed:
                 found += [(feed.id, feed.log.state), *await descendants(orchestrator, user, feed.log.state)]
+        except HalError as error:
+            if error.code != "NOT_FOUND":  # Which means that it has not been started yet.
+                raise
     return found

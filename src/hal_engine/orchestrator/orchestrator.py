@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hal_engine.callbacks import log_failure
+from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import HalError
@@ -17,13 +18,14 @@ from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed, Feeds
-from hal_engine.orchestrator.kinds import SESSION
+from hal_engine.orchestrator.kinds import CHILD, SESSION
 from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, Decide, from_store, not_found
 from hal_engine.orchestrator.relay import Relay
-from hal_engine.orchestrator.run import ClaimLost, Run, Runtime
+from hal_engine.orchestrator.run import Run, Runtime
 from hal_engine.orchestrator.runner import Runner
 
-_MAX_ID_CHARS = 128
+MAX_ID_CHARS = 128
+_PAGE = 100
 
 
 class Orchestrator:
@@ -63,13 +65,13 @@ class Orchestrator:
     @asynccontextmanager
     async def open(self, user: User, session_id: str, *, refresh: bool = False) -> AsyncIterator[Feed]:
         """The only way to an existing session, and so the one place that checks whose it is."""
-        if len(session_id) > _MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
+        if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
             raise not_found()
         with self.feeds.hold(session_id) as feed:
             if refresh or feed.log.owner is None:
                 await feed.log.refresh()
             if feed.log.owner is None or feed.log.state.erased:
-                raise not_found()
+                raise feed.log.gone()
             if feed.log.owner != user.owner:
                 raise HalError("FORBIDDEN", "That chat belongs to someone else.")
             yield feed
@@ -104,9 +106,29 @@ class Orchestrator:
             return await self.submit(feed, command)
         if not records and feed.log.state.length == length and await feed.log.refresh():
             return await self.submit(feed, command)
-        if claim:
+        if claim and self.is_draining:  # That began during the append, and would not wait for this runner.
+            await Run(self, feed, claim.number).hand_back()
+        elif claim:
             self._start(Run(self, feed, claim.number), recovered)
         return records
+
+    async def erase(self, feed: Feed, command: Decide = commands.erase) -> None:
+        """Erase a session, unless `command` gives nothing, and then its children, which may be at work."""
+        if not await feed.log.write(command):
+            return
+        with suppress(HalError):  # Any that are missed are deleted with it, a few seconds later.
+            await self.erase_all(CHILD, feed.id, None, commands.erase)
+
+    async def erase_all(
+        self, kind: str, owner: str | None, before: tuple[float, str] | None, command: Decide
+    ) -> None:
+        while heads := await from_store(self.store.find(kind, owner, before, _PAGE)):
+            for head in heads:
+                with self.feeds.hold(head.id) as feed, suppress(HalError):
+                    await feed.log.refresh()
+                    if feed.log.owner:
+                        await self.erase(feed, command)
+            before = heads[-1].updated_at, heads[-1].id
 
     async def check_ready(self) -> None:
         if self.is_draining:
@@ -153,8 +175,7 @@ class Orchestrator:
             await Runner(run).work(recovered)
         except asyncio.CancelledError:
             if self.is_draining:
-                with suppress(ClaimLost, HalError):
-                    await run.write(lambda state, now: [r.Released(now)], patient=False)
+                await run.hand_back()
             raise
         except Exception as error:
             log_failure("A runner", error)  # Its lease runs out, and the turn is recovered as after a crash.

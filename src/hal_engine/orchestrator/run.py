@@ -16,6 +16,7 @@ from hal_engine.core.hooks import Callback, E, R
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, Turn
 from hal_engine.core.steps import Limits, deadline
+from hal_engine.core.text import mend
 from hal_engine.core.tool import DELEGATE
 from hal_engine.core.user import User
 from hal_engine.orchestrator.agent import Agent
@@ -38,6 +39,10 @@ class Runtime:
     budget: DailyBudget | None
     host_state: object
     redactor: Redactor | None
+
+    def redacted(self, text: str) -> str:
+        """For a text that becomes a label: once it is cut or on one line, its secrets are not recognised."""
+        return self.redactor.hide_or_withhold(mend(text)) if self.redactor else mend(text)
 
     def agent_of(self, state: State) -> Agent:
         """An agent that has been removed from the settings may do nothing, and nor may its children."""
@@ -116,6 +121,11 @@ class Run:
             if self.state.erased:
                 raise ClaimLost from None
             raise
+
+    async def hand_back(self) -> None:
+        """Leave the turn to the next process. If the store is down, the lease runs out instead."""
+        with suppress(ClaimLost, HalError):
+            await self.write(lambda state, now: [r.Released(now)], patient=False)
 
     @property
     def must_stop(self) -> bool:

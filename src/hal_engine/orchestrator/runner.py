@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import get_args
 
 from hal_engine.callbacks import call, log_failure, logger
 from hal_engine.core import records as r
-from hal_engine.core.errors import HalError, ProviderError
+from hal_engine.core.errors import ErrorCode, HalError, ProviderError
 from hal_engine.core.hooks import (
     ErrorEvent,
     InputEvent,
@@ -146,5 +147,6 @@ class Runner:
             log_failure("A turn", error)
         await self._run.notify("on_error", self._run.hooks.on_error, ErrorEvent(*self._run.who(turn), error))
         if isinstance(error, HalError):
-            return r.Failure(error.code, mend(error.message), error.retry_after)
+            code = error.code if error.code in get_args(ErrorCode) else "SERVER_ERROR"
+            return r.Failure(code, self._run.runtime.redacted(error.message), error.retry_after)
         return r.Failure("SERVER_ERROR", "Something went wrong on the server.")

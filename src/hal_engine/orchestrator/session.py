@@ -1,8 +1,10 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
+import asyncio
+import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack, get_args
+from typing import TypedDict, TypeVar, Unpack, get_args
 
 from pydantic.alias_generators import to_snake
 
@@ -22,12 +24,11 @@ from hal_engine.orchestrator.errands import descendants
 from hal_engine.orchestrator.feed import Caller, Feed
 from hal_engine.orchestrator.files import MAX_REQUEST_BYTES
 from hal_engine.orchestrator.log import Decide
-from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS, Orchestrator
 from hal_engine.orchestrator.turn import Turn, TurnResult
 from hal_engine.orchestrator.watcher import read_entries
 
-MAX_ID_CHARS = 128
-
+T = TypeVar("T")
 PromptOverride = PromptSettings | Mapping[str, object]
 
 
@@ -90,7 +91,7 @@ class Session:
                 turn_id=turn_id,
                 content=self._text("content", content),
                 scopes=tuple(user.scopes),
-                prompt=None if prompt is None else _prompt_changes(answering, prompt),
+                prompt=None if prompt is None else self._redacted(_prompt_changes(answering, prompt)),
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
@@ -151,21 +152,22 @@ class Session:
     async def fork(self, index: int) -> "Session":
         """A new session with the entries before `index`. To edit or regenerate, fork and send."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
-            if not 0 <= index <= (count := feed.log.state.entry_count):
+            count = feed.log.state.entry_count
+            if not 0 <= index <= count:
                 raise _invalid(f"index must be from 0 to {count}.")
             records = [record async for record in feed.log.replay()]
         with self._orchestrator.fresh(self._caller.user) as copy:
-            kept = await copy.log.write(
-                lambda state, now: [r.Created(now, r.FORMAT), *fork(records, index, now), r.Released(now)]
-            )
+            window = self._settings.context.max_messages
+            kept = await asyncio.to_thread(fork, records, index, time.time(), window)
+            await copy.log.write(lambda state, now: kept)
             for id in {file.id for file in files_of(kept)}:
                 if file := await feed.files.get(id):
                     await copy.files.put(file)
             return Session(self._orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
-        label = one_line(mend(title), LABEL_CHARS)
-        if not label or len(title) > LABEL_CHARS:
+        label = len(title) <= LABEL_CHARS and one_line(self._redacted(title), LABEL_CHARS)
+        if not label:
             raise _invalid(f"title must have 1 to {LABEL_CHARS} characters.")
         await self._submit(lambda state, now: [r.Renamed(now, label)])
 
@@ -174,12 +176,13 @@ class Session:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             if feed.log.state.parent:
                 raise _invalid("The work of a delegated agent is erased with the chat above it.")
-            await feed.log.write(commands.erase)
+            await self._orchestrator.erase(feed)
 
     async def _attach(self, feed: Feed, attachments: Sequence[tuple[str, bytes]]) -> tuple[Attachment, ...]:
         if len(attachments) > (limit := self._settings.max_attachments):
             raise _invalid(f"A message may have {limit} attachments.")
-        files = [attachment_of(name, data, self._settings.max_attachment_bytes) for name, data in attachments]
+        max_bytes = self._settings.max_attachment_bytes
+        files = [attachment_of(self._redacted(name), data, max_bytes) for name, data in attachments]
         if sum(file.size for file in files) > MAX_REQUEST_BYTES:
             raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
         # The session is stored first, because its files are deleted only with it.
@@ -225,7 +228,12 @@ class Session:
             raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
         if not text.strip():
             raise _invalid(f"{name} must not be blank.")
-        return mend(text)
+        return self._redacted(text)
+
+    def _redacted(self, value: T) -> T:
+        """Refuses what cannot be searched, of which the log would keep only a notice."""
+        redactor = self._orchestrator.runtime.redactor
+        return redactor.hide_json(mend_json(value)) if redactor else mend_json(value)
 
 
 async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Session, float]:

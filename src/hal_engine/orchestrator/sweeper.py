@@ -14,7 +14,7 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
 from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, SCHEDULE, SESSION
+from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, KINDS, SCHEDULE, SESSION
 from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import ClaimLost, Run
@@ -101,6 +101,9 @@ class Sweeper:
         page = await from_store(self._store.read(id, 0, 0))
         if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
             return None
+        if page.head.kind not in KINDS:  # It is a later release's, which knows what is due.
+            self._broken[id] = time.time() + _BACKOFF_SECONDS
+            return None
         if page.head.kind not in (*CONVERSATIONS, SCHEDULE):
             return await purge(self._store, id)  # For any other log, being due means being over.
         try:
@@ -141,14 +144,7 @@ class Sweeper:
         def erase_if_still_old(state: State, now: float) -> list[r.Record]:
             return commands.erase(state, now) if state.updated_at < cutoff else []
 
-        before = (cutoff, "")
-        while heads := await from_store(self._store.find(SESSION, None, before, _BATCH)):
-            for head in heads:
-                with self._orchestrator.feeds.hold(head.id) as feed, suppress(HalError):
-                    await feed.log.refresh()
-                    if feed.log.owner:
-                        await feed.log.write(erase_if_still_old)
-            before = heads[-1].updated_at, heads[-1].id
+        await self._orchestrator.erase_all(SESSION, None, (cutoff, ""), erase_if_still_old)
 
 
 async def _every(seconds: float, job: Callable[[], Awaitable[None]]) -> None:

@@ -11,13 +11,13 @@ import tenacity
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.core import records as r
-from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.core.errors import OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
 from hal_engine.core.redaction import MAX_HELD_CHARS
 from hal_engine.core.state import Call, State, Turn
 from hal_engine.core.steps import UNKNOWN_OUTCOME, abandon
 from hal_engine.core.text import mend, mend_json, one_line
-from hal_engine.core.tool import Delegation, Question, ToolContext, ToolResult
+from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult
 from hal_engine.orchestrator.delegation import delegate
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.run import Interrupted, Run
@@ -107,13 +107,15 @@ class ToolCallRun:
     async def _must_ask(self, tool: Tool) -> bool:
         state = self._run.state
         by, ruling = await judge(tool, self._run.agent.plugins, self._event)
-        verdict, reason = ruling.verdict, one_line(mend(ruling.reason), _REASON_CHARS)
+        verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
         self._verdict = [r.Judged(time.time(), self._call.id, self._call.index, verdict, by, reason)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
         if self._call.status != "new":
             return False  # Approved, or permitted once before a crash.
-        is_repeat = not tool.idempotent and self._call.fingerprint in state.interrupted
+        # Recovery finds a delegation's child again, but a new call starts one that would redo its work.
+        is_harmless = tool.idempotent and tool.spec.name != DELEGATE
+        is_repeat = not is_harmless and self._call.fingerprint in state.interrupted
         return is_repeat or (verdict == "ask" and tool.spec.name not in state.allowed)
 
     def _start(self, state: State, now: float) -> list[r.Record]:
@@ -191,19 +193,17 @@ class ToolCallRun:
             run.runtime.host_state,
             self._progress(),
             mend_json(run.state.notes),
+            run.runtime.redactor.hide_long if run.runtime.redactor else str,
         )
 
     def _progress(self) -> Callable[[str], None]:
-        feed, redactor, loop = self._run.feed, self._run.runtime.redactor, asyncio.get_running_loop()
+        feed, runtime, loop = self._run.feed, self._run.runtime, asyncio.get_running_loop()
         latest, scheduled = "", threading.Lock()
 
         def show() -> None:
             scheduled.release()  # Before the text is read, so that a later one schedules its own showing.
-            with suppress(HalError):  # The redactor has withheld it.
-                feed.progress[self._call.id] = (redactor.hide if redactor else str)(mend(latest))[
-                    :MAX_PROGRESS_CHARS
-                ]
-                feed.grew()
+            feed.progress[self._call.id] = runtime.redacted(latest)[:MAX_PROGRESS_CHARS]
+            feed.grew()
 
         def report(text: str) -> None:
             nonlocal latest
@@ -222,7 +222,8 @@ class ToolCallRun:
             )
         call, wait = self._call, self._run.settings.wait_timeout_seconds
         if question:
-            question = Question(mend(question.text), mend_json(question.options), question.multiple)
+            options = [mend(str(option)) for option in question.options or ()]
+            question = Question(mend(str(question.text)), options, bool(question.multiple))
         await self._write(
             lambda state, now: [r.Parked(now, call.id, call.index, self._arguments, now + wait, question)]
         )

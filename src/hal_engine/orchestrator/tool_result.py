@@ -43,12 +43,13 @@ async def _keep(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Att
     try:
         if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:
             return (), f"there may be {MAX_FILES}, with {limit} bytes in all"
-        typed = await asyncio.to_thread(lambda: [_typed(name, data) for name, data in files])
+        typed = await asyncio.to_thread(lambda: [_typed(run, name, data) for name, data in files])
         return tuple([await run.feed.files.put(file) for file in typed]), ""
     except Exception as error:
         log_failure("Storing a tool's files", error)
         return (), "they could not be stored"
 
 
-def _typed(name: str, data: bytes) -> Attachment:
-    return file_of(name, mimetypes.guess_type(name)[0] or "application/octet-stream", data)
+def _typed(run: Run, name: str, data: bytes) -> Attachment:
+    media_type = mimetypes.guess_type(name)[0] or "application/octet-stream"
+    return file_of(run.runtime.redacted(name), media_type, data)

@@ -12,7 +12,7 @@ from hal_engine.core.entries import Entry, ToolEntry, transcribe
 from hal_engine.core.errors import HalError
 from hal_engine.core.view import View, waiting_frame
 from hal_engine.orchestrator.feed import Feed
-from hal_engine.orchestrator.log import SessionLog, not_found, unavailable
+from hal_engine.orchestrator.log import SessionLog
 
 
 class Update(NamedTuple):
@@ -110,7 +110,7 @@ class Watcher:
             return await self._next_record()
         state = self._feed.log.state
         if state.erased:
-            raise unavailable() if self._feed.log.is_lost else not_found()
+            raise self._feed.log.gone()
         if self._feed.is_closed:
             raise HalError("SERVICE_UNAVAILABLE", "The server is restarting. The turn goes on afterwards.")
         self._has_news = False
@@ -136,9 +136,20 @@ class Watcher:
         record = self._page.pop()
         self.position += 1
         frames = list(self._view.of_record(record))
+        if isinstance(record, r.ToolFinished) and record.child:
+            frames = await self._rest_of(record.child) + frames
         if isinstance(record, r.Delivered | r.ToolFinished) and record.child:
             frames += await self._show_child(record.index, record.child)
         return Update(frames, record)
+
+    async def _rest_of(self, child: r.Child) -> list[f.TurnFrame]:
+        """News of a child that ran elsewhere may come after its report, when a turn's stream has ended."""
+        frames: list[f.TurnFrame] = []
+        if watched := self._children.get(child):
+            await watched.watcher._feed.log.refresh()
+            while child in self._children and watched.watcher._is_ready:
+                frames += await self._follow_child(child, watched)
+        return frames
 
     async def _show_child(self, index: int, child: r.Child) -> list[f.TurnFrame]:
         """The child as it stands, unless it has not begun or has been shown. It is followed from there."""

@@ -1,6 +1,7 @@
 """Makes whatever a tool returned fit to store, to show and to give a model."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from hal_engine.callbacks import log_failure, logger
 from hal_engine.core.errors import HalError
 from hal_engine.core.frames import RESERVED_TYPES
+from hal_engine.core.messages import checked
 from hal_engine.core.records import Noted
 from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
 from hal_engine.core.text import JsonObject, cap, mend, parse_json
@@ -16,6 +18,9 @@ from hal_engine.core.tool import Note, ToolResult
 
 MAX_SHOWN_CHARS = 1_000_000
 MAX_NOTE_CHARS = 200_000
+
+_JSON_STRING = re.compile(r'"((?:[^"\\]|\\u.{4}|\\[^u])*+)("?)')
+"""Its body, and its closing quote unless the text was cut before that."""
 
 
 class _Unsendable(Exception):
@@ -35,6 +40,8 @@ def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redacto
     except Exception as error:
         log_failure(f"Writing the {type(result.result).__name__} from tool {tool_name} as JSON", error)
         content = "The tool ran, but its result could not be read."
+    if redactor and not isinstance(result.result, str):
+        content = _hide_escaped(content, max_chars + MAX_HELD_CHARS, redactor)
     frames: tuple[JsonObject, ...] = ()
     try:
         frames = _frames(result)
@@ -47,6 +54,17 @@ def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redacto
         _fit(str(result.display or ""), MAX_SHOWN_CHARS, redactor),
     )
     return Rendered(content if content.strip() else "(no output)", display, frames)
+
+
+def _hide_escaped(text: str, end: int, redactor: Redactor) -> str:
+    """Searches JSON's strings as they read: an escaped line break would join its n to the next word."""
+
+    def hide(string: re.Match[str]) -> str:
+        if "\\" not in string[1]:
+            return string[0]
+        return _dumps(redactor.hide_or_withhold(json.loads(f'"{string[1]}"')))[:-1] + string[2]
+
+    return _JSON_STRING.sub(hide, text[:end]) + text[end:]
 
 
 def _fit(text: str, limit: int, redactor: Redactor | None) -> str:
@@ -66,12 +84,16 @@ def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
     records = []
     for note in notes:
         try:
-            if len(_dumps(data := render_json(note.data))) > MAX_NOTE_CHARS:
+            # As deep as it will lie among the session's notes, which are copied for each reader.
+            data = render_json({"note": note.data})["note"]
+            if len(_dumps(data)) > MAX_NOTE_CHARS:
                 logger.error(
                     "The note %s was not stored: it has over %d characters", note.name, MAX_NOTE_CHARS
                 )
             else:
-                records.append(Noted(now, index, mend(note.name), data, note.shown, note.usage))
+                records.append(
+                    checked(Noted(now, index, mend(note.name), data, bool(note.shown), note.usage))
+                )
         except Exception as error:
             log_failure("Writing a note as JSON", error)
     return records

@@ -13,7 +13,8 @@ from hal_engine.callbacks import log_failure
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError, OutcomeUnknown
 from hal_engine.orchestrator.feed import Caller, Feed
-from hal_engine.orchestrator.session import MAX_ID_CHARS, Session
+from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS
+from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.watcher import Watcher
 from hal_engine.transport import requests
 from hal_engine.transport.endings import Endings
