@@ -195,6 +195,11 @@ async def test_a_call_shows_life_while_it_is_written_and_is_not_run_if_cut_off(c
             None,
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
         ),
+        (
+            {"model": "us.anthropic.claude-sonnet-5-5", "thinking": "off"},
+            None,
+            {"thinking": {"type": "between_tools"}},
+        ),
         ({"model": "openai.gpt-oss-20b-1:0", "thinking": "low"}, None, {"reasoning_effort": "low"}),
         (
             {"model": NOVA, "top_p": 0.5, "top_k": 3, "stop": ["x"], "extra": {FIELDS: {"own": 1}}},
@@ -225,6 +230,9 @@ async def test_settings_are_sent_in_the_models_own_terms(connect, settings, conf
         ({"model": BOUND, "top_p": 1}, "provider.top_p"),
         ({"model": LLAMA, "top_k": 1}, "provider.top_k"),
         ({"model": LLAMA, "thinking": "low"}, "provider.thinking"),
+        ({"model": "us.anthropic.claude-opus-5-5", "thinking": "off"}, "provider.thinking"),
+        ({"model": "us.anthropic.claude-fable-5", "thinking": "off"}, "provider.thinking"),
+        ({"model": "us.anthropic.claude-opus-5-5", "tool_choice": "required"}, "provider.tool_choice"),
         ({"model": LLAMA, "parallel_tool_calls": False}, "provider.parallel_tool_calls"),
         ({"model": "qwen.qwen3-32b-v1:0", "stop": ["x"]}, "provider.stop"),
         ({"extra": {"top_k": 1}}, "provider.extra.top_k"),

@@ -7,6 +7,7 @@ from typing import Self
 
 import msgspec
 
+from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 
@@ -29,6 +30,36 @@ class Claude:
     def named(cls, model: str) -> Self | None:
         name = _NAME.search(model)
         return cls(name[1], (int(name[2]), int(name[3] or 0))) if name else None
+
+    @property
+    def always_thinks(self) -> bool:
+        return self.family in ("fable", "mythos")
+
+    @property
+    def binds_thinking(self) -> bool:
+        """It refuses a thinking block once anything before that block has changed."""
+        return self.version >= ((5, 1) if self.always_thinks else (5, 5))
+
+    @property
+    def _leads(self) -> bool:
+        """It decides for itself when to think and whether to call a tool."""
+        return self.binds_thinking and self.family != "haiku"
+
+    def thinking_off(self, settings: ProviderSettings) -> JsonObject:
+        """Claude's own `thinking` for the level `off`. Raises ConfigError if the model has none."""
+        if (self.family, self.version) == ("sonnet", (5, 5)):
+            return {"type": "between_tools"}
+        if self.always_thinks or self._leads:
+            settings.refuse("thinking", because=f"{settings.model} cannot turn it off")
+        return {"type": "disabled"}
+
+    def check_tool_choice(self, settings: ProviderSettings) -> None:
+        if settings.tool_choice in (None, "auto", "none"):
+            return
+        if self._leads:
+            settings.refuse("tool_choice", because=f"{settings.model} cannot be forced to call a tool")
+        if self.version < (4, 6) and settings.thinking not in (None, "off"):
+            settings.refuse("tool_choice", because=f"{settings.model} cannot be forced while it thinks")
 
 
 def thinking_budget(level: str, max_tokens: int | None) -> int:

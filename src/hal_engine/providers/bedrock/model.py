@@ -20,7 +20,8 @@ class Model:
         self.vendor = f"bedrock:{settings.model}"
         """A signature is of no use to another model, so it goes back only to the one that wrote it."""
         self.is_claude = "claude-" in settings.model
-        self._claude = (Claude.named(settings.model) or Claude()).version if self.is_claude else (0, 0)
+        self._named = Claude.named(settings.model) or Claude()
+        self._claude = self._named.version if self.is_claude else (0, 0)
         self.is_nova = bool(_NOVA.search(settings.model))
         self.binds_thinking = self._claude >= (5, 1)
         self.enforces_schemas = (4, 5) <= self._claude < (4, 7)
@@ -56,9 +57,9 @@ class Model:
         if level is None:
             return {}
         if level == "off":
-            if re.search("gpt-oss|deepseek.r1|claude-(fable|mythos)", model):
+            if re.search("gpt-oss|deepseek.r1", model):
                 self.settings.refuse("thinking", because="this model cannot stop thinking")
-            return {"thinking": {"type": "disabled"}} if self._claude >= (3, 7) else {}
+            return {"thinking": self._named.thinking_off(self.settings)} if self._claude >= (3, 7) else {}
         if self.budget:
             return {"thinking": {"type": "enabled", "budget_tokens": self.budget}}
         if self._claude >= (4, 6):
@@ -92,9 +93,7 @@ class Model:
 
     def _check_tools(self) -> None:
         settings = self.settings
-        if self.budget and settings.tool_choice not in ("auto", "none"):
-            settings.refuse(
-                "tool_choice", because="this model cannot be forced to call a tool while it thinks"
-            )
+        if self.is_claude:
+            self._named.check_tool_choice(settings)
         if settings.parallel_tool_calls is False and not self.is_claude:
             settings.refuse("parallel_tool_calls", because="on Bedrock only Claude can turn them off")
