@@ -27,6 +27,7 @@ async def bare_lifespan():
         (lambda: create_hal_engine(provider=BareGenerator()), "provider.stream must be a plain def"),
         (lambda: create_hal_engine(provider="gpt-5"), "as in openai:MODEL"),
         (lambda: create_hal_engine(provider="qwen3:8b"), "as in openai:MODEL"),
+        (lambda: create_hal_engine(prompt="Be brief."), "prompt: give the text as its identity"),
         (lambda: Plugin("mine", prompt="Be brief."), "prompt of plugin mine must be a function"),
         (lambda: Plugin("mine", lifespan=bare_lifespan), "@contextlib.asynccontextmanager"),
         (lambda: create_hal_engine(auth=lambda connection: None).run(port=0), "await engine.start()"),
@@ -52,6 +53,13 @@ async def test_the_log_says_what_an_authenticator_got_wrong(authenticate, cause,
     assert cause in caplog.text
     assert cause not in response.text
     assert "s3cret" not in caplog.text
+
+
+async def test_a_name_is_not_taken_for_a_user():
+    async with create_hal_engine() as engine:
+        for call in (engine.create_session("ada"), engine.get_session("ada", "id")):
+            with pytest.raises(ValueError, match="must be a User"):
+                await call
 
 
 async def test_the_log_says_what_a_policy_may_return(caplog):

@@ -148,8 +148,9 @@ class Engine:
     async def get_session(self, user: User, session_id: str) -> Session:
         """Raises HalError if there is no such session, or if it is someone else's."""
         await self._open()
+        session = Session(self._orchestrator, Caller(user), session_id)
         async with self._orchestrator.open(user, session_id, refresh=True):
-            return Session(self._orchestrator, Caller(user), session_id)
+            return session
 
     async def list_facts(self, user: User) -> list[Fact]:
         """What `memory` holds of this user, newest first."""

@@ -78,6 +78,15 @@ async def test_a_plugin_that_raises_fails_only_its_own_part(seam, turn, calls):
     assert (result.status, [call.status for call in result.tool_calls]) == (turn, calls)
 
 
+async def test_a_wrapper_that_forgets_to_return_is_named_in_the_log(caplog):
+    async def wrap_tool(event, proceed):
+        await proceed()
+
+    result, _ = await run(Plugin("forgetful", wrap_tool=wrap_tool))
+    assert result.tool_calls[0].status == "failed"
+    assert "wrap_tool must return a result" in caplog.text
+
+
 async def test_no_plugin_is_asked_for_sections_of_a_host_owned_prompt():
     _, requests = await run(Plugin("broken", prompt=lambda event: 1 / 0), prompt={"system": "Mine."})
     assert requests[0].system == "Mine."

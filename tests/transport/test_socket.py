@@ -92,6 +92,14 @@ async def test_a_bad_frame_gets_one_error_and_the_session_goes_on(serve):
     assert (await client.ask("Hi")).status == "done"
 
 
+async def test_a_wrong_choice_is_told_the_right_ones(serve):
+    client = await (await serve()).connect()
+    [error] = await answers_to(client, '{"type": "decision", "toolCallId": "a", "verdict": "yes"}')
+    assert error["message"].endswith("Use one of allow, deny, allow_and_remember.")
+    error, _ = await answers_to(client, '{"type": "user_message", "content": "Hi", "ifBusy": "wait"}')
+    assert "queue" in error["message"]
+
+
 async def test_a_bad_message_gets_an_error_and_one_ending_before_later_frames_are_answered(serve):
     client = await (await serve()).connect()
     contents = [{"content": content} for content in (None, 1, " \n", ["a"], "a" * 100_001)]

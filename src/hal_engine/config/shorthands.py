@@ -6,7 +6,7 @@ from dataclasses import asdict
 from hal_engine.config.auth import AuthSettings
 from hal_engine.config.guardrails import PatternSettings
 from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.config.prompt import OverlaySettings
+from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
 from hal_engine.config.sources import expand_sources
@@ -23,6 +23,8 @@ def expand(section: type[Section], value: object) -> object:
             if re.search(r"[\d/-]", kind):  # As in most models' names, and in no type.
                 raise ValueError("write the type before the model, as in openai:MODEL")
             return {"type": kind, "model": model.strip() or None}
+        case str() if section is PromptSettings:
+            raise ValueError("give the text as its identity, or as its system to have it sent exactly")
         case str() if section is PatternSettings:
             return {"pattern": value}
         case str() if section is OverlaySettings:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from hal_engine.core import records as r
+from hal_engine.core.errors import ContractError
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.store import SessionStore
 from hal_engine.core.user import User
@@ -24,6 +25,10 @@ class Caller:
 
     user: User
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.user, User):
+            raise ContractError(f'user must be a User, such as User("ada"), not {type(self.user).__name__}.')
 
 
 class Feed:

@@ -11,7 +11,7 @@ import tenacity
 
 from hal_engine.callbacks import call, log_failure
 from hal_engine.core import records as r
-from hal_engine.core.errors import OutcomeUnknown
+from hal_engine.core.errors import ContractError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
 from hal_engine.core.redaction import MAX_HELD_CHARS
 from hal_engine.core.state import Call, State, Turn
@@ -44,9 +44,14 @@ def _error(text: str) -> ToolResult:
     return ToolResult(text, is_error=True)
 
 
-async def _result_of(function: Callable[..., object], *arguments: object) -> ToolResult:
-    value = await call(function, *arguments)
+def _as_result(value: object) -> ToolResult:
     return value if isinstance(value, ToolResult) else ToolResult(value)
+
+
+async def _wrapped(wrap_tool: Callable[..., object], *arguments: object) -> ToolResult:
+    if (value := await call(wrap_tool, *arguments)) is None:
+        raise ContractError("A plugin's wrap_tool must return a result, such as `await proceed()`, not None.")
+    return _as_result(value)
 
 
 class ToolCallRun:
@@ -130,7 +135,7 @@ class ToolCallRun:
         proceed = partial(self._attempts, tool, timeout)
         for plugin in reversed(self._run.agent.plugins):
             if plugin.wrap_tool:
-                proceed = partial(_result_of, plugin.wrap_tool, self._event, proceed)
+                proceed = partial(_wrapped, plugin.wrap_tool, self._event, proceed)
         try:
             async with self._run.interruptible(self._turn):
                 result = await proceed()
@@ -159,7 +164,7 @@ class ToolCallRun:
                 arguments = redactor.restore(tool.spec.name, arguments)
             try:
                 async with scope:
-                    return await _result_of(tool.bind(arguments, self._context()))
+                    return _as_result(await call(tool.bind(arguments, self._context())))
             except TimeoutError:
                 if scope.expired():
                     raise _TimedOut from None

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from types import UnionType
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgspec
 
@@ -19,6 +19,8 @@ T = TypeVar("T")
 DEFAULT_PAGE, MAX_PAGE = 50, 200
 MAX_COMMAS = 250_000
 """Bounds the number of values, and so the time, that parsing takes. Files make a frame's size no guide."""
+_CHOICES = {"`$.verdict`": get_args(Decision), "`$.ifBusy`": get_args(IfBusy)}
+"""By the place that msgspec names, which does not say what it would have taken."""
 
 
 class _Request(Wire, frozen=True, tag_field="type"):
@@ -102,4 +104,6 @@ def validate(value: object, shape: type[T] | UnionType) -> T:
     try:
         return cast(T, msgspec.convert(value, cast(Any, shape)))
     except ValueError as error:
-        raise HalError("INVALID_MESSAGE", str(error)[:300]) from None
+        choices = _CHOICES.get(str(error).rpartition(" - at ")[2])
+        hint = f". Use one of {', '.join(choices)}." if choices else ""
+        raise HalError("INVALID_MESSAGE", str(error)[:300] + hint) from None
