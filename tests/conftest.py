@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import AsyncExitStack
 
 import pytest
@@ -8,6 +9,9 @@ from tests.support.server import Server
 for name in ("PORT", "CORS_ORIGIN", "OPENAI_API_KEY", "OPENAI_BASE_URL", "HAL_TOKEN", "HAL_MODEL"):
     os.environ.pop(name, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+# A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
