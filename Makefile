@@ -9,7 +9,7 @@ run: $(VENV)/.base
 	$(BIN)/python example/server.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
