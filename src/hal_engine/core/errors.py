@@ -66,6 +66,17 @@ class OutcomeUnknown(HalError):
         )
 
 
+class StoreFull(HalError):
+    """The store has no room, and kept nothing of the write. Deleting logs still works.
+
+    `cause` says what is full and what to do about it. It goes only to the server's log.
+    """
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("SERVICE_UNAVAILABLE", "The session store is full.", retry_after=30)
+        self.cause = cause
+
+
 class ContractError(ValueError):
     """The user's code gave the engine something unusable. The text quotes no value, so it is logged."""
 
