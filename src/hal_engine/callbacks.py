@@ -2,20 +2,15 @@
 
 import asyncio
 import inspect
-import logging
-import traceback
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, cast
 
-import anyio.to_thread
-
-from hal_engine.core.errors import ContractError
 from hal_engine.core.hooks import Callback
+from hal_engine.diagnostics import log_failure
+from hal_engine.threads import run_in_thread
 
 E = TypeVar("E")
 R = TypeVar("R")
-
-logger = logging.getLogger("hal_engine")
 
 
 async def call(function: Callable[..., R | Awaitable[R]], *arguments: object) -> R:
@@ -23,10 +18,7 @@ async def call(function: Callable[..., R | Awaitable[R]], *arguments: object) ->
     try:
         if inspect.iscoroutinefunction(function):
             return cast(R, await function(*arguments))
-        # No shared limiter: one user's blocked calls must not take the threads that another's need.
-        result = await anyio.to_thread.run_sync(
-            function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-        )
+        result = await run_in_thread(function, *arguments)
         return await result if inspect.isawaitable(result) else result
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
@@ -45,18 +37,3 @@ async def notify(
         except Exception as error:
             log_failure(name, error)
     return None
-
-
-def log_failure(what: str, error: BaseException) -> None:
-    """Log an exception's type and stack. Its text is left out: it may hold a credential or a message.
-
-    So are the source lines, which may spell that text out, and which would be read from disk on the loop.
-    """
-    stack = "\n".join(
-        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    )
-    if isinstance(error, ContractError):
-        logger.error("%s failed: %s\n%s", what, error, stack)
-    else:
-        logger.error("%s raised %s\n%s", what, type(error).__name__, stack)

@@ -19,16 +19,17 @@ from hal_engine.core.provider import Request
 from hal_engine.core.schedule import Timing
 from hal_engine.core.text import JsonObject, mend
 from hal_engine.core.user import Fact, User
-from hal_engine.life import Life
-from hal_engine.orchestrator.feed import Caller
+from hal_engine.diagnostics import set_subject, working_on
+from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.schedules import Schedule, Schedules
 from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
+from hal_engine.tasks import Life
 from hal_engine.transport.app import FastAPI, create_app, current_user
 from hal_engine.transport.memory import Memory
-from hal_engine.transport.server import Server, listen, new_runner
+from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner
 from hal_engine.transport.service import Service
 
 M = TypeVar("M", bound=BaseModel)
@@ -88,7 +89,7 @@ class Engine:
         """Serve until SIGINT or SIGTERM, then stop gracefully. A second signal ends the process."""
 
         async def serve() -> None:
-            signalled = _first_signal()
+            signalled = _first_signal(deadline.start)
             async with self:
                 await self.start(port, host=host)
                 _spare_the_collector()
@@ -98,7 +99,10 @@ class Engine:
         if _is_in_a_loop():
             raise ConfigError("run() needs its own event loop. Inside one, use `await engine.start()`.")
         _ = self.app  # Without auth, fail before anything is opened.
-        with new_runner() as runner:
+        with (
+            ExitDeadline(self.settings.orchestrator.shutdown_grace_seconds) as deadline,
+            new_runner() as runner,
+        ):
             runner.run(serve())
 
     async def start(
@@ -221,9 +225,11 @@ class Engine:
         """Ask the model for a value that fits a JSON Schema or a pydantic model. Raises ProviderError."""
         await self._open()
         request = Request((UserMessage(mend(prompt)),), system, len(system), user=user)
-        return await generate_structured(
-            self._orchestrator.runtime.agents[""].provider, request, schema, retries
-        )
+        runtime = self._orchestrator.runtime
+        with working_on(**runtime.subject(user.owner if user else None)):
+            return await generate_structured(
+                runtime.agents[""].provider, request, schema, retries, runtime.redactor
+            )
 
     async def _open(self) -> None:
         if self._life is None or self._life.has_ended:
@@ -242,6 +248,7 @@ class Engine:
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
+        set_subject(**self._orchestrator.runtime.subject())
         async with AsyncExitStack() as stack:
             for resource in self._resources:
                 await stack.enter_async_context(resource())
@@ -264,13 +271,14 @@ def _is_in_a_loop() -> bool:
     return True
 
 
-def _first_signal() -> asyncio.Event:
+def _first_signal(on_signal: Callable[[], None]) -> asyncio.Event:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
     def handle(*_: object) -> None:
         for number in signals:
             signal.signal(number, signal.SIG_DFL)
+        on_signal()
         loop.call_soon_threadsafe(signalled.set)
 
     for number in signals:

@@ -22,8 +22,17 @@ def test_a_surrogate_pair_is_joined_across_chunks_and_a_lone_half_replaced():
 
 
 def test_every_call_gets_an_id_of_its_own():
-    calls = parts(*(ToolCall("f", id=id) for id in ("", "a", "a", "old", "\ud800", "\ud801")), taken=["old"])
+    ids = "", "a", "a", "old", "\ud800", "\ud801"
+    calls = parts(*(ToolCall("f", {"n": n}, id) for n, id in enumerate(ids)), taken=["old"])
     assert len({call.id for call in calls} - {"", "old"}) == 6
+
+
+def test_a_call_that_is_streamed_twice_under_one_id_is_one_call():
+    assert len(parts(ToolCall("f", {"n": 1}, "a"), Text("So"), ToolCall("f", {"n": 1}, "a"))) == 2
+    assert (
+        len(parts(ToolCall("roll", id="a"), ToolCall("roll", id="b"), ToolCall("roll"), ToolCall("roll")))
+        == 4
+    )
 
 
 def test_arguments_that_are_not_json_become_a_problem_for_the_model_to_correct():

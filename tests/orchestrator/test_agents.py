@@ -240,3 +240,13 @@ async def test_a_crash_at_any_append_neither_loses_nor_doubles_a_child():
 def test_a_bad_agent_fails_at_start_up(agents, cause):
     with pytest.raises(ConfigError, match=cause):
         create_hal_engine(agents=agents)
+
+
+async def test_an_agents_own_observer_sees_its_chat_erased(serve):
+    kinds = []
+    observer = Plugin("audit", observe=lambda session_id, record: kinds.append(record["kind"]))
+    server = await serve(["Hi"], agents={"clerk": {"plugins": [observer]}})
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("Hello", agent="clerk")
+    await chat.erase()
+    assert kinds[-1] == "erased"

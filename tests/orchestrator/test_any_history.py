@@ -18,13 +18,14 @@ from tests.support.server import eventually
 class Tab:
     """Reads all the time. On reconnecting it keeps its entries, and resends what has had no ending."""
 
-    def __init__(self, session_id):
+    def __init__(self, session_id, name):
+        self.name = name
         self.session_id, self.entries, self.unended, self.accepted = session_id, [], {}, set()
         self.client = self.server = None
 
     async def connect(self, server):
         await self.disconnect()
-        self.client = ChatClient(server.url, "ada", session_id=self.session_id, timeout=60)
+        self.client = ChatClient(server.url, f"ada.{self.name}", session_id=self.session_id, timeout=60)
         self.client.entries, self.server = self.entries, server
         await self.client.__aenter__()
         self._reader = asyncio.create_task(self._read())
@@ -39,13 +40,14 @@ class Tab:
 
     async def send(self, id, **fields):
         self.unended[id] = fields
-        await self.client.send("user_message", id=id, **fields)
+        await self.client.send("user_message" if fields else "retry", id=id, **fields)
 
     async def _read(self):
         with suppress(ConnectionClosed):
             while True:
                 frame = await self.client.receive()
-                if frame["type"] == "stream_end" and frame["status"] != "failed":
+                # A failure with no turn id means that the message may not have been stored.
+                if frame["type"] == "stream_end" and (frame["status"] != "failed" or "turnId" in frame):
                     self.unended.pop(frame["messageId"], None)
                     if frame["status"] != "rejected":
                         self.accepted.add(frame["messageId"])
@@ -62,16 +64,24 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
     async with Cluster(delay=0.002) as cluster:
         servers = [await cluster.start(), await cluster.start()]
         id = (await servers[0].http().post("/chats")).json()["id"]
-        tabs = [Tab(id) for _ in range(3)]
+        tabs = [Tab(id, name) for name in ("one", "two", "three")]
+        senders = {}
         for step in range(60):
             tab = chance.choice(tabs)
             if not tab.client:
                 await tab.connect(chance.choice(servers))
-            match chance.choices(["send", "stop", "decide", "leave", "crash"], [7, 2, 6, 3, 1])[0]:
+            senders[f"m{step}"] = tab.name
+            actions = {"send": 7, "stop": 2, "decide": 6, "retry": 4, "rename": 2, "leave": 3, "crash": 1}
+            match chance.choices([*actions], [*actions.values()])[0]:
+                case "retry":
+                    await tab.send(f"m{step}")
+                case "rename":
+                    await tab.server.http("ada.renamer").patch(f"/chats/{id}", json={"title": "Renamed"})
                 case "send":
                     delegations = ["have:charge", "have:refund"] * (seed % 2)
                     words = chance.sample(
-                        ["charge", "refund", "look", "hello", *delegations], chance.randint(1, 3)
+                        ["charge", "refund", "look", "hello", "fail", "fail", *delegations],
+                        chance.randint(1, 3),
                     )
                     if_busy = chance.choice(["queue", "reject", "interject", "replace"])
                     await tab.send(f"m{step}", content=" ".join([f"m{step}", *words]), ifBusy=if_busy)
@@ -125,5 +135,29 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
             m for e in await cluster.records(id) if isinstance(e, r.Finished) for m in e.message_ids
         )
         shown = Counter(entry["messageId"] for entry in fresh.entries if entry["role"] == "user")
-        assert ended == shown == Counter(set().union(*(tab.accepted for tab in tabs)))
+        retries = Counter(e.input.id for e in await cluster.records(id) if isinstance(e, r.Retried))
+        assert ended == shown + retries == Counter(set().union(*(tab.accepted for tab in tabs)))
         assert set(cluster.effects.values()) <= {1}
+
+        rightful = await tabs_that_calls_act_for(cluster, id, senders)
+        for call_id, scopes, claims, headers in cluster.acted_as:
+            if tab := rightful.get(call_id):
+                assert set(scopes) <= {tab}
+                assert (claims, headers) in [
+                    ({}, {}),
+                    ({"tab": [tab]}, {"authorization": f"Bearer ada.{tab}"}),
+                ]
+            assert "renamer" not in str((scopes, claims, headers))
+
+
+async def tabs_that_calls_act_for(cluster, session_id, senders):
+    """For each of the session's own calls, the tab that began its turn or last resumed it."""
+    rightful, tab = {}, None
+    for record in await cluster.records(session_id):
+        if isinstance(record, r.Started | r.Retried):
+            tab = senders.get(record.input.id)
+        elif isinstance(record, r.Authorized):
+            (tab,) = record.scopes
+        elif isinstance(record, r.ToolStarted):
+            rightful[record.call_id] = tab
+    return rightful

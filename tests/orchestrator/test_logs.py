@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from hal_engine import HalError, MockProvider, User, create_hal_engine
+from hal_engine import HalError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.core import records as r
 from hal_engine.core.store import Head
+from hal_engine.providers import failures
 from hal_engine.stores import MemoryStore
 from tests.support.server import eventually
 
@@ -69,3 +70,32 @@ async def test_a_message_that_is_stored_as_the_engine_stops_is_left_for_the_next
     await sending
     kinds = [type(r.decode(data)) for data in (await store.read(chat.id, 0, 9)).records]
     assert kinds == [r.Created, r.Claimed, r.Started, r.Released]
+
+
+@pytest.mark.parametrize("log_error_text", [False, True])
+async def test_a_log_record_names_what_it_is_about_and_quotes_errors_only_on_request(
+    serve, caplog, log_error_text
+):
+    tools = ToolRegistry()
+
+    @tools.tool
+    def charge() -> None:
+        raise ValueError("card declined for hunter2")
+
+    server = await serve(
+        [ToolCall("charge"), failures.refused(400, {}, "the vendor dislikes hunter2")],
+        tools=tools,
+        redact={"secrets": {"key": "hunter2"}},
+        log_error_text=log_error_text,
+    )
+    chat = await server.engine.create_session(User("ada", "100% acme"))
+    result = await chat.run_turn("Go")
+    assert [(r.session_id, r.turn_id, r.tenant, r.tool) for r in caplog.records] == [
+        (chat.id, result.turn_id, "100% acme", tool) for tool in ("charge", None)
+    ]
+    assert (
+        f'[session_id="{chat.id}" turn_id="{result.turn_id}" tenant="100% acme" tool="charge"]' in caplog.text
+    )
+    for text in "card declined for [[key]]", "the vendor dislikes [[key]]":
+        assert (text in caplog.text) == log_error_text
+    assert "hunter2" not in caplog.text

@@ -4,7 +4,7 @@ from hal_engine.stores import MemoryStore
 tools = ToolRegistry()
 
 
-@tools.tool(description="Count.")
+@tools.tool(description="Count.", idempotent=True)
 async def count(context: ToolContext):
     number = context.notes.get("count", {"n": 0})["n"] + 1
     return ToolResult(

@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 from hal_engine import (
     ConfigError,
     Echo,
+    Finish,
+    Hooks,
+    MockProvider,
     Note,
     Plugin,
+    ProviderError,
     Question,
     Ruling,
     Text,
@@ -21,7 +25,7 @@ from hal_engine import (
     User,
     create_hal_engine,
 )
-from hal_engine.core.redaction import RedactedText, Redactor
+from hal_engine.core.redaction import CannotRestore, RedactedText, Redactor
 from hal_engine.stores import MemoryStore
 
 SECRET, MAIL = 'sk-"hunter2"/x', "ada@example.co.uk"
@@ -116,7 +120,8 @@ async def test_structured_output_is_redacted_too(serve):
 
 def test_a_forged_placeholder_restores_nothing_and_hides_nothing():
     forged = {"value": "[[email:aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa]] [[short]]"}
-    assert REDACTOR.restore("trusted", forged) == forged
+    with pytest.raises(CannotRestore):
+        REDACTOR.restore("trusted", forged)
     assert "hunter" not in Redactor({"word": "hunter"}, {}, None, {}).hide("[[word:hunter]] [[hunter]]")
 
 
@@ -172,3 +177,41 @@ async def test_a_pattern_finds_the_start_of_a_line_in_a_result_that_becomes_json
     server = await serve([ToolCall("read"), "Ok"], tools=tools, redact={"patterns": {"id": r"\b\d{3}-\d\d"}})
     result = await (await server.engine.create_session(User("ada"))).run_turn("Go")
     assert json.loads(result.tool_calls[0].result) == {"text": "Number:\n[[id]]"}
+
+
+async def test_text_that_no_model_wrote_or_that_two_calls_wrote_is_redacted_too(serve):
+    store, redact = MemoryStore(), {"secrets": {"key": "hunter2-more"}}
+    canned = Plugin("canned", wrap_model=lambda inner: MockProvider([["It is hunt", "er2-more"]]))
+    closing = Hooks(on_tool_budget_exhausted=lambda event: "Use hunter2-more")
+    for script, options in [
+        ([], {"plugins": [canned]}),
+        ([ToolCall("hunter2-more")], {"orchestrator": {"max_tool_rounds": 0, "hooks": closing}}),
+        ([ToolCall("hunter2-more"), "[[key]]"], {}),
+        ([["It is hunter2", Finish("length")], "hunter2-more"], {"orchestrator": {"max_continuations": 1}}),
+        ([ProviderError("UPSTREAM_ERROR", "Bad key hunter2-more")], {}),
+    ]:
+        tab = await (await serve(script, redact=redact, session_store=store, **options)).connect()
+        await tab.ask("Hi")
+        everything = json.dumps(tab.frames) + str((await store.read(tab.session_id, 0, 100)).records)
+        assert "[[key]]" in everything
+        assert "hunter2" not in everything
+
+
+async def test_an_old_key_still_restores_and_a_lost_one_fails_the_call(serve):
+    tools, received, old, new = ToolRegistry(), [], "o" * 16, "n" * 16
+
+    @tools.tool
+    def trusted(value: str) -> None:
+        received.append(value)
+
+    sealed = Redactor({}, RULES["patterns"], old, {}).hide(MAIL)
+    for old_keys, status in ([old], "done"), ([], "failed"):
+        redact = {
+            "patterns": RULES["patterns"],
+            "key": new,
+            "old_keys": old_keys,
+            "restore": {"trusted": ["email"]},
+        }
+        server = await serve([ToolCall("trusted", {"value": sealed}), "Ok"], tools=tools, redact=redact)
+        result = await (await server.engine.create_session(User("ada"))).run_turn("Go")
+        assert (result.tool_calls[0].status, received) == (status, [MAIL])

@@ -6,18 +6,28 @@ from collections import Counter
 from hal_engine import (
     AssistantMessage,
     MockProvider,
+    ProviderError,
     Thinking,
     ToolCall,
     ToolContext,
     ToolMessage,
     ToolRegistry,
+    User,
     UserMessage,
+    bearer_token,
 )
 from hal_engine.core.records import decode
 from hal_engine.stores import MemoryStore
 from tests.support.server import Server
 
 QUICK = {"lease_seconds": 0.15, "poll_seconds": 0.01, "max_recoveries": 100, "delta_window_seconds": 0}
+_WORDS = Thinking("Let me "), Thinking("see"), "Here ", "it ", "is"
+
+
+async def token_names_tab(connection):
+    """The token `ada.one` is Ada's, with the scope and the claim `one`."""
+    id, *tab = bearer_token(connection).split(".")
+    return User(id, scopes=tuple(tab), claims={"tab": tab})
 
 
 def objection(messages):
@@ -46,7 +56,7 @@ def reply_to(request):
     calls = [ToolCall(word, {"order": words[0]}) for word in words if word in ("charge", "refund", "look")]
     tasks = [word.removeprefix("have:") for word in words if word.startswith("have:")]
     calls += [ToolCall("delegate", {"agent": "clerk", "task": f"{words[0]} {task}"}) for task in tasks]
-    return [Thinking("Let me "), Thinking("see"), "Here ", "it ", "is", *calls]
+    return [*_WORDS, *calls]
 
 
 class Wire:
@@ -89,7 +99,7 @@ class Cluster:
     def __init__(self, delay=0, **orchestrator):
         self.store = MemoryStore()
         self.effects = Counter()
-        self.objections = []
+        self.objections, self.acted_as, self._failed = [], [], set()
         self._delay, self._orchestrator = delay, QUICK | orchestrator
         self._servers = []
 
@@ -109,7 +119,8 @@ class Cluster:
             agents={"clerk": {}},
             session_store=wire,
             orchestrator=self._orchestrator,
-            transport={"rate_limit": False},
+            auth=token_names_tab,
+            transport={"rate_limit": False, "forward_headers": ["authorization"]},
         )
         server.wire = wire
         self._servers.append(server)
@@ -121,6 +132,12 @@ class Cluster:
     async def _reply(self, request):
         if problem := objection(request.messages):
             self.objections.append(problem)
+        asked = next(m for m in reversed(request.messages) if isinstance(m, UserMessage))
+        if "fail" in asked.content.split() and asked.id not in self._failed:
+            is_last_call = request.messages[-1] is not asked or len(reply_to(request)) == len(_WORDS)
+            if is_last_call:
+                self._failed.add(asked.id)
+                return [*_WORDS[:4], ProviderError("SERVICE_UNAVAILABLE", "The model is down.")]
         return reply_to(request)
 
     def _tools(self):
@@ -128,6 +145,7 @@ class Cluster:
 
         async def act(order: str, context: ToolContext) -> str:
             self.effects[context.call_id] += 1
+            self.acted_as.append((context.call_id, context.user.scopes, context.user.claims, context.headers))
             await asyncio.sleep(self._delay)
             return "ok"
 

@@ -3,18 +3,17 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-
-import msgspec
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from hal_engine.cli.copy import Outcome, copy_logs, count_logs
 from hal_engine.core import commands
-from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.core.errors import ConfigError, HalError, StoreFull
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
 from hal_engine.orchestrator.files import purge
+from hal_engine.orchestrator.guarded_store import GuardedStore, from_store
 from hal_engine.orchestrator.kinds import ERASED, SESSION
-from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, SessionLog, from_store
+from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, SessionLog, Storage
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
 
 _PAGE = 256
@@ -88,17 +87,20 @@ async def delete(store: SessionStore, ids: Sequence[str]) -> None:
         # A server with an idle socket learns of the erasure only by finding the tombstone.
         await asyncio.sleep(min(gone_at - time.time(), TOMBSTONE_SECONDS))
         for id in ids:
-            await purge(store, id)
+            await purge(GuardedStore(store), id)
 
 
 async def _erase(store: SessionStore, id: str) -> float:
     """Leave a tombstone, and return the time at which it has lingered long enough."""
-    log = SessionLog(store, id, lambda records, written_here: None)
+    log = SessionLog(Storage(store), id)
     try:
-        with suppress(msgspec.DecodeError):  # No server can load a damaged log, so none needs telling.
-            await log.refresh()
-            if log.owner:
-                await log.write(commands.erase)
+        await log.refresh()
+        if log.is_damaged:
+            return 0  # No server can load it, so none needs telling.
+        if log.owner:
+            await log.write(commands.erase)
+    except StoreFull:
+        return 0
     except HalError as error:
         if error.code != "NOT_FOUND":  # Someone else has erased it.
             raise

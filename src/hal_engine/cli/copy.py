@@ -7,8 +7,8 @@ from typing import Literal
 
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.orchestrator.files import purge
+from hal_engine.orchestrator.guarded_store import GuardedStore, from_store
 from hal_engine.orchestrator.kinds import KINDS
-from hal_engine.orchestrator.log import from_store
 
 Outcome = Literal["copied", "continued", "unchanged", "gone", "refused"]
 
@@ -41,7 +41,7 @@ async def copy_logs(
     async for heads in _pages(target, [PARTIAL], _HEADS):
         for head in heads:
             if await from_store(source.read(head.id, 0, 0)) is None:
-                await purge(target, head.id)
+                await purge(GuardedStore(target), head.id)
 
 
 async def _copy(source: SessionStore, target: SessionStore, head: Head) -> Outcome:

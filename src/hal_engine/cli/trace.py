@@ -32,7 +32,9 @@ def trace(head: Head, log: Sequence[bytes]) -> JsonObject:
     except msgspec.DecodeError as error:
         raise HalError("SERVER_ERROR", f"Session {head.id} has a damaged record: {error}") from None
     replies = [record for record in records if isinstance(record, r.Replied)]
-    starts = {record.input.turn_id: record.at for record in records if isinstance(record, r.Started)}
+    starts = {
+        record.input.turn_id: record.at for record in records if isinstance(record, r.Started | r.Retried)
+    }
     whole: JsonObject = msgspec.to_builtins(
         {
             "session": summary(head),

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.engine import Engine
 from hal_engine.stores import MemoryStore, open_store
-from hal_engine.transport.server import listen, new_runner
+from hal_engine.transport.server import ExitDeadline, listen, new_runner
 
 Load = Callable[[], tuple[Engine, bool]]
 """Builds the engine anew in each worker, so it must be picklable."""
@@ -113,10 +113,16 @@ def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) 
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which stops us.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
-    async def serve(engine: Engine) -> None:
+    async def serve(engine: Engine, deadline: ExitDeadline) -> None:
         loop, must_stop = asyncio.get_running_loop(), asyncio.Event()
+
+        def stop(*_: object) -> None:
+            deadline.start()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(must_stop.set)
+
         # A repeat changes nothing, since a process manager may signal us as well as the parent.
-        signal.signal(signal.SIGTERM, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(must_stop.set))
+        signal.signal(signal.SIGTERM, stop)
         async with engine:
             await engine.start(host=host, listener=listener)
             reporter.send(engine.url)
@@ -124,8 +130,11 @@ def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) 
 
     try:
         engine, _ = load()
-        with new_runner() as runner:
-            runner.run(serve(engine))
+        with (
+            ExitDeadline(engine.settings.orchestrator.shutdown_grace_seconds) as deadline,
+            new_runner() as runner,
+        ):
+            runner.run(serve(engine, deadline))
     except (ConfigError, HalError) as error:
         reporter.send(ConfigError(str(error)))
         sys.exit(1)

@@ -47,6 +47,9 @@ class OrchestratorSettings(Section):
     retention_days: PositiveFloat | None = None
     delta_window_seconds: NonNegativeFloat = 0.05
     poll_seconds: PositiveFloat = 0.5
+    max_threads_per_user: PositiveInt = 64
+    max_open_bytes_per_user: PositiveInt = 100_000_000
+    max_stored_bytes_per_user: PositiveInt | None = 5_000_000_000
     context: ContextSettings = ContextSettings()
     budget: BudgetSettings = BudgetSettings()
     hooks: InstanceOf[Hooks] = Hooks()

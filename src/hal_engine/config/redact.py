@@ -17,6 +17,7 @@ class RedactSettings(Section):
     secrets: dict[_Name, str] = Field(default={}, repr=False)
     patterns: dict[_Name, str] = {}
     key: str | None = Field(default=None, min_length=16, repr=False)
+    old_keys: list[Annotated[str, Field(min_length=16)]] = Field(default=[], repr=False)
     restore: dict[str, list[str]] = {}
 
     @field_validator("secrets")
@@ -45,6 +46,8 @@ class RedactSettings(Section):
 
     @model_validator(mode="after")
     def _names_are_known(self) -> Self:
+        if self.old_keys and not self.key:
+            raise ValueError("has old_keys, but no key to take their place")
         for name in self.secrets.keys() & self.patterns.keys():
             raise ValueError(f"has both a secret and a pattern named {name}")
         for name in {name for names in self.restore.values() for name in names} - self.secrets.keys():

@@ -89,6 +89,7 @@ class Settings(Section):
     schedules: list[ScheduleSettings] = []
     scheduling: SchedulingSettings = SchedulingSettings()
     state: object = None
+    log_error_text: bool = False
 
     @model_validator(mode="after")
     def _schedules_can_fire(self) -> Self:

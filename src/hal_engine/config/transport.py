@@ -22,6 +22,7 @@ class RateLimitSettings(Section):
     messages_per_minute: PositiveFloat = 60
     burst: PositiveInt = 20
     max_connections: PositiveInt = 200
+    max_pending_bytes: PositiveInt = 64 * 1024 * 1024
 
 
 class TransportSettings(Section):
@@ -37,6 +38,7 @@ class TransportSettings(Section):
     rate_limit: RateLimitSettings | Literal[False] = RateLimitSettings()
     max_frame_bytes: PositiveInt = 16 * 1024 * 1024
     send_timeout_seconds: PositiveFloat = 30
+    receive_timeout_seconds: PositiveFloat = 30
     recheck_seconds: PositiveFloat | None = 300
     forward_headers: list[str] = []
     trusted_proxies: list[IPv4Network | IPv6Network] = [ip_network("127.0.0.0/8"), ip_network("::1")]

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from hal_engine.core import records as r
 from hal_engine.core.errands import Report
 from hal_engine.core.errors import HalError
-from hal_engine.core.messages import Value
-from hal_engine.core.state import State
+from hal_engine.core.messages import AssistantMessage, UserMessage, Value
+from hal_engine.core.state import PERFORMED_KEPT, State
 from hal_engine.core.steps import end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
 
 MAX_ENTRIES = 50_000
+WITHHELD = "[This message was withheld.]"
+"""What the model reads in place of a message that an input hook refused."""
 
 
 class Receipt(Value, frozen=True):
@@ -47,12 +49,7 @@ def send(
     """`child_asks` means that a child waits for a person, which an older client cannot even show."""
     if receipt(state, message.id):
         return []
-    if state.parent:
-        raise HalError(
-            "INVALID_MESSAGE", "This is the work of a delegated agent. Write to the chat above it."
-        )
-    if state.entry_count >= MAX_ENTRIES:
-        raise HalError("TOO_LARGE", f"This conversation has {MAX_ENTRIES} entries. Start a new one.")
+    _check_writable(state)
     turn = state.turn
     if turn is None and not state.queue:
         return [r.Started(now, state.entry_count, message)]
@@ -79,7 +76,38 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
         for call in parked
     ]
     is_answer = question is not None and not message.attachments
-    return [*results, r.Queued(now, replace(message, interjects=True, is_answer=is_answer))]
+    return [
+        r.Authorized(now, message.turn_id, message.scopes),
+        *results,
+        r.Queued(now, replace(message, interjects=True, is_answer=is_answer)),
+    ]
+
+
+def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]) -> list[r.Record]:
+    """Go on with the failed turn. `request` has the retry's own ids and scopes, and no content."""
+    if receipt(state, request.id):
+        return []
+    _check_writable(state)
+    if state.turn or state.queue:
+        raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
+    if state.failed is None:
+        raise HalError("INVALID_MESSAGE", "There is nothing to retry: the last turn did not fail.")
+    turn, history = state.failed.turn, state.failed.history
+    first, last = turn.inputs[0], turn.inputs[-1]
+    withheld = {m.id for m in history if isinstance(m, UserMessage) and m.content == WITHHELD}
+    retried = r.Retried(
+        now,
+        turn.index,
+        replace(
+            request, prompt=first.prompt, route=first.route, agent=state.agent, unattended=last.unattended
+        ),
+        drops_reply=bool(history) and isinstance(history[-1], AssistantMessage),
+        unscreened=tuple(m for m in turn.messages if m.id in withheld or m in turn.unscreened),
+        performed=tuple(dict.fromkeys((*turn.performed, *performed)))[-PERFORMED_KEPT:],
+    )
+    # A client cannot remove an entry, so the text of a reply that was cut short is blanked.
+    cut_short = tuple(line for line in turn.spoken if turn.answered and line.index >= turn.reply_index)
+    return [retried, r.Shown(now, cut_short)] if cut_short else [retried]
 
 
 def stop(state: State, now: float, message_id: str | None = None) -> list[r.Record]:
@@ -136,6 +164,15 @@ def expire(state: State, now: float) -> list[r.Record]:
     is_idle = not state.turn and not state.queue
     is_over = state.keep_seconds is not None and state.updated_at + state.keep_seconds <= now
     return [r.Erased(now)] if is_idle and is_over else []
+
+
+def _check_writable(state: State) -> None:
+    if state.parent:
+        raise HalError(
+            "INVALID_MESSAGE", "This is the work of a delegated agent. Write to the chat above it."
+        )
+    if state.entry_count >= MAX_ENTRIES:
+        raise HalError("TOO_LARGE", f"This conversation has {MAX_ENTRIES} entries. Start a new one.")
 
 
 def _unqueue(message: r.Input, now: float) -> r.Finished:

@@ -42,10 +42,13 @@ class ProviderError(HalError):
         retry_after: float | None = None,
         retryable: bool = False,
         detail: str = "",
+        vendor_text: str = "",
     ) -> None:
         super().__init__(code, message, retry_after=retry_after)
         self.retryable = retryable
         self.detail = detail
+        self.vendor_text = vendor_text
+        """The vendor's own words. They may quote a key or a message, so only `log_error_text` logs them."""
 
 
 def cut_short(detail: str = "") -> ProviderError:
@@ -64,6 +67,13 @@ class OutcomeUnknown(HalError):
             "SERVICE_UNAVAILABLE",
             "The session store did not confirm the write. It is safe to send it again with the same id.",
         )
+
+
+class ChatLost(HalError):
+    """The store still lists a session, but its records are missing or cannot be read."""
+
+    def __init__(self) -> None:
+        super().__init__("NOT_FOUND", "This chat is lost: its stored records are missing or damaged.")
 
 
 class StoreFull(HalError):

@@ -11,20 +11,37 @@ from hal_engine.core.state import State, apply
 from hal_engine.core.steps import checkpoint, end_turn, needs_checkpoint
 
 
-def fork(records: Iterable[r.Record], index: int, now: float, max_messages: int) -> list[r.Record]:
-    """A whole log of the entries before `index`. Claims, queues, approvals and children are left behind."""
-    kept: list[r.Record] = [r.Created(now, r.FORMAT)]
-    state, is_past = apply(State(), kept[0]), False
-    for original in records:
-        is_past = is_past or any(at >= index for at, _ in entries_of(original))
-        if record := _before(original, index, state, is_past):
+class Fork:
+    """Reads a log a page at a time, and gives the records of a new log with the entries before `index`.
+
+    Claims, queues, approvals and children are left behind.
+    """
+
+    def __init__(self, index: int, now: float, max_messages: int) -> None:
+        self._state = State()
+        self._index, self._now, self._max_messages = index, now, max_messages
+        self._is_past_index = False
+
+    def copy(self, originals: Iterable[r.Record]) -> list[r.Record]:
+        kept: list[r.Record] = []
+
+        def keep(record: r.Record) -> None:
             kept.append(record)
-            state = apply(state, record)
-            if needs_checkpoint(state):
-                kept.append(checkpoint(state, max_messages, now))
-                state = apply(state, kept[-1])
-    # The release changes nothing but the time of the last activity.
-    return [*kept, *end_turn(state, now, "stopped"), r.Released(now)]
+            self._state = apply(self._state, record)
+
+        if not self._state.length:
+            keep(r.Created(self._now, r.FORMAT))
+        for original in originals:
+            self._is_past_index |= any(at >= self._index for at, _ in entries_of(original))
+            if record := _before(original, self._index, self._state, self._is_past_index):
+                keep(record)
+                if needs_checkpoint(self._state):
+                    keep(checkpoint(self._state, self._max_messages, self._now))
+        return kept
+
+    def finish(self, performed: tuple[str, ...]) -> list[r.Record]:
+        """The last records. `performed` has the fingerprints of the side effects that were not copied."""
+        return [*self.copy(()), *end_turn(self._state, self._now, "stopped"), r.Forked(self._now, performed)]
 
 
 def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
@@ -41,13 +58,15 @@ def _before(record: r.Record, index: int, state: State, is_past: bool) -> r.Reco
             return record
         case r.ToolFinished() if record.index < index:
             return replace(record, child=None)
+        case r.Retried() if state.failed and state.entry_count < index and not is_past:
+            return record
         case r.Noted() if record.index < index and not is_past:
             return record
         case r.Replied() if record.index < index:
             return replace(record, parts=_first_parts(record, index))
         case r.Shown() if lines := tuple(line for line in record.lines if line.index < index):
             return replace(record, lines=lines)
-        case r.Screened() if state.turn and any(m.id == record.message_id for m in state.turn.inputs):
+        case r.Screened() if state.turn and any(m.id == record.message_id for m in state.turn.unscreened):
             return record
         case r.Finished() if state.turn and state.turn.id == record.turn_id:
             return replace(record, message_ids=tuple(message.id for message in state.turn.inputs))

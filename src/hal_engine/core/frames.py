@@ -51,6 +51,8 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     expires_at: str | None = None
     files: tuple[Attachment, ...] = ()
     child: r.Child | None = None
+    reason: str | None = None
+    """Why an approval is needed, if that is because the call may already have run."""
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):
@@ -63,6 +65,13 @@ class EntryNote(_Frame, frozen=True, tag="entry_note"):
 
 class MessageQueued(_Frame, frozen=True, tag="message_queued"):
     message_id: str
+
+
+class RetryStarted(_Frame, frozen=True, tag="retry_started"):
+    """The failed turn goes on. A `stream_end` with this `message_id` will end it."""
+
+    message_id: str
+    turn_id: str
 
 
 class Error(_Frame, frozen=True, tag="error"):
@@ -150,6 +159,7 @@ TurnFrame = (
     | EntryNote
     | ToolStatus
     | MessageQueued
+    | RetryStarted
     | Error
     | StreamEnd
     | ChildFrame

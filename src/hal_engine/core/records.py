@@ -37,6 +37,8 @@ class Input(Value, frozen=True):
     """That of the session, which its first message chooses. Empty for the default one."""
     schedule: str = ""
     """The name of the schedule that sent it, in place of a person."""
+    granted: tuple[str, ...] = ()
+    """Scopes that the server's config gave it. They come from no token, so no later token takes them away."""
     interjects: bool = False
     unattended: bool = False
     """Nobody can approve a call or answer a question in its turn, so both are declined."""
@@ -53,6 +55,8 @@ class Parent(Value, frozen=True):
     agents: tuple[str, ...]
     """Those of all its ancestors, each of which narrows what it may do."""
     tokens: int | None = None
+    performed: tuple[str, ...] = ()
+    """The parent's `Facts.performed`, which hold for its children too."""
 
 
 class Child(Value, frozen=True, rename="camel"):
@@ -112,6 +116,8 @@ class Facts(Value, frozen=True):
     """Tools that the user allowed for the rest of the session."""
     interrupted: tuple[str, ...] = ()
     """Fingerprints of calls with an unknown outcome, which only the user may have repeated."""
+    performed: tuple[str, ...] = ()
+    """Fingerprints of side effects that happened but that the history does not show, as after an edit."""
     notes: dict[str, JsonObject] = {}
     marks: tuple[tuple[int, int], ...] = ((0, 0),)
     """Position and message count of each checkpoint that the history reaches back to."""
@@ -148,6 +154,37 @@ class Joined(_Record, frozen=True):
 
     index: int
     input: Input
+
+
+class Retried(_Record, frozen=True):
+    """A new turn goes on from where the last one failed. It adds no entry.
+
+    `index` is that of the user entry that began the failed turn, and `input` has no content.
+    """
+
+    index: int
+    input: Input
+    drops_reply: bool = False
+    """The history ended in a reply that was cut short, which the model now writes again."""
+    unscreened: tuple[Input, ...] = ()
+    """The failed turn's messages that never got past the input hooks."""
+    performed: tuple[str, ...] = ()
+    """Fingerprints of the failed turn's side effects. Repeating one in this turn needs approval."""
+
+
+class Authorized(_Record, frozen=True):
+    """The owner resumed the turn, which from here on acts with the credentials of that request."""
+
+    credentials_id: str
+    """Names headers and claims that only the process which took the request has."""
+    scopes: tuple[str, ...] = ()
+
+
+class Forked(_Record, frozen=True):
+    """Ends the part of a log that was copied from another session."""
+
+    performed: tuple[str, ...] = ()
+    """Fingerprints of the side effects in the part that was not copied."""
 
 
 class Screened(_Record, frozen=True):
@@ -207,6 +244,10 @@ class Parked(_CallRecord, frozen=True):
     until: float
     question: Question | None = None
     order: Order | None = None
+    reason: str = ""
+    """Why approval is needed, if that is because the call may already have run."""
+    repeats: tuple[str, ...] = ()
+    """The fingerprints among `performed` that the call matches. Approval clears them."""
 
 
 class Decided(_CallRecord, frozen=True):
@@ -289,6 +330,9 @@ _Known = (
     | Queued
     | Started
     | Joined
+    | Retried
+    | Authorized
+    | Forked
     | Screened
     | Claimed
     | Released
@@ -312,6 +356,11 @@ Record = _Known | Unknown
 
 _KINDS = frozenset(record.__struct_config__.tag for record in get_args(_Known))
 _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(_Known)
+
+
+def begins_turn_of(record: Record | None, message_id: str) -> bool:
+    """Whether the model starts to work on this message, or on this retry, with the record."""
+    return isinstance(record, Started | Joined | Retried) and record.input.id == message_id
 
 
 def encode(record: Record) -> bytes:

@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace as replace_field
 from typing import TypeVar, cast
 from urllib.parse import quote
@@ -16,6 +16,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
+from hal_engine.core.messages import Text, Thinking, ToolCall
+from hal_engine.core.provider import Chunk, Request
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question
 
@@ -26,9 +28,21 @@ _MATCH_SECONDS = 0.25
 _CONTEXT_CHARS = 64
 _PIECE_CHARS = 10_000
 _PLACEHOLDER = r"\[\[(?P<hal_name>[\w-]{1,64})(?::(?P<hal_sealed>[a-z2-7]+))?\]\]"
-_FREE_TEXT = frozenset(
-    {"content", "text", "title", "reason", "arguments", "prompt", "client_messages", "data"}
+_IDENTIFIERS = frozenset(
+    {
+        *("id", "turn_id", "call_id", "session_id", "message_id", "message_ids", "credentials_id", "runner"),
+        *("owner", "scopes", "granted", "agent", "agents", "route", "schedule", "name", "by", "media_type"),
+        *("performed", "repeats", "role", "status", "verdict", "code"),
+    }
 )
+"""The fields of records by which things are looked up. Every other field is redacted, so a new one is too."""
+
+
+class CannotRestore(Exception):
+    """A placeholder's value is unknown, as when the key that sealed it is gone.
+
+    Its text is the rule's name.
+    """
 
 
 class Redactor:
@@ -40,10 +54,15 @@ class Redactor:
         patterns: Mapping[str, str],
         key: str | None,
         restore: Mapping[str, Collection[str]],
+        old_keys: Sequence[str] = (),
     ) -> None:
-        """With a `key`, a pattern's placeholder holds what it replaced, encrypted, and so can be restored."""
+        """With a `key`, a pattern's placeholder holds what it replaced, encrypted, and so can be restored.
+
+        `old_keys` only decrypt, so that placeholders from before a rotation keep their meaning.
+        """
         self._secrets, self._restore = secrets, restore
-        self._cipher = AESSIV(hashlib.sha512(key.encode()).digest()) if key else None
+        keys = [key, *old_keys] if key else []
+        self._ciphers = [AESSIV(hashlib.sha512(each.encode()).digest()) for each in keys]
         spellings = {form: name for name, secret in secrets.items() for form in _spellings(secret)}
         rules = [(spellings[form], regex.escape(form)) for form in sorted(spellings, key=len, reverse=True)]
         rules += patterns.items()
@@ -72,15 +91,22 @@ class Redactor:
         return _each_string(value, self.hide)
 
     def hide_record(self, record: r.Record) -> r.Record:
-        """Never fails, since a runner has nobody to refuse."""
-        # A reply was redacted as it streamed, and a checkpoint repeats earlier records.
+        """Every record passes here on its way to the store. It never fails: a runner has nobody to refuse."""
+        # Only a `Reply` makes a Replied record, and it redacts each chunk. A checkpoint
+        # repeats other records.
         return record if isinstance(record, r.Replied | r.Checkpoint) else self._hide_fields(record)
 
     def restore(self, tool: str, arguments: JsonObject) -> JsonObject:
-        allowed = self._restore.get(tool, ())
+        """Raises CannotRestore, rather than give a tool a placeholder where it expects the real value."""
+        if not (allowed := self._restore.get(tool)):
+            return arguments
 
         def reveal(match: regex.Match[str]) -> str:
-            return (self._value(match) if match["hal_name"] in allowed else None) or match[0]
+            if match["hal_name"] not in allowed:
+                return match[0]
+            if (value := self._value(match)) is None:
+                raise CannotRestore(match["hal_name"])
+            return value
 
         return _each_string(arguments, lambda text: regex.sub(_PLACEHOLDER, reveal, text))
 
@@ -110,20 +136,22 @@ class Redactor:
             is_ours = self._value(match) or (name in self._names and not match["hal_sealed"])
             return match[0] if is_ours else "[" + self.hide(match[0][1:])
         name = next(name for n, name in enumerate(self._names) if match[f"hal_{n}"] is not None)
-        if name in self._secrets or not self._cipher:
+        if name in self._secrets or not self._ciphers:
             return f"[[{name}]]"
-        sealed = base64.b32encode(self._cipher.encrypt(match[0].encode(errors="replace"), [name.encode()]))
+        sealed = base64.b32encode(
+            self._ciphers[0].encrypt(match[0].encode(errors="replace"), [name.encode()])
+        )
         return f"[[{name}:{sealed.decode().rstrip('=').lower()}]]"
 
     def _value(self, placeholder: regex.Match[str]) -> str | None:
         name, sealed = placeholder["hal_name"], placeholder["hal_sealed"]
-        if not (sealed and self._cipher):
-            return None if sealed else self._secrets.get(name)
-        try:
-            data = base64.b32decode(sealed + "=" * (-len(sealed) % 8), casefold=True)
-            return self._cipher.decrypt(data, [name.encode()]).decode()
-        except (ValueError, InvalidTag):
-            return None
+        if not sealed:
+            return self._secrets.get(name)
+        for cipher in self._ciphers:
+            with suppress(ValueError, InvalidTag):
+                data = base64.b32decode(sealed + "=" * (-len(sealed) % 8), casefold=True)
+                return cipher.decrypt(data, [name.encode()]).decode()
+        return None
 
     def _hide_fields(self, value: T) -> T:
         if isinstance(value, tuple):
@@ -132,12 +160,10 @@ class Redactor:
             hide = self.hide_or_withhold
             return replace_field(value, text=hide(value.text), options=_each_string(value.options, hide))
         if not isinstance(value, msgspec.Struct):
-            return value
+            return _each_string(value, self.hide_or_withhold)
+        fields = msgspec.structs.asdict(value)
         changes = {
-            name: _each_string(field, self.hide_or_withhold)
-            if name in _FREE_TEXT
-            else self._hide_fields(field)
-            for name, field in msgspec.structs.asdict(value).items()
+            name: self._hide_fields(field) for name, field in fields.items() if name not in _IDENTIFIERS
         }
         return msgspec.structs.replace(value, **changes)
 
@@ -160,6 +186,9 @@ class RedactedText:
     def flush(self) -> str:
         return self._release(len(self._text))
 
+    def drop_tail(self) -> None:
+        self._text = self._text[: self._start]
+
     def _release(self, end: int) -> str:
         shown, end = self._redactor.release(self._text, self._start, end)
         self.has_changed |= shown != self._text[self._start : end]
@@ -167,6 +196,43 @@ class RedactedText:
         self._start = min(end, _CONTEXT_CHARS)
         self._text = self._text[end - self._start :]
         return shown
+
+
+class RedactedChunks:
+    """Redacts a model's reply as it streams.
+
+    A tail that is never flushed is lost: it may be half a secret.
+    """
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._tool_names: Collection[str] = ()
+        self._kind: type[Text | Thinking] = Text
+        self._text = RedactedText(redactor)
+
+    def feed(self, chunk: Chunk) -> list[Chunk]:
+        """The chunks that are now safe to show. Call `flush` once no more text can follow."""
+        if isinstance(chunk, ToolCall):
+            hide = self._redactor.hide_json
+            name = chunk.name if chunk.name in self._tool_names else hide(chunk.name)
+            call = ToolCall(name, hide(chunk.arguments), chunk.id, hide(chunk.problem), chunk.echo)
+            return [self.flush(), call]
+        if not isinstance(chunk, Text | Thinking) or chunk == Text(""):
+            return [chunk]
+        before: list[Chunk] = [] if type(chunk) is self._kind else [self.flush()]
+        self._kind, text = type(chunk), self._text
+        shown = text.feed(chunk.text) + (self.flush().text if chunk.echo else "")
+        # A signature no longer fits a text that has changed, and an echo may quote it.
+        return [*before, self._kind(shown, None if text.has_changed else chunk.echo)]
+
+    def flush(self) -> Text | Thinking:
+        text, self._text = self._text, RedactedText(self._redactor)
+        return self._kind(text.flush())
+
+    def begin(self, request: Request) -> None:
+        """A model call starts. One that continues a reply has not seen its tail, and so writes that again."""
+        self._tool_names = {tool.name for tool in request.tools}
+        self._text.drop_tail()
 
 
 def _spellings(secret: str) -> set[str]:

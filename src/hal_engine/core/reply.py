@@ -9,6 +9,7 @@ from hal_engine.core.entries import role_of
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage, checked
 from hal_engine.core.provider import Chunk, Finish, Request
+from hal_engine.core.redaction import RedactedChunks, Redactor
 from hal_engine.core.text import mend, mend_json, one_line
 from hal_engine.core.view import Draft
 from hal_engine.core.window import part_tokens, request_tokens
@@ -30,9 +31,15 @@ def _mended(call: ToolCall) -> ToolCall:
 
 
 class Reply:
-    """Its drafts are what clients see live, and each is the start of the entry that is stored later."""
+    """Its drafts are what clients see live, and each is the start of the entry that is stored later.
 
-    def __init__(self, claim: int = 0, index: int = 0, started_at: float = 0) -> None:
+    Whatever wrote a chunk, be it a model, a wrapper or a hook, it is redacted here before anyone sees it.
+    """
+
+    def __init__(
+        self, claim: int = 0, index: int = 0, started_at: float = 0, redactor: Redactor | None = None
+    ) -> None:
+        self._redacted = RedactedChunks(redactor) if redactor else None
         self.claim, self.index, self.started_at = claim, index, started_at
         self.drafts: list[Draft] = []
         """One for each text that is not blank."""
@@ -54,8 +61,24 @@ class Reply:
     def begin(self, request: Request) -> None:
         """A model call starts. A second one continues the same text."""
         self._settled, self._request, self._reported, self.reason = self.usage(), request, None, None
+        if self._redacted:
+            self._redacted.begin(request)
 
     def add(self, chunk: Chunk) -> None:
+        if self._redacted is None:
+            return self._add(chunk)
+        for hidden in self._redacted.feed(chunk):
+            self._add(hidden)
+        # After a cut at the length limit, a second call may complete a secret that this one began.
+        if isinstance(chunk, Finish) and chunk.reason != "length":
+            self.flush()
+
+    def flush(self) -> None:
+        """The text is complete, so a tail that was held back as the possible start of a secret is shown."""
+        if self._redacted:
+            self._add(self._redacted.flush())
+
+    def _add(self, chunk: Chunk) -> None:
         if self._chars > MAX_REPLY_CHARS or len(self._parts) > MAX_REPLY_PARTS:
             limit = f"{MAX_REPLY_CHARS} characters or {MAX_REPLY_PARTS} parts"
             raise ProviderError("UPSTREAM_ERROR", f"The model's reply passed {limit}.")
@@ -63,14 +86,20 @@ class Reply:
             if chunk.text or chunk.echo:
                 self._add_text(chunk)
         elif isinstance(chunk, ToolCall):
-            self._close()
-            self._parts.append(checked(_mended(chunk)))
+            self._add_call(checked(_mended(chunk)))
         elif isinstance(chunk, Finish):
             self.reason = checked(chunk).reason
         elif isinstance(chunk, Usage):
             self._reported = checked(chunk)
         else:
             raise ProviderError("UPSTREAM_ERROR", f"The provider gave a {type(chunk).__name__}, not a Chunk.")
+
+    def _add_call(self, call: ToolCall) -> None:
+        """Some servers stream one call twice under one id. Running both would repeat its side effect."""
+        self._close()
+        earlier = ((p.id, p.name, p.arguments) for p in self._parts if isinstance(p, ToolCall))
+        if not call.id or (call.id, call.name, call.arguments) not in earlier:
+            self._parts.append(call)
 
     def _add_text(self, chunk: Text | Thinking) -> None:
         if type(chunk) is not self._kind:

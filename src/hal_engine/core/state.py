@@ -26,6 +26,12 @@ from hal_engine.core.text import JsonObject, one_line
 LABEL_CHARS = 120
 ENDINGS_KEPT = 100
 INTERRUPTED_KEPT = 100
+PERFORMED_KEPT = 1_000
+
+
+def fingerprint(tool_name: str, arguments: JsonObject) -> str:
+    """Equal for two calls that ask for the same thing."""
+    return hashlib.sha256(msgspec.json.encode((tool_name, arguments), order="sorted")).hexdigest()[:16]
 
 
 class Call(Value, frozen=True):
@@ -42,8 +48,7 @@ class Call(Value, frozen=True):
 
     @property
     def fingerprint(self) -> str:
-        data = msgspec.json.encode((self.request.name, self.request.arguments), order="sorted")
-        return hashlib.sha256(data).hexdigest()[:16]
+        return fingerprint(self.request.name, self.request.arguments)
 
 
 class Turn(Value, frozen=True):
@@ -55,6 +60,15 @@ class Turn(Value, frozen=True):
     """When it started, moved on by any time in which it had no runner."""
     inputs: tuple[r.Input, ...]
     unscreened: tuple[r.Input, ...]
+    credentials_id: str
+    """Names the request that the turn acts for: its first message, or the owner's last decision or answer."""
+    scopes: tuple[str, ...]
+    retried: tuple[r.Input, ...] = ()
+    """If the turn is a retry, the messages of the failed turn."""
+    performed: tuple[str, ...] = ()
+    """If the turn is a retry, the fingerprints of the failed turn's side effects."""
+    reply_index: int = 0
+    """The index of the last reply's first entry."""
     calls: tuple[Call, ...] = ()
     """Those of the last reply, until all have finished."""
     spoken: tuple[r.Line, ...] = ()
@@ -71,6 +85,11 @@ class Turn(Value, frozen=True):
     stopping: bool = False
 
     @property
+    def messages(self) -> tuple[r.Input, ...]:
+        """The user's messages that the turn answers. A retry's own input is not one: it has no content."""
+        return (*self.retried, *self.inputs[1:]) if self.retried else self.inputs
+
+    @property
     def parked(self) -> list[r.Parked]:
         return [call.parked for call in self.calls if call.parked]
 
@@ -84,11 +103,21 @@ class Turn(Value, frozen=True):
         return [parked.order.child for parked in self.parked if parked.order]
 
 
+class FailedTurn(Value, frozen=True):
+    """What a retry goes on from."""
+
+    turn: Turn
+    history: tuple[Message, ...]
+    """The history as the turn left it, with all its attachments."""
+
+
 class State(r.Facts, frozen=True):
     length: int = 0
     updated_at: float = 0
     history: tuple[Message, ...] = ()
     turn: Turn | None = None
+    failed: FailedTurn | None = None
+    """The last turn, if it failed and no other has started since."""
     queue: tuple[r.Input, ...] = ()
     claim: r.Claimed | None = None
     reserved: int = 0
@@ -121,16 +150,23 @@ def _change(state: State, record: r.Record) -> State:
         case r.Released(at):
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
-            turn = Turn(message.turn_id, state.length, index, at, (message,), (message,))
-            return _hear(replace(state, turn=turn, agent=state.agent or message.agent), index, message)
+            state = replace(state, turn=_new_turn(state, at, index, message), failed=None)
+            return _hear(replace(state, agent=state.agent or message.agent), index, message)
+        case r.Retried():
+            return _retry(state, record)
+        case r.Forked(_, performed):
+            return replace(state, performed=(*state.performed, *performed)[-PERFORMED_KEPT:])
         case r.Finished():
             return _finish(state, record)
         case r.Queued(_, message):
             return replace(state, queue=(*state.queue, message))
         case r.Shown(_, lines):
             return replace(state, entry_count=max(state.entry_count, *(line.index + 1 for line in lines)))
-        case r.Created(at):
-            return replace(state, created_at=at, keep_seconds=record.keep_seconds, parent=record.parent)
+        case r.Created(at, _, keep_seconds, parent):
+            performed = parent.performed if parent else ()
+            return replace(
+                state, created_at=at, keep_seconds=keep_seconds, parent=parent, performed=performed
+            )
         case r.Delivered():
             return replace(state, errands=state.errands[1:])
         case r.Seeded(_, messages):
@@ -159,10 +195,22 @@ def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
             )
         case r.StopAsked():
             return replace(state, turn=replace(turn, stopping=True))
+        case r.Authorized(_, credentials_id, scopes):
+            scopes = tuple(dict.fromkeys((*scopes, *turn.inputs[0].granted)))
+            return replace(state, turn=replace(turn, credentials_id=credentials_id, scopes=scopes))
         case r.Joined(_, index, message):
-            inputs, unscreened = (*turn.inputs, message), (*turn.unscreened, message)
-            turn = replace(turn, inputs=inputs, unscreened=unscreened, answered=False, suppressed=False)
-            return _hear(replace(state, turn=replace(turn, spoken=(), rounds=0)), index, message)
+            turn = replace(
+                turn,
+                inputs=(*turn.inputs, message),
+                unscreened=(*turn.unscreened, message),
+                # A message that joins must not get more done than its own scopes allow.
+                scopes=tuple(scope for scope in turn.scopes if scope in message.scopes),
+                answered=False,
+                suppressed=False,
+                spoken=(),
+                rounds=0,
+            )
+            return _hear(replace(state, turn=turn), index, message)
         case r.Screened(_, message_id, content):
             history = state.history
             if content:
@@ -172,6 +220,30 @@ def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
                 )
             return replace(state, history=history, turn=replace(turn, unscreened=turn.unscreened[1:]))
     return state
+
+
+def _new_turn(state: State, at: float, index: int, message: r.Input) -> Turn:
+    return Turn(
+        id=message.turn_id,
+        position=state.length,
+        index=index,
+        clock_started=at,
+        inputs=(message,),
+        unscreened=(message,),
+        credentials_id=message.turn_id,
+        scopes=message.scopes,
+    )
+
+
+def _retry(state: State, retry: r.Retried) -> State:
+    turn, history = _new_turn(state, retry.at, retry.index, retry.input), state.history
+    turn = replace(turn, unscreened=(retry.input, *retry.unscreened), performed=retry.performed)
+    if failed := state.failed:  # It is unknown only if the load began between the failure and an old retry.
+        turn = replace(turn, retried=failed.turn.messages, suppressed=failed.turn.suppressed)
+        history = failed.history
+    if retry.drops_reply:
+        state, history = replace(state, message_count=state.message_count - 1), history[:-1]
+    return replace(state, turn=turn, history=history, failed=None)
 
 
 def _claim(state: State, claim: r.Claimed) -> State:
@@ -212,6 +284,7 @@ def _reply(state: State, turn: Turn, reply: r.Replied) -> State:
     turn = replace(
         turn,
         calls=calls,
+        reply_index=reply.index,
         spoken=(*turn.spoken, *(replace(line, content="") for line in texts if not reply.hidden)),
         unscreened=(),
         usage=turn.usage + reply.usage,
@@ -238,8 +311,14 @@ def _change_call(
         case r.Decided(verdict="deny"):
             return state  # Its result is the next record.
         case r.Decided():
+            approved = (call.fingerprint, *(call.parked.repeats if call.parked else ()))
             call = replace(call, status="approved", parked=None)
-            state = replace(state, interrupted=tuple(f for f in state.interrupted if f != call.fingerprint))
+            turn = replace(turn, performed=_without(turn.performed, approved))
+            state = replace(
+                state,
+                interrupted=_without(state.interrupted, approved),
+                performed=_without(state.performed, approved),
+            )
             if record.verdict == "allow_and_remember" and call.request.name not in state.allowed:
                 state = replace(state, allowed=(*state.allowed, call.request.name))
         case r.ToolStarted():
@@ -262,6 +341,10 @@ def _change_call(
     return _remember(replace(state, turn=replace(turn, calls=())), ToolMessage(outputs))
 
 
+def _without(fingerprints: tuple[str, ...], removed: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each for each in fingerprints if each not in removed)
+
+
 def _finish(state: State, end: r.Finished) -> State:
     """Ends the running turn, or a message that never left the queue."""
     ran = state.turn if state.turn and state.turn.id == end.turn_id else None
@@ -275,12 +358,13 @@ def _finish(state: State, end: r.Finished) -> State:
     history = state.history
     if ran and end.failure and end.failure.code == "UPSTREAM_ERROR" and not ran.usage.total_tokens:
         # The vendor may have refused a damaged file, which must not fail every later turn too.
-        suspects = {id(file) for message in ran.inputs for file in message.attachments}
+        suspects = {id(file) for message in ran.messages for file in message.attachments}
         history = with_files(history, lambda file: None if id(file) in suspects else file)
     return replace(
         state,
         history=history,
         turn=None if ran else state.turn,
+        failed=FailedTurn(ran, state.history) if ran and end.status == "failed" else state.failed,
         queue=tuple(waiting for waiting in state.queue if waiting.id not in end.message_ids),
         endings=(*state.endings, *endings)[-ENDINGS_KEPT:],
     )

@@ -12,9 +12,12 @@ MAX_JSON_DEPTH = 64
 
 def mend(text: str) -> str:
     """Join surrogate pairs, and replace a lone half with U+FFFD, which UTF-8 cannot hold otherwise."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
 
 
 def mend_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:

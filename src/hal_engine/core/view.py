@@ -1,6 +1,6 @@
 """Turns records and drafts into the frames that one client still lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from io import StringIO
 
 from msgspec.structs import replace
@@ -9,6 +9,16 @@ from hal_engine.core import frames as f
 from hal_engine.core import records as r
 from hal_engine.core.entries import TextEntry, entries_of, iso, status_of
 from hal_engine.core.messages import Value
+
+
+class DraftPiece(Value, frozen=True):
+    """The end of a draft, for another process that has the first `offset` characters."""
+
+    index: int
+    role: r.Role
+    at: float
+    offset: int
+    text: str
 
 
 class Draft:
@@ -27,6 +37,10 @@ class Draft:
         self._text.seek(offset)
         return self._text.read()
 
+    def piece(self, offset: int) -> DraftPiece:
+        offset = min(offset, self.length)
+        return DraftPiece(self.index, self.role, self.at, offset, self.read(offset))
+
 
 class _Sent(Value, frozen=True):
     claim: int
@@ -40,7 +54,7 @@ class View:
     def __init__(self) -> None:
         self._sent: dict[int, _Sent] = {}
 
-    def of_drafts(self, drafts: list[Draft], *, whole: bool = False) -> Iterator[f.TurnFrame]:
+    def of_drafts(self, drafts: Sequence[Draft], *, whole: bool = False) -> Iterator[f.TurnFrame]:
         """With `whole`, as on a rejoin, a draft opens with its text so far instead of empty."""
         for draft in drafts:
             sent = self._sent.get(draft.index)
@@ -68,6 +82,8 @@ class View:
                 yield f.EntryNote(index, name, data)
             case r.Queued(_, message):
                 yield f.MessageQueued(message.id)
+            case r.Retried(_, _, request):
+                yield f.RetryStarted(request.id, request.turn_id)
             case r.Parked():
                 yield waiting_frame(record)
             case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():
@@ -106,7 +122,7 @@ def waiting_frame(parked: r.Parked) -> f.ToolStatus:
     frame = f.ToolStatus(parked.index, parked.call_id, status_of(parked), expires_at=iso(parked.until))
     if question := parked.question:
         return replace(frame, question=question.text, options=question.options, multiple=question.multiple)
-    return replace(frame, tool_input=parked.arguments)
+    return replace(frame, tool_input=parked.arguments, reason=parked.reason or None)
 
 
 def ending_frames(ending: r.Ending) -> list[f.TurnFrame]:

@@ -1,6 +1,7 @@
 """Fits a history into a model's context window."""
 
 from collections.abc import Sequence
+from sys import getsizeof
 
 import msgspec
 from msgspec.structs import replace
@@ -53,6 +54,19 @@ def message_tokens(message: Message) -> int:
 
 def request_tokens(request: Request) -> int:
     return _preamble_tokens(request) + sum(map(message_tokens, request.messages))
+
+
+def history_bytes(history: Sequence[Message]) -> int:
+    """About how much memory the messages' texts take."""
+    size = 0
+    for message in history:
+        if isinstance(message, UserMessage):
+            size += getsizeof(message.content)
+        elif isinstance(message, ToolMessage):
+            size += sum(getsizeof(output.content) for output in message.outputs)
+        else:
+            size += sum(getsizeof(part.text) for part in message.parts if not isinstance(part, ToolCall))
+    return size
 
 
 def latest(history: tuple[Message, ...], max_messages: int) -> tuple[Message, ...]:

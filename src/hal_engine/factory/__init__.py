@@ -29,6 +29,8 @@ from hal_engine.engine import Engine, Resource
 from hal_engine.factory.agents import build_agents
 from hal_engine.factory.features import Features
 from hal_engine.orchestrator.budget import DailyBudget
+from hal_engine.orchestrator.credentials import Credentials
+from hal_engine.orchestrator.log import Storage
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import Runtime
 from hal_engine.stores import open_store
@@ -36,6 +38,7 @@ from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 _Dict = Mapping[str, object]
+_DAY = 86_400
 
 
 class Arguments(TypedDict, total=False):
@@ -65,6 +68,7 @@ class Arguments(TypedDict, total=False):
     schedules: Sequence[ScheduleSettings | _Dict]
     scheduling: SchedulingSettings | _Dict
     state: object
+    log_error_text: bool
 
 
 def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
@@ -82,8 +86,17 @@ def build_engine(settings: s.Settings) -> Engine:
 
     orchestration = features.with_hooks(settings.orchestrator)
     daily = orchestration.budget.tokens_per_user_per_day
-    budget = DailyBudget(store, daily) if daily else None
-    runtime = Runtime(agents, orchestration, _limits(orchestration, agents), budget, settings.state, redactor)
+    storage = Storage(store, redactor, orchestration.max_stored_bytes_per_user)
+    runtime = Runtime(
+        agents=agents,
+        settings=orchestration,
+        limits=_limits(orchestration, agents),
+        budget=DailyBudget(storage.store, daily) if daily else None,
+        host_state=settings.state,
+        redactor=redactor,
+        credentials=Credentials(orchestration.wait_timeout_seconds + _DAY),
+        log_error_text=settings.log_error_text,
+    )
 
     plugins = {id(plugin): plugin for agent in agents.values() for plugin in agent.plugins}.values()
     resources: list[Resource] = [
@@ -91,7 +104,7 @@ def build_engine(settings: s.Settings) -> Engine:
         *(partial(_opened, part) for part in (store, broker)),
         *(plugin.lifespan for plugin in plugins if plugin.lifespan),
     ]
-    engine = Engine(settings, Orchestrator(store, runtime, broker), resources, features.facts)
+    engine = Engine(settings, Orchestrator(storage, runtime, broker), resources, features.facts)
     features.add_routes(engine)
     return engine
 

@@ -14,9 +14,12 @@ def build_agents(
 ) -> tuple[dict[str, Agent], list[Provider]]:
     """The agents by name, and the models to close at shutdown. Agents without their own share one."""
 
+    plugins = [*features.plugins, *(plugin for own in settings.agents.values() for plugin in own.plugins)]
+    is_wrapped = any(plugin.wrap_model for plugin in plugins)
+
     def model_of(source: ProviderSettings | Provider) -> Provider:
         model = features.provider(source)
-        return Redacted(model, redactor) if redactor else model
+        return Redacted(model, redactor, is_wrapped=is_wrapped) if redactor else model
 
     models = {"": model_of(settings.provider)}
     models |= {name: model_of(own.provider) for name, own in settings.agents.items() if own.provider}

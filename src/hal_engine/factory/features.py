@@ -11,8 +11,8 @@ from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.extras import needs
 from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.guarded_store import from_store
 from hal_engine.orchestrator.kinds import FACT, SCRATCH
-from hal_engine.orchestrator.log import from_store
 from hal_engine.plugins.delegate import delegate_plugin
 from hal_engine.plugins.guardrails import guardrails_plugin
 from hal_engine.plugins.toolkit import toolkit_plugins

@@ -4,16 +4,16 @@ import hashlib
 import time
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.store import Head
 from hal_engine.core.user import User
+from hal_engine.orchestrator.guarded_store import GuardedStore
 from hal_engine.orchestrator.kinds import BUDGET
-from hal_engine.orchestrator.log import from_store
 
 _DAY = 86_400
 
 
 class DailyBudget:
-    def __init__(self, store: SessionStore, tokens: int) -> None:
+    def __init__(self, store: GuardedStore, tokens: int) -> None:
         self._store, self._tokens = store, tokens
 
     async def left(self, user: User) -> int:
@@ -31,14 +31,13 @@ class DailyBudget:
         while tokens:
             length, spent = await self._read(id)
             head = Head(id, BUDGET, user.owner, length + 1, now, now, wake_at=now + _DAY)
-            if await from_store(self._store.append(id, length, [b"%d" % (spent + tokens)], head)):
+            if await self._store.append(id, length, [b"%d" % (spent + tokens)], head):
                 return
 
     async def _read(self, id: str) -> tuple[int, int]:
         """The log's length, and the total that it ends with."""
-        page = await from_store(self._store.read(id, 0, 0))
-        last = page and await from_store(self._store.read(id, page.head.length - 1, 1))
-        return (page.head.length, int(last.records[0])) if page and last else (0, 0)
+        page = await self._store.last(id)
+        return (page.head.length, int(page.records[0])) if page else (0, 0)
 
 
 def _log_id(user: User, now: float) -> str:

@@ -27,13 +27,16 @@ def delegate(
     child = child_of(call.id, given.agent)
     order = r.Order(
         child,
-        r.Parent(run.feed.id, call.id, run.feed.log.owner, ancestors, share),
+        r.Parent(
+            run.feed.id, call.id, run.feed.log.owner, ancestors, share, (*state.performed, *turn.performed)
+        ),
         r.Input(
             id=child.turn_id,
             turn_id=child.turn_id,
             content=mend(given.task),
-            scopes=tuple(run.who(turn)[0].scopes),
+            scopes=turn.scopes,
             agent=given.agent,
+            granted=tuple(scope for scope in turn.inputs[0].granted if scope in turn.scopes),
             unattended=turn.inputs[-1].unattended,
         ),
     )

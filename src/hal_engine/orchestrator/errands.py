@@ -52,6 +52,8 @@ async def _deliver(orchestrator: "Orchestrator", feed: Feed, errand: Errand) -> 
     match errand:
         case StartChild(_, order):
             id, command = order.child.session_id, lambda state, now: []
+            if turn := feed.log.state.turn:
+                orchestrator.runtime.credentials.pass_on(turn, order.task.turn_id)
             await orchestrator.create(
                 user,
                 id,
@@ -64,8 +66,7 @@ async def _deliver(orchestrator: "Orchestrator", feed: Feed, errand: Errand) -> 
                 errand, content=cap(content, orchestrator.runtime.settings.max_tool_result_chars)
             )
             id, command = parent.session_id, partial(commands.report, report=capped)
-    async with orchestrator.open(user, id, refresh=True) as other:
-        other.caller = other.caller or feed.caller
+    async with orchestrator.open(user, id, refresh=True, limited=False) as other:
         await orchestrator.submit(other, command)
 
 

@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import logger, notify
+from hal_engine.callbacks import notify
 from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import commands
 from hal_engine.core.errors import HalError
@@ -13,7 +13,8 @@ from hal_engine.core.hooks import Callback
 from hal_engine.core.schedule import ScheduleEvent, Standing
 from hal_engine.core.state import State
 from hal_engine.core.user import User
-from hal_engine.orchestrator.feed import Caller
+from hal_engine.diagnostics import logger
+from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.schedule_logs import ScheduleLogs
 from hal_engine.orchestrator.session import Session, create_session
@@ -48,7 +49,13 @@ class Firing:
                 if not commands.receipt(feed.log.state, message_id):
                     if self._is_outgrown(feed.log.state):
                         return await self._move()
-                    session = Session(self._orchestrator, Caller(self._user), feed.id, schedule=job.name)
+                    session = Session(
+                        self._orchestrator,
+                        Caller(self._user),
+                        feed.id,
+                        schedule=job.name,
+                        granted=job.scopes if standing.from_config else (),
+                    )
                     await session.start_turn(job.message, id=message_id, agent=job.agent or DEFAULT_AGENT)
         except HalError as refusal:
             if refusal.code == "NOT_FOUND":

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError
+from hal_engine.diagnostics import log_failure
+from hal_engine.tasks import BackgroundTasks
 
 EVERYONE = "everyone"
 
@@ -27,14 +28,9 @@ class Link:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(job) for job in (*map(self._listen, self._topics), self._ping())]
-        try:
+        async with BackgroundTasks().running(*map(self._listen, self._topics), self._ping()):
             await self._first_contact()
             yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
 
     async def send(self, topic: str, data: bytes) -> None:
         """Never fails: a lost message is repaired from the log, and `is_up` tells of an outage."""

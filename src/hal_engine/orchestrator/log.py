@@ -2,109 +2,135 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import closing
+from dataclasses import replace as replace_field
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import log_failure, logger
 from hal_engine.core import records as r
-from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.core.errors import ChatLost, HalError, OutcomeUnknown, StoreFull
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
 from hal_engine.core.store import Head, SessionStore
-from hal_engine.orchestrator.kinds import CHILD, CONVERSATIONS, ERASED, SCRATCH, SESSION
+from hal_engine.diagnostics import log_failure, logger
+from hal_engine.orchestrator.guarded_store import GuardedStore, from_store, unavailable
+from hal_engine.orchestrator.kinds import CHILD, CONVERSATIONS, ERASED, SCRATCH, SESSION, UNFINISHED
+from hal_engine.orchestrator.quota import Quota
+from hal_engine.orchestrator.shares import Shares
 
 T = TypeVar("T")
 Decide = Callable[[State, float], Sequence[r.Record]]
 """Says what to append, given the state and the time. It is asked again if another writer comes first."""
+OnChange = Callable[[State, Sequence[r.Record], bool], None]
+"""Gets the state before some records, those records, and whether this process wrote them."""
 
-STORE_TIMEOUT_SECONDS = 10
 TOMBSTONE_SECONDS = 5
 """An erased log lingers this long, so that its watchers in other processes read how it ended."""
 
-_PAGE = 256
+_UNFINISHED_SECONDS = 600
+_PAGE_RECORDS = 256
+_PAGE_BYTES = 128 * 1024
 _RECENT = 32
 _ATTEMPTS = 3
-
-
-def unavailable() -> HalError:
-    return HalError(
-        "SERVICE_UNAVAILABLE", "The session store cannot be reached. Try again shortly.", retry_after=1
-    )
 
 
 def not_found() -> HalError:
     return HalError("NOT_FOUND", "There is no such chat.")
 
 
-async def from_store(operation: Awaitable[T]) -> T:
-    """Await a store's answer. However it fails, the caller gets one error that is safe to show."""
-    try:
-        async with asyncio.timeout(STORE_TIMEOUT_SECONDS):
-            return await operation
-    except HalError:
-        raise
-    except Exception as error:
-        log_failure("The session store", error)
-        raise unavailable() from error
+class Storage:
+    """What all the session logs of one engine share."""
+
+    def __init__(
+        self, store: SessionStore, redactor: Redactor | None = None, max_bytes_per_user: int | None = None
+    ) -> None:
+        self.store, self.redactor = GuardedStore(store), redactor
+        self.quota = Quota(self.store, max_bytes_per_user)
+        self.shares = Shares()
 
 
 class SessionLog:
-    def __init__(
-        self,
-        store: SessionStore,
-        id: str,
-        on_change: Callable[[Sequence[r.Record], bool], None],
-        redactor: Redactor | None = None,
-    ) -> None:
-        """`on_change` gets the records that moved the state on, and whether this process wrote them."""
-        self.id = id
+    def __init__(self, storage: Storage, id: str, on_change: OnChange = lambda *_: None) -> None:
+        self.storage, self.id = storage, id
         self.owner: str | None = None
         """None until the log is loaded, and for one that does not exist."""
         self.state = State()
-        self.is_lost = False
+        self.is_stale = False
         """The store came back from a failover with less than this process had seen. Load the log anew."""
-        self._store = store
-        self._on_change, self._redactor = on_change, redactor
+        self.is_damaged = False
+        """Its records are missing or unreadable. The state then counts as erased, so that all work ends."""
+        self.is_stalled = False
+        """A patient write has failed and is being repeated, so no other write can get through."""
+        self._store, self._on_change = storage.store, on_change
         self._recent: list[r.Record] = []
+        self._read_limit = _PAGE_RECORDS
         self._lock = asyncio.Lock()
 
+    def assign_to(self, owner: str) -> None:
+        """Give a log that is not stored yet the owner that its first write will have."""
+        self.owner = self.owner or owner
+
+    def charge(self, size: int) -> None:
+        """Count bytes that were stored for this session against its owner's quota."""
+        if self.owner:
+            self.storage.quota.charge(self.owner, size)
+
     def gone(self) -> HalError:
-        """The error for a log whose state is erased. One that is only lost will load again."""
-        return unavailable() if self.is_lost else not_found()
+        """The error for a log whose state is erased. One that is only stale will load again."""
+        return unavailable() if self.is_stale else ChatLost() if self.is_damaged else not_found()
+
+    def forget(self) -> None:
+        """The log is no longer in the store, and has no tombstone to say so."""
+        self._advance(replace(self.state, erased=True, claim=None), (), False)
 
     async def refresh(self) -> bool:
         """Read what other processes have appended. True if there was anything."""
         return bool(await self._locked(self._catch_up()))
 
-    async def write(self, decide: Decide, *, patient: bool = False) -> Sequence[r.Record]:
-        """Append what `decide` says, in one piece. A `patient` write outlasts any outage of the store."""
+    async def write(
+        self, decide: Decide, *, patient: bool = False, unfinished: bool = False
+    ) -> Sequence[r.Record]:
+        """Append what `decide` says, in one piece. A `patient` write outlasts any outage of the store.
+
+        After an `unfinished` write, nobody else can see or open the session until another write follows.
+        """
         if patient:
             async with self._lock:
-                return await self._write(decide, patient)
-        return await self._locked(self._write(decide, patient))
+                try:
+                    return await self._write(decide, patient, unfinished)
+                finally:
+                    self.is_stalled = False
+        return await self._locked(self._write(decide, patient, unfinished))
 
-    async def read(self, after: int) -> Sequence[r.Record]:
-        """Some of the records that follow the first `after`: at least one, if this process knows of any."""
-        missing = self.state.length - after
-        if missing <= len(self._recent):
-            return self._recent[len(self._recent) - missing :]
-        page = await from_store(self._store.read(self.id, after, min(missing, _PAGE)))
+    async def read(self, after: int, end: int) -> Sequence[r.Record]:
+        """A page of the records from position `after` up to `end`: at least one, and
+        few if they are large.
+        """
+        if (missing := self.state.length - after) <= len(self._recent):
+            return self._recent[len(self._recent) - missing :][: end - after]
+        async with self.storage.shares.of(self.owner or "").reading_page():
+            await asyncio.sleep(0)  # A store that never waits must not let a long replay hold the loop.
+            page = await self._store.read(self.id, after, min(end - after, self._read_limit))
         if page is None or not page.records:
             raise not_found()
-        await asyncio.sleep(0)  # A store that never waits must not let a long replay hold the loop.
-        return [r.decode(data) for data in page.records]
+        kept = _first_page(page.records)
+        self._read_limit = min(max(2 * len(kept), _PAGE_RECORDS // 32), _PAGE_RECORDS)
+        try:
+            return [r.decode(data) for data in kept]
+        except ValueError as error:
+            log_failure("Reading a stored record", error)
+            raise ChatLost from None
 
-    async def replay(self) -> AsyncIterator[r.Record]:
-        """Every record, up to wherever the log stands when the last has been taken."""
-        position = 0
-        while position < self.state.length:
-            for record in await self.read(position):
-                position += 1
-                yield record
+    async def pages(self, start: int = 0, end: int | None = None) -> AsyncIterator[Sequence[r.Record]]:
+        """The records from position `start` up to `end`, or to where the log stands as the first is read."""
+        end = self.state.length if end is None else end
+        while start < end:
+            page = await self.read(start, end)
+            start += len(page)
+            yield page
 
     async def _locked(self, work: Coroutine[object, object, T]) -> T:
         with closing(work):
@@ -114,7 +140,7 @@ class SessionLog:
             finally:
                 self._lock.release()
 
-    async def _write(self, decide: Decide, patient: bool) -> Sequence[r.Record]:
+    async def _write(self, decide: Decide, patient: bool, unfinished: bool) -> Sequence[r.Record]:
         while True:
             now = time.time()
             if self.state.erased:
@@ -122,76 +148,104 @@ class SessionLog:
             records = decide(self.state, now)
             if not records:
                 return records
-            if self._redactor:
-                records = [*map(self._redactor.hide_record, records)]
+            if redactor := self.storage.redactor:
+                records = [*map(redactor.hide_record, records)]
             if not self.state.length and not isinstance(records[0], r.Created):
                 records = [r.Created(now, r.FORMAT), *records]
-            if await self._append(records, patient):
+            after = fold(self.state, records)
+            batch, head = [r.encode(record) for record in records], self._head(after)
+            if unfinished:
+                head = replace_field(head, kind=UNFINISHED, wake_at=now + _UNFINISHED_SECONDS)
+            for data in batch:
+                r.decode(
+                    data
+                )  # Encoding checks no types, and one unreadable record would cost the whole log.
+            if await self._append(batch, head, patient):
+                self.charge(sum(map(len, batch)))
+                self._advance(after, records, True)
                 return records
 
-    async def _append(self, records: Sequence[r.Record], patient: bool) -> bool:
+    async def _append(self, batch: list[bytes], head: Head, patient: bool) -> bool:
         """False means that another writer came first, and that the state now includes what it wrote."""
-        position, after = self.state.length, fold(self.state, records)
-        batch, head = [r.encode(record) for record in records], self._head(after)
-        for data in batch:
-            r.decode(data)  # Encoding checks no types, and one unreadable record would cost the whole log.
-        failures = 0
+        position, failures = self.state.length, 0
         while True:
             try:
-                kept = await from_store(self._store.append(self.id, position, batch, head))
-                if kept is None:  # Taken for a refusal, it would have the records appended without end.
-                    logger.error("The session store's append must return True or False, not None.")
-                    raise HalError("SERVER_ERROR", "The session store is faulty. See the server's log.")
-                if kept:
-                    self._advance(after, records, True)
+                if await self._store.append(self.id, position, batch, head):
                     return True
-                # An attempt that raised may have been kept. Its times and ids make its bytes a nonce.
-                page = await from_store(self._store.read(self.id, position, len(batch))) if failures else None
-                if page and list(page.records) == batch:
-                    self._advance(after, records, True)
-                    return True
-                if not await self._catch_up() and not self.state.erased:
-                    logger.error("The session store refused an append, but shows no newer records.")
-                    raise unavailable()
-                return False
+                return await self._after_refusal(position, batch if failures else None)
             except HalError as error:
-                if error.code != "SERVICE_UNAVAILABLE":
+                is_certain = isinstance(error, StoreFull) and not failures
+                if error.code != "SERVICE_UNAVAILABLE" or (is_certain and not patient):
                     raise
                 failures += 1
                 if not patient and (failures == _ATTEMPTS or isinstance(error.__cause__, TimeoutError)):
                     raise OutcomeUnknown from error
+                self.is_stalled = patient
                 await asyncio.sleep(min(0.05 * failures**2, 1))
+
+    async def _after_refusal(self, position: int, uncertain: list[bytes] | None) -> bool:
+        """Whether the log has the `uncertain` batch of an attempt that raised. If not, catch up with it."""
+        try:
+            # The times and ids in a batch make its bytes unique.
+            page = await self._store.read(self.id, position, len(uncertain)) if uncertain else None
+            if page and list(page.records) == uncertain:
+                return True
+            if await self._catch_up() or self.state.erased:
+                return False
+            await self._store.last(self.id)  # A store also refuses to append to records that it has lost.
+        except ChatLost:
+            self._mark_damaged()
+            return False
+        logger.error("The session store refused an append, but shows no newer records.")
+        raise unavailable()
 
     async def _catch_up(self) -> int:
         """Returns how far the log has grown."""
         start = self.state.length
-        while not self.state.erased:
-            page = await from_store(self._store.read(self.id, self.state.length, _PAGE))
-            if page is None or page.head.length < self.state.length:
-                if self.state.length:
-                    self.is_lost = page is not None
-                    self._advance(replace(self.state, erased=True, claim=None), (), False)
-                break
-            if page.head.kind not in (*CONVERSATIONS, ERASED):
-                break
-            if not self.state.length and page.head.checkpoint:
-                self.state = State(length=page.head.checkpoint)
-                continue
+        try:
+            while not self.state.erased and await self._read_on():  # noqa: ASYNC110
+                await asyncio.sleep(0)  # A store that never waits must not let a long load hold the loop.
+        except ChatLost:
+            self._mark_damaged()
+        return self.state.length - start
+
+    async def _read_on(self) -> bool:
+        """Bring the state forward by one page. True if the log has more."""
+        page = await self._store.read(self.id, self.state.length, _PAGE_RECORDS)
+        if page is None or page.head.length < self.state.length:
+            if self.state.length:
+                self.is_stale = page is not None
+                self.forget()
+            return False
+        if page.head.kind not in (*CONVERSATIONS, ERASED):
+            return False
+        if not self.state.length and page.head.checkpoint:
+            self.state = State(length=page.head.checkpoint)
+            return True
+        try:
             records = [r.decode(data) for data in page.records]
             if records and isinstance(first := records[0], r.Created) and first.format > r.FORMAT:
                 raise HalError("SERVER_ERROR", "This chat was stored by a later version of HAL Engine.")
-            if records:
-                self._advance(fold(self.state, records), records, False)
-            if self.state.length >= page.head.length:
-                self.owner = self.state.parent.owner if self.state.parent else page.head.owner
-                break
-        return self.state.length - start
+            after = fold(self.state, records)
+        except (ValueError, LookupError, StopIteration) as error:
+            log_failure("Reading a stored record", error)
+            raise ChatLost from None
+        if records:
+            self._advance(after, records, False)
+        if self.state.length < page.head.length:
+            return True
+        self.owner = self.state.parent.owner if self.state.parent else page.head.owner
+        return False
+
+    def _mark_damaged(self) -> None:
+        self.is_damaged = True
+        self.forget()
 
     def _advance(self, state: State, records: Sequence[r.Record], written_here: bool) -> None:
-        self.state = state
+        before, self.state = self.state, state
         self._recent += records
         del self._recent[:-_RECENT]
-        self._on_change(records, written_here)
+        self._on_change(before, records, written_here)
 
     def _head(self, state: State) -> Head:
         assert self.owner is not None
@@ -215,3 +269,13 @@ class SessionLog:
             checkpoint=state.marks[0][0],
             wake_at=due,
         )
+
+
+def _first_page(records: Sequence[bytes]) -> Sequence[bytes]:
+    """The records up to the one with which they reach a page's bytes."""
+    size = 0
+    for count, data in enumerate(records, 1):
+        size += len(data)
+        if size >= _PAGE_BYTES:
+            return records[:count]
+    return records

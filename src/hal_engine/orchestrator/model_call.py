@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hal_engine.callbacks import call
 from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import records as r
+from hal_engine.core.attachments import attached
 from hal_engine.core.errors import cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
@@ -16,6 +17,7 @@ from hal_engine.core.reply import Reply
 from hal_engine.core.steps import CallModel, token_limit
 from hal_engine.core.text import mend, mend_json
 from hal_engine.core.window import FOLLOW_UP, fit, latest
+from hal_engine.orchestrator.files import newest_files
 from hal_engine.orchestrator.run import Interrupted, Run
 from hal_engine.tools.results import render_notes
 
@@ -27,7 +29,7 @@ class ModelCall:
     def __init__(self, run: Run, step: CallModel) -> None:
         self._run, self._turn, self._must_answer = run, step.turn, step.must_answer
         self._who = run.who(step.turn)
-        self._reply = Reply(run.claim, run.state.entry_count, time.time())
+        self._reply = Reply(run.claim, run.state.entry_count, time.time(), run.runtime.redactor)
         self._first_chunk_at: float | None = None
         self._shown = 0
 
@@ -39,7 +41,7 @@ class ModelCall:
             async with self._run.interruptible(self._turn):
                 if budget:
                     await budget.check(user)
-                await self._stream_to_the_end(await self._request())
+                await self._stream_with_files(await self._request())
         except BaseException as raised:
             error = raised
             raise
@@ -86,12 +88,14 @@ class ModelCall:
             prompt, notes = await run.agent.system_prompt(event, opening.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
-                system, stable_chars = rewritten, stable_chars * rewritten.startswith(system[:stable_chars])
+                if not rewritten.startswith(system[:stable_chars]):
+                    stable_chars = 0
+                system = rewritten
         if notes:
             await run.write(lambda state, now: render_notes(notes, self._turn.index, now))
             await run.spend(self._turn, sum(note.usage.total_tokens for note in notes))
         return Request(
-            messages=await run.feed.files.fill(messages),
+            messages=messages,
             system=mend(system),
             stable_chars=stable_chars,
             tools=tuple(tool.spec for tool in run.agent.tools().values()),
@@ -102,6 +106,14 @@ class ModelCall:
             session_id=run.feed.id,
             turn_id=self._turn.id,
         )
+
+    async def _stream_with_files(self, request: Request) -> None:
+        """The bytes of attachments are read only once the user's other model calls leave room for them."""
+        if not any(attached(request.messages)):
+            return await self._stream_to_the_end(request)
+        feed, size = self._run.feed, sum(file.size for file in newest_files(request.messages))
+        async with feed.log.storage.shares.of(self._who[0].owner).holding_files(size):
+            await self._stream_to_the_end(replace(request, messages=await feed.files.fill(request.messages)))
 
     async def _stream_to_the_end(self, request: Request) -> None:
         reply = self._reply
@@ -114,6 +126,7 @@ class ModelCall:
                 break
             go_on = UserMessage(_CONTINUE, FOLLOW_UP)
             await self._stream_once(replace(request, messages=(*request.messages, so_far, go_on)))
+        reply.flush()
         if self._must_answer:
             await self._close_without_tools()
 
@@ -148,8 +161,8 @@ class ModelCall:
         slots = drafts[-1].index + 1
         if len(drafts) > 1 and slots > self._run.state.reserved:
             await self._run.write(lambda state, now: [r.Reserved(now, slots)])
-        if self._run.state.held_by(self._run.claim):
-            self._run.feed.drafts, self._shown = drafts, len(drafts)
+        self._run.feed.show_drafts(self._run.claim, drafts)
+        self._shown = len(drafts)
 
     async def _close_without_tools(self) -> None:
         hook = self._run.hooks.on_tool_budget_exhausted
@@ -159,3 +172,4 @@ class ModelCall:
         has_text = any(isinstance(part, Text) and part.text.strip() for part in parts)
         if not has_text or (sentence and any(isinstance(part, ToolCall) for part in parts)):
             self._reply.add(Text(sentence or _OUT_OF_CALLS))
+            self._reply.flush()

@@ -10,9 +10,8 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Message
 from hal_engine.core.store import Head
-from hal_engine.orchestrator.feed import Caller
+from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.kinds import ALIAS
-from hal_engine.orchestrator.log import from_store
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.session import Session, create_session
 
@@ -47,7 +46,7 @@ class Alias:
             pass
 
     async def _read(self) -> tuple[int, Session | None]:
-        page = await from_store(self._store.read(self._id, 0, 0))
+        page = await self._store.last(self._id)
         if page is None:
             return 0, None
         try:
@@ -60,7 +59,7 @@ class Alias:
 
     async def _append(self, length: int, session: Session) -> bool:
         head = Head(self._id, ALIAS, session.id, length + 1, now := time.time(), now)
-        return await from_store(self._store.append(self._id, length, [session.id.encode()], head))
+        return await self._store.append(self._id, length, [session.id.encode()], head)
 
 
 async def scratch_session(

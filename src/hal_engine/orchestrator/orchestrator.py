@@ -1,6 +1,7 @@
 """Guards sessions, takes commands for them, and gives a runner to each that has work."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -8,30 +9,34 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import msgspec
 from msgspec.structs import replace
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.broker import Broker
-from hal_engine.core.errors import HalError
+from hal_engine.core.errors import ChatLost, HalError, StoreFull
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
-from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.store import Head
 from hal_engine.core.user import User
+from hal_engine.diagnostics import log_failure, set_subject, working_on
+from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.feed import Feed, Feeds
+from hal_engine.orchestrator.files import purge
+from hal_engine.orchestrator.guarded_store import unavailable
 from hal_engine.orchestrator.kinds import CHILD, SESSION
-from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, Decide, from_store, not_found
+from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, Decide, Storage, not_found
 from hal_engine.orchestrator.relay import Relay
 from hal_engine.orchestrator.run import Run, Runtime
 from hal_engine.orchestrator.runner import Runner
+from hal_engine.tasks import cancel_all
 
 MAX_ID_CHARS = 128
-_PAGE = 100
+_HAND_BACK_SECONDS = 1
 
 
 class Orchestrator:
-    def __init__(self, store: SessionStore, runtime: Runtime, broker: Broker | None) -> None:
-        self.store, self.runtime, self.broker = store, runtime, broker
-        self.feeds = Feeds(store, runtime.settings.delta_window_seconds, runtime.redactor, self._log_changed)
+    def __init__(self, storage: Storage, runtime: Runtime, broker: Broker | None) -> None:
+        self.storage, self.store, self.runtime, self.broker = storage, storage.store, runtime, broker
+        self.feeds = Feeds(storage, runtime.settings.delta_window_seconds, self._log_changed)
         self.runs: dict[Run, asyncio.Task[None]] = {}
         self._id = uuid.uuid4().hex[:12]
         self.relay = Relay(broker, self._id, self.feeds) if broker else None
@@ -47,8 +52,11 @@ class Orchestrator:
     @contextmanager
     def fresh(self, user: User) -> Iterator[Feed]:
         """A new session, which is stored only once something is written to it."""
-        with self.feeds.hold(str(uuid.uuid4())) as feed:
-            feed.log.owner = user.owner
+        with (
+            self.feeds.hold(str(uuid.uuid4())) as feed,
+            working_on(**self.runtime.subject(user.owner, feed.id)),
+        ):
+            feed.log.assign_to(user.owner)
             yield feed
 
     async def create(self, user: User, session_id: str, first: Callable[[float], Sequence[r.Record]]) -> None:
@@ -59,25 +67,32 @@ class Orchestrator:
                 raise HalError(
                     "BUSY", "That chat is being erased. Try again shortly.", retry_after=TOMBSTONE_SECONDS
                 )
-            feed.log.owner = feed.log.owner or user.owner
+            feed.log.assign_to(user.owner)
             await feed.log.write(lambda state, now: [] if state.length else first(now))
 
     @asynccontextmanager
-    async def open(self, user: User, session_id: str, *, refresh: bool = False) -> AsyncIterator[Feed]:
-        """The only way to an existing session, and so the one place that checks whose it is."""
+    async def open(
+        self, user: User, session_id: str, *, refresh: bool = False, limited: bool = True
+    ) -> AsyncIterator[Feed]:
+        """The only way to an existing session, and so the one place that checks whose it is.
+
+        Work that the engine owes, and must not refuse, is not `limited` by what the user has open already.
+        """
         if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
             raise not_found()
-        with self.feeds.hold(session_id) as feed:
-            if refresh or feed.log.owner is None:
+        with self.feeds.hold(session_id) as feed, working_on(**self.runtime.subject(user.owner, feed.id)):
+            if feed.log.owner is None and limited:
+                await self.feeds.load(feed, user.owner, self.runtime.settings.max_open_bytes_per_user)
+            elif refresh or feed.log.owner is None:
                 await feed.log.refresh()
             if feed.log.owner is None or feed.log.state.erased:
                 raise feed.log.gone()
             if feed.log.owner != user.owner:
-                raise HalError("FORBIDDEN", "That chat belongs to someone else.")
+                raise _someone_elses()
             yield feed
 
     async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
-        return await from_store(self.store.find(SESSION, user.owner, before, limit))
+        return await self.store.find(SESSION, user.owner, before, limit)
 
     async def submit(self, feed: Feed, command: Decide) -> Sequence[r.Record]:
         """Append a command's records. If they leave work without a runner, claim it in the same append."""
@@ -87,7 +102,7 @@ class Orchestrator:
         def decide(state: State, now: float) -> Sequence[r.Record]:
             nonlocal claim, recovered
             records, claim, recovered = command(state, now), None, state.claim is not None
-            if self.is_draining or self._is_running_here(feed):
+            if self.is_draining or feed.is_running_here:
                 return records
             due = wake_at(fold(state, records))
             if due is None or due > now:
@@ -101,7 +116,12 @@ class Orchestrator:
         except HalError as refusal:
             # A refusal is only as good as the state behind it, and another process may have moved that on.
             # One with a cause comes from the store itself.
-            if refusal.__cause__ or feed.log.is_lost or not await feed.log.refresh():
+            if (
+                refusal.__cause__
+                or feed.log.is_stale
+                or isinstance(refusal, StoreFull)
+                or not await feed.log.refresh()
+            ):
                 raise
             return await self.submit(feed, command)
         if not records and feed.log.state.length == length and await feed.log.refresh():
@@ -112,29 +132,53 @@ class Orchestrator:
             self._start(Run(self, feed, claim.number), recovered)
         return records
 
+    async def erase_own(self, user: User, session_id: str) -> None:
+        """Erase a session at its owner's request, even one that is too damaged to open."""
+        try:
+            async with self.open(user, session_id, limited=False) as feed:
+                if feed.log.state.parent:
+                    message = "The work of a delegated agent is erased with the chat above it."
+                    raise HalError("INVALID_MESSAGE", message)
+                await self.erase(feed)
+        except ChatLost:
+            head = await self.store.head(session_id)
+            if head and head.owner != user.owner:
+                raise _someone_elses() from None
+            await purge(self.store, session_id)
+        self.storage.quota.erased(user.owner)
+
     async def erase(self, feed: Feed, command: Decide = commands.erase) -> None:
         """Erase a session, unless `command` gives nothing, and then its children, which may be at work."""
-        if not await feed.log.write(command):
-            return
+        try:
+            if feed.log.is_stalled:
+                raise unavailable()
+            if not await feed.log.write(command):
+                return
+        except HalError as error:
+            if error.code != "SERVICE_UNAVAILABLE" or not command(feed.log.state, time.time()):
+                raise
+            # A store that is full takes no tombstone, and only deleting makes room in it.
+            await purge(self.store, feed.id)
+            return feed.log.forget()
         with suppress(HalError):  # Any that are missed are deleted with it, a few seconds later.
             await self.erase_all(CHILD, feed.id, None, commands.erase)
 
     async def erase_all(
         self, kind: str, owner: str | None, before: tuple[float, str] | None, command: Decide
     ) -> None:
-        while heads := await from_store(self.store.find(kind, owner, before, _PAGE)):
-            for head in heads:
-                with self.feeds.hold(head.id) as feed, suppress(HalError):
-                    await feed.log.refresh()
-                    if feed.log.owner:
-                        await self.erase(feed, command)
-            before = heads[-1].updated_at, heads[-1].id
+        async for head in self.store.heads(kind, owner, before):
+            with self.feeds.hold(head.id) as feed, working_on(session_id=head.id), suppress(HalError):
+                await feed.log.refresh()
+                if feed.log.is_damaged:
+                    await purge(self.store, head.id)
+                elif feed.log.owner:
+                    await self.erase(feed, command)
 
     async def check_ready(self) -> None:
         if self.is_draining:
             raise HalError("SERVICE_UNAVAILABLE", "The server is shutting down.")
         self.check_broker()
-        await from_store(self.store.read("ready", 0, 0))
+        await self.store.check_writable()
 
     def check_broker(self) -> None:
         if self.relay and not self.relay.link.is_up:
@@ -144,33 +188,25 @@ class Orchestrator:
 
     async def drain(self) -> None:
         """Start nothing new, give running turns the grace period, and hand the rest to the next process."""
-        self.is_draining = True
-        if self.runs:
+        had_grace, self.is_draining = self.is_draining, True
+        if self.runs and not had_grace:
             await asyncio.wait(self.runs.values(), timeout=self.runtime.settings.shutdown_grace_seconds)
-        tasks = list(self.runs.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        # A turn that cannot be handed back in time, because the store is silent, is left to its lease.
+        await cancel_all(list(self.runs.values()), cleanup_seconds=_HAND_BACK_SECONDS)
         for feed in self.feeds.open.values():
             feed.close()
-
-    def _is_running_here(self, feed: Feed) -> bool:
-        """Then a lease that lapsed, as during an outage of the store, is renewed and not taken over."""
-        claim = feed.log.state.claim
-        return claim is not None and claim.number in feed.claims
 
     def _start(self, run: Run, recovered: bool) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             del self.runs[run]
-            run.feed.claims.discard(run.claim)
-            self.feeds.release(run.feed)
+            run.feed.runner_ended(run.claim)
 
-        self.feeds.retain(run.feed)
-        run.feed.claims.add(run.claim)
+        run.feed.runner_started(run.claim)
         self.runs[run] = asyncio.create_task(self._work(run, recovered), name=f"hal turn {run.feed.id}")
         self.runs[run].add_done_callback(finished)
 
     async def _work(self, run: Run, recovered: bool) -> None:
+        set_subject(**self.runtime.subject(run.feed.log.owner, run.feed.id))
         try:
             await Runner(run).work(recovered)
         except asyncio.CancelledError:
@@ -180,13 +216,27 @@ class Orchestrator:
         except Exception as error:
             log_failure("A runner", error)  # Its lease runs out, and the turn is recovered as after a crash.
 
-    def _log_changed(self, feed: Feed, records: Sequence[r.Record], written_here: bool) -> None:
+    def _log_changed(
+        self, feed: Feed, before: State, records: Sequence[r.Record], written_here: bool
+    ) -> None:
+        after = feed.log.state
+        self.runtime.credentials.drop_unused(before, after)
         if self.relay:
             self.relay.log_changed(feed, written_here)
-        for plugin in self.runtime.agent_of(feed.log.state).plugins if written_here else ():
-            if plugin.observe:
-                for record in records:
-                    try:
-                        plugin.observe(feed.id, msgspec.to_builtins(record))
-                    except Exception as error:
-                        log_failure(f"The observer of plugin {plugin.name}", error)
+        if written_here:
+            # An erased state no longer says which agent the session had.
+            self._show_observers(feed.id, self.runtime.agent_of(before if after.erased else after), records)
+
+    def _show_observers(self, session_id: str, agent: Agent, records: Sequence[r.Record]) -> None:
+        for plugin in agent.plugins:
+            if not plugin.observe:
+                continue
+            for record in records:
+                try:
+                    plugin.observe(session_id, msgspec.to_builtins(record))
+                except Exception as error:
+                    log_failure(f"The observer of plugin {plugin.name}", error)
+
+
+def _someone_elses() -> HalError:
+    return HalError("FORBIDDEN", "That chat belongs to someone else.")

@@ -15,10 +15,10 @@ import msgspec
 
 from hal_engine.core.broker import Broker
 from hal_engine.core.messages import Value
-from hal_engine.core.records import Role
-from hal_engine.core.view import Draft
+from hal_engine.core.view import DraftPiece
 from hal_engine.orchestrator.feed import Feed, Feeds
 from hal_engine.orchestrator.link import EVERYONE, Link
+from hal_engine.tasks import BackgroundTasks
 
 _ASK_SECONDS = 0.5
 _FORGET_SECONDS = 3
@@ -35,18 +35,10 @@ class Want(Value, frozen=True, tag="want"):
     """How much the sender has of each draft, by index."""
 
 
-class Piece(Value, frozen=True):
-    index: int
-    role: Role
-    at: float
-    offset: int
-    text: str
-
-
 class Drafts(Value, frozen=True, tag="drafts"):
     session_id: str
     claim: int
-    pieces: list[Piece]
+    pieces: list[DraftPiece]
     """One for each open draft, in order."""
     progress: dict[str, str]
 
@@ -74,11 +66,11 @@ class Relay:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._has_output, self._has_stale = asyncio.Event(), asyncio.Event()
-        async with self.link.running(), asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (self._send(), self._refresh(), self._tick())]
+        async with (
+            self.link.running(),
+            BackgroundTasks().running(self._send(), self._refresh(), self._tick()),
+        ):
             yield
-            for task in tasks:
-                task.cancel()
 
     def log_changed(self, feed: Feed, written_here: bool) -> None:
         if written_here:
@@ -95,15 +87,15 @@ class Relay:
                         if (feed := self._feeds.open.get(id)) and length > feed.log.state.length:
                             self._stale.add(feed)
                             self._has_stale.set()
-                case Want(id) if (feed := self._feeds.open.get(id)) and feed.claims:
+                case Want(id) if (feed := self._feeds.open.get(id)) and feed.is_running_here:
                     self._follow(feed, message)
                 case Drafts(id) if feed := self._feeds.open.get(id):
-                    _apply(feed, message)
+                    feed.show_relayed(message.claim, message.pieces, message.progress)
 
     def _follow(self, feed: Feed, want: Want) -> None:
         wake, followers = self._followers.setdefault(feed, (partial(self._tell, feed), {}))
         followers[want.address] = _Follower(want.lengths, time.monotonic() + _FORGET_SECONDS)
-        feed.watchers.add(wake)
+        feed.watch(wake)
         wake()
 
     def _tell(self, feed: Feed) -> None:
@@ -123,12 +115,16 @@ class Relay:
         if grown:
             yield EVERYONE, Grown(grown)
         for feed in to_ask:
-            if (claim := feed.log.state.claim) and claim.runner != self._address and feed.holders:
+            if (
+                (claim := feed.log.state.claim)
+                and claim.runner != self._address
+                and feed.id in self._feeds.open
+            ):
                 yield claim.runner, Want(feed.id, self._address, {d.index: d.length for d in feed.drafts})
         for feed in to_tell & self._followers.keys():
             if (claim := feed.log.state.claim) and (feed.drafts or feed.progress):
                 for address, follower in self._followers[feed][1].items():
-                    pieces = [_piece(draft, follower.lengths.get(draft.index, 0)) for draft in feed.drafts]
+                    pieces = [draft.piece(follower.lengths.get(draft.index, 0)) for draft in feed.drafts]
                     follower.lengths = {draft.index: draft.length for draft in feed.drafts}
                     yield address, Drafts(feed.id, claim.number, pieces, dict(feed.progress))
 
@@ -142,34 +138,12 @@ class Relay:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_ASK_SECONDS)
-            self._to_ask |= self._feeds.busy
+            self._to_ask |= self._feeds.busy()
             self._has_output.set()
             now = time.monotonic()
             for feed, (wake, followers) in list(self._followers.items()):
                 for address in [a for a, follower in followers.items() if follower.until < now]:
                     del followers[address]
-                if not followers or not feed.claims:
-                    feed.watchers.discard(wake)
+                if not followers or not feed.is_running_here:
+                    feed.unwatch(wake)
                     del self._followers[feed]
-
-
-def _piece(draft: Draft, offset: int) -> Piece:
-    offset = min(offset, draft.length)
-    return Piece(draft.index, draft.role, draft.at, offset, draft.read(offset))
-
-
-def _apply(feed: Feed, message: Drafts) -> None:
-    """Takes only what continues this process's log and drafts. Its next request asks for the rest again."""
-    state = feed.log.state
-    if not state.held_by(message.claim) or message.claim in feed.claims:
-        return
-    for number, piece in enumerate(message.pieces):
-        is_new = number == len(feed.drafts)
-        draft = Draft(message.claim, piece.index, piece.role, piece.at) if is_new else feed.drafts[number]
-        if piece.index != state.entry_count + number or piece.offset > draft.length:
-            break
-        draft.write(piece.text[draft.length - piece.offset :])
-        if is_new:
-            feed.drafts.append(draft)
-    feed.progress = message.progress
-    feed.wake()

@@ -19,8 +19,10 @@ from hal_engine.core.steps import Limits, deadline
 from hal_engine.core.text import mend
 from hal_engine.core.tool import DELEGATE
 from hal_engine.core.user import User
+from hal_engine.diagnostics import Subject
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.budget import DailyBudget
+from hal_engine.orchestrator.credentials import Caller, Credentials
 from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.log import Decide
 
@@ -39,6 +41,19 @@ class Runtime:
     budget: DailyBudget | None
     host_state: object
     redactor: Redactor | None
+    credentials: Credentials
+    log_error_text: bool = False
+
+    def subject(self, owner: str | None = None, session_id: str | None = None) -> Subject:
+        """What the log and the threads need to know about a piece of this engine's work."""
+        return Subject(
+            owner=owner,
+            session_id=session_id,
+            turn_id=None,
+            tool=None,
+            error_text=self.redacted if self.log_error_text else None,
+            max_threads=self.settings.max_threads_per_user,
+        )
 
     def redacted(self, text: str) -> str:
         """For a text that becomes a label: once it is cut or on one line, its secrets are not recognised."""
@@ -87,15 +102,13 @@ class Run:
     def agent(self) -> Agent:
         return self.runtime.agent_of(self.state)
 
+    def caller(self, turn: Turn) -> Caller:
+        assert self.feed.log.owner is not None
+        return self.runtime.credentials.of(turn, self.feed.log.owner)
+
     def who(self, turn: Turn) -> tuple[User, str, str]:
         """The first three fields of every hook's event."""
-        assert self.feed.log.owner is not None
-        user = self.feed.caller.user if self.feed.caller else User.from_owner(self.feed.log.owner)
-        # A message that joins a turn brings its own scopes, and the turn keeps only those that all have.
-        scopes = tuple(
-            s for s in turn.inputs[0].scopes if all(s in message.scopes for message in turn.inputs)
-        )
-        return (user if tuple(user.scopes) == scopes else replace(user, scopes=scopes)), self.feed.id, turn.id
+        return self.caller(turn).user, self.feed.id, turn.id
 
     async def notify(self, name: str, hook: Callback[E, R] | None, event: E) -> R | None:
         """Call a hook that can neither fail the turn nor hold it for long."""

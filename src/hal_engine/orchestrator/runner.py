@@ -5,8 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import get_args
 
-from hal_engine.callbacks import call, log_failure, logger
+from hal_engine.callbacks import call
 from hal_engine.core import records as r
+from hal_engine.core.commands import WITHHELD
 from hal_engine.core.errors import ErrorCode, HalError, ProviderError
 from hal_engine.core.hooks import (
     ErrorEvent,
@@ -32,13 +33,12 @@ from hal_engine.core.steps import (
     next_step,
 )
 from hal_engine.core.text import mend
+from hal_engine.diagnostics import failure_detail, log_failure, logger, set_subject
 from hal_engine.orchestrator.errands import run_errand
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.model_call import ModelCall
 from hal_engine.orchestrator.run import ClaimLost, Interrupted, Run
 from hal_engine.orchestrator.tool_round import run_tools
-
-_WITHHELD = "[This message was withheld.]"
 
 
 class Runner:
@@ -48,44 +48,50 @@ class Runner:
     async def work(self, recovered: bool) -> None:
         """Until the session rests, or changes hands."""
         run = self._run
-        run.feed.listeners.add(run.log_changed)
         try:
-            if recovered and (turn := run.state.turn):
-                await self._run.notify(
-                    "on_recovery", run.hooks.on_recovery, RecoveryEvent(*run.who(turn), turn.recoveries)
-                )
-            while run.state.held_by(run.claim):
-                match next_step(run.state, run.runtime.limits, time.time()):
-                    case Screen(turn, message):
-                        await self._screen(turn, message)
-                    case CallModel() as step:
-                        await self._call_model(step)
-                    case RunTools():
-                        await run_tools(run)
-                    case RunErrand(errand):
-                        await run_errand(run, errand)
-                    case Write() | Rest():
-                        await self._append(lambda state, now: [])
+            with run.feed.listening(run.log_changed):
+                if recovered and (turn := run.state.turn):
+                    set_subject(turn_id=turn.id)
+                    event = RecoveryEvent(*run.who(turn), turn.recoveries)
+                    await run.notify("on_recovery", run.hooks.on_recovery, event)
+                while run.state.held_by(run.claim):
+                    await self._take_step()
         except* ClaimLost:
-            logger.info("Session %s changed hands", run.feed.id)
-        finally:
-            run.feed.listeners.discard(run.log_changed)
+            logger.info("The session changed hands.")
+
+    async def _take_step(self) -> None:
+        run = self._run
+        set_subject(turn_id=run.state.turn.id if run.state.turn else None)
+        match next_step(run.state, run.runtime.limits, time.time()):
+            case Screen(turn, message):
+                await self._screen(turn, message)
+            case CallModel() as step:
+                await self._call_model(step)
+            case RunTools():
+                await run_tools(run)
+            case RunErrand(errand):
+                await run_errand(run, errand)
+            case Write() | Rest():
+                await self._append(lambda state, now: [])
 
     async def _screen(self, turn: Turn, message: r.Input) -> None:
         hooks, who = self._run.hooks, self._run.who(turn)
         content, error = message.content, None
+        is_from_user = message in turn.messages  # A retry's own input has no text for the hooks.
         try:
             async with asyncio.timeout(self._run.settings.tool_timeout_seconds):
                 if hooks.before_turn and message.id == turn.inputs[0].id:
                     await call(hooks.before_turn, TurnEvent(*who))
-                if hooks.before_user_input:
+                if hooks.before_user_input and is_from_user:
                     rewritten = await call(hooks.before_user_input, InputEvent(*who, content))
-                    content = content if rewritten is None else mend(rewritten) or _WITHHELD
+                    content = content if rewritten is None else mend(rewritten) or WITHHELD
         except Exception as raised:
-            content, error = _WITHHELD, raised
+            content, error = WITHHELD, raised
         else:
-            await self._run.notify("after_user_input", hooks.after_user_input, InputEvent(*who, content))
-        change = None if content == message.content else content
+            if is_from_user:
+                await self._run.notify("after_user_input", hooks.after_user_input, InputEvent(*who, content))
+        # In a retry, the history has the message as withheld, so even an unchanged text is a change.
+        change = None if content == message.content and message not in turn.retried else content
         await self._append(lambda state, now: [r.Screened(now, message.id, change)], turn, error)
 
     async def _call_model(self, step: CallModel) -> None:
@@ -127,26 +133,25 @@ class Runner:
         if not (turn and run.hooks.after_turn):
             await run.write(decide)
             return
-        closed = run.feed.closing[turn.id] = asyncio.Event()
-        try:
+        who = run.who(turn)  # The turn's credentials are dropped as it ends.
+        with run.feed.closing(turn.id):
             for record in await run.write(decide):
                 if isinstance(record, r.Finished):
-                    event = TurnEndEvent(*run.who(turn), record.status, record.usage)
-                    await self._run.notify("after_turn", run.hooks.after_turn, event)
-        finally:
-            run.feed.closing.pop(turn.id, None)
-            closed.set()
+                    event = TurnEndEvent(*who, record.status, record.usage)
+                    await run.notify("after_turn", run.hooks.after_turn, event)
 
     async def _report(self, turn: Turn, error: Exception) -> r.Failure:
         """Tell the operator what went wrong, and return what clients may know of it."""
         if isinstance(error, Interrupted):
             return OUT_OF_TIME  # Unless the turn was stopped, which then decides its ending.
         if isinstance(error, ProviderError):
-            logger.warning("The model call failed: %s %s %s", error.code, error.message, error.detail)
+            logger.warning(
+                "The model call failed: %s %s %s", error.code, error.message, failure_detail(error)
+            )
         elif not isinstance(error, HalError):
             log_failure("A turn", error)
         await self._run.notify("on_error", self._run.hooks.on_error, ErrorEvent(*self._run.who(turn), error))
         if isinstance(error, HalError):
             code = error.code if error.code in get_args(ErrorCode) else "SERVER_ERROR"
-            return r.Failure(code, self._run.runtime.redacted(error.message), error.retry_after)
+            return r.Failure(code, mend(error.message), error.retry_after)
         return r.Failure("SERVER_ERROR", "Something went wrong on the server.")

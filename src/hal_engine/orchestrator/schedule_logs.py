@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from hal_engine.core.schedule import Standing
 from hal_engine.core.store import Head, SessionStore
+from hal_engine.orchestrator.guarded_store import from_store
 from hal_engine.orchestrator.kinds import SCHEDULE
-from hal_engine.orchestrator.log import from_store
 
 VERSIONS_PER_LOG = 32
 _PAGE = 200

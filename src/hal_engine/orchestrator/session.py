@@ -4,8 +4,10 @@ import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypedDict, TypeVar, Unpack, get_args
 
+from msgspec.structs import replace
 from pydantic.alias_generators import to_snake
 
 from hal_engine.config.settings import DEFAULT_AGENT, PromptSettings
@@ -15,18 +17,20 @@ from hal_engine.core.attachments import attachment_of
 from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
-from hal_engine.core.fork import files_of, fork
 from hal_engine.core.messages import Attachment
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.text import JsonObject, mend, mend_json, one_line
 from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.errands import descendants
-from hal_engine.orchestrator.feed import Caller, Feed
-from hal_engine.orchestrator.files import MAX_REQUEST_BYTES
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.files import MAX_REQUEST_BYTES, no_such_file
+from hal_engine.orchestrator.forking import copy_session
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS, Orchestrator
+from hal_engine.orchestrator.side_effects import side_effects
 from hal_engine.orchestrator.turn import Turn, TurnResult
-from hal_engine.orchestrator.watcher import read_entries
+from hal_engine.orchestrator.watcher import entry_pages
 
 T = TypeVar("T")
 PromptOverride = PromptSettings | Mapping[str, object]
@@ -45,8 +49,16 @@ class TurnOptions(TypedDict, total=False):
 class Session:
     """Its methods refuse with `HalError`."""
 
-    def __init__(self, orchestrator: Orchestrator, caller: Caller, id: str, *, schedule: str = "") -> None:
-        self.id = id
+    def __init__(
+        self,
+        orchestrator: Orchestrator,
+        caller: Caller,
+        id: str,
+        *,
+        schedule: str = "",
+        granted: Sequence[str] = (),
+    ) -> None:
+        self.id, self._granted = id, tuple(granted)
         self._schedule = schedule
         """The name of the schedule that writes in place of the user."""
         self._orchestrator, self._caller = orchestrator, caller
@@ -74,8 +86,7 @@ class Session:
         Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
         would wait for a person are declined. A session's first message may choose its `agent`.
         """
-        if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
-            raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
+        _check_id(id)
         if if_busy is not None and if_busy not in get_args(IfBusy):
             raise _invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
         orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
@@ -86,6 +97,7 @@ class Session:
                 raise _invalid(
                     f"provider must be the name of one of provider.routes: {sorted(answering.routes)}."
                 )
+            files = await asyncio.to_thread(self._checked_files, attachments) if attachments else ()
             message = r.Input(
                 id=mend(id or turn_id),
                 turn_id=turn_id,
@@ -95,8 +107,9 @@ class Session:
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
+                granted=self._granted,
                 unattended=unattended,
-                attachments=await self._attach(feed, attachments) if attachments else (),
+                attachments=tuple(replace(file, data=b"") for file in files),
             )
             children = await descendants(orchestrator, user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
@@ -107,14 +120,37 @@ class Session:
                     # Unlike a person's message, it must not answer a question or withdraw an approval.
                     raise HalError("BUSY", "The last turn has not ended.")
                 policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
-                records = commands.send(state, now, message, policy, max_queued, child_asks)
-                if records:  # A message that was accepted earlier is never refused.
-                    orchestrator.check_broker()
+                return commands.send(state, now, message, policy, max_queued, child_asks)
+
+            if not files:
+                return await self._begin(feed, message, send)
+            async with orchestrator.storage.shares.of(user.owner).copying():
+                await self._store_files(feed, files, send)
+                return await self._begin(feed, message, send)
+
+    async def retry(self, *, id: str | None = None) -> Turn:
+        """Go on with the last turn, which failed, from its last stored result. No tool runs again.
+
+        Like a message, a retry has an `id` and gets one ending. Sending an `id` again gives the same turn.
+        """
+        _check_id(id)
+        user, turn_id = self._caller.user, uuid.uuid4().hex
+        request = r.Input(mend(id or turn_id), turn_id, "", tuple(user.scopes))
+        async with self._orchestrator.open(user, self.id, refresh=True) as feed:
+            failed = feed.log.state.failed
+            performed: tuple[str, ...] = ()
+            if failed:
+                performed = await side_effects(
+                    self._orchestrator.runtime, feed, position=failed.turn.position
+                )
+
+            def go_on(state: State, now: float) -> list[r.Record]:
+                records = commands.retry(state, now, request, performed)
+                if records and state.failed is not failed:
+                    raise HalError("BUSY", "Another turn ran meanwhile. Look at it before you retry.")
                 return records
 
-            feed.caller = self._caller
-            await orchestrator.submit(feed, send)
-            return self._turn(feed.log.state, message.id)
+            return await self._begin(feed, request, go_on)
 
     async def stop(self) -> None:
         """Stop the running turn, if there is one. Queued messages still get theirs."""
@@ -140,30 +176,32 @@ class Session:
     async def entries(self) -> list[Entry | None]:
         """The stored entries, by index. None stands for a reply that a tool suppressed."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
-            return list((await read_entries(feed.log)).values())
+            return [entry async for page in entry_pages(feed.log) for entry in page.values()]
 
     async def file(self, id: str) -> Attachment:
         """A file that an entry refers to, with its bytes."""
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             if file := await feed.files.get(id):
                 return file
-        raise HalError("NOT_FOUND", "This chat has no such file.")
+        raise no_such_file()
 
     async def fork(self, index: int) -> "Session":
-        """A new session with the entries before `index`. To edit or regenerate, fork and send."""
-        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
-            count = feed.log.state.entry_count
+        """A new session with the entries before `index`. To edit or regenerate, fork and send.
+
+        In the new session, a side effect from `index` on needs approval before it happens again.
+        """
+        orchestrator, user = self._orchestrator, self._caller.user
+        async with (
+            orchestrator.storage.shares.of(user.owner).copying(),
+            orchestrator.open(user, self.id, refresh=True) as source,
+        ):
+            count = source.log.state.entry_count
             if not 0 <= index <= count:
                 raise _invalid(f"index must be from 0 to {count}.")
-            records = [record async for record in feed.log.replay()]
-        with self._orchestrator.fresh(self._caller.user) as copy:
-            window = self._settings.context.max_messages
-            kept = await asyncio.to_thread(fork, records, index, time.time(), window)
-            await copy.log.write(lambda state, now: kept)
-            for id in {file.id for file in files_of(kept)}:
-                if file := await feed.files.get(id):
-                    await copy.files.put(file)
-            return Session(self._orchestrator, self._caller, copy.id)
+            await orchestrator.storage.quota.check(user.owner)
+            with orchestrator.fresh(user) as copy:
+                await copy_session(orchestrator.runtime, source, copy, index)
+                return Session(orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
         label = len(title) <= LABEL_CHARS and one_line(self._redacted(title), LABEL_CHARS)
@@ -173,38 +211,83 @@ class Session:
 
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
-        async with self._orchestrator.open(self._caller.user, self.id) as feed:
-            if feed.log.state.parent:
-                raise _invalid("The work of a delegated agent is erased with the chat above it.")
-            await self._orchestrator.erase(feed)
+        await self._orchestrator.erase_own(self._caller.user, self.id)
 
-    async def _attach(self, feed: Feed, attachments: Sequence[tuple[str, bytes]]) -> tuple[Attachment, ...]:
+    def _checked_files(self, attachments: Sequence[tuple[str, bytes]]) -> Sequence[Attachment]:
+        """Hashes every file, so call it in a thread."""
         if len(attachments) > (limit := self._settings.max_attachments):
             raise _invalid(f"A message may have {limit} attachments.")
         max_bytes = self._settings.max_attachment_bytes
         files = [attachment_of(self._redacted(name), data, max_bytes) for name, data in attachments]
         if sum(file.size for file in files) > MAX_REQUEST_BYTES:
             raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
+        return files
+
+    async def _store_files(self, feed: Feed, files: Sequence[Attachment], send: Decide) -> None:
+        """Files go before the message that refers to them, but only if it would be accepted now."""
+        await feed.log.refresh()
+        if not send(feed.log.state, time.time()):
+            return
+        self._orchestrator.check_broker()
+        await self._orchestrator.storage.quota.check(self._caller.user.owner)
         # The session is stored first, because its files are deleted only with it.
         await feed.log.write(lambda state, now: [] if state.length else [r.Created(now, r.FORMAT)])
-        return tuple([await feed.files.put(file) for file in files])
+        for file in files:
+            await feed.files.put(file)
+
+    async def _begin(self, feed: Feed, message: r.Input, command: Decide) -> Turn:
+        """Append the command for a message or a retry, whose turn then acts
+        with this caller's credentials.
+        """
+        orchestrator = self._orchestrator
+
+        def unless_unavailable(state: State, now: float) -> Sequence[r.Record]:
+            if records := command(state, now):  # A message that was accepted earlier is never refused.
+                orchestrator.check_broker()
+            return records
+
+        if not message.attachments and not commands.receipt(feed.log.state, message.id):
+            await orchestrator.storage.quota.check(self._caller.user.owner)
+        with orchestrator.runtime.credentials.offering(message.turn_id, self._caller, feed.log):
+            await orchestrator.submit(feed, unless_unavailable)
+        return self._turn(feed.log.state, message.id)
 
     async def _submit(self, command: Decide) -> None:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
-            feed.caller = self._caller
             await self._orchestrator.submit(feed, command)
 
     async def _resume(self, call_id: str, command: Decide) -> Turn:
         """The call may be this session's, or that of a child which it waits for."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
-            state, holder = feed.log.state, self
-            for id, child in await descendants(self._orchestrator, self._caller.user, state):
-                if child.turn and any(parked.call_id == call_id for parked in child.turn.asked):
-                    holder = Session(self._orchestrator, self._caller, id)
-            await holder._submit(command)
-            state = state if state.turn else feed.log.state
+            state = feed.log.state
+            sessions = {
+                self.id: state,
+                **dict(await descendants(self._orchestrator, self._caller.user, state)),
+            }
+            holder = next((id for id, each in sessions.items() if _asks(each, call_id)), self.id)
+            command(
+                sessions[holder], time.time()
+            )  # A refusal must come before any turn's credentials change.
+            # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
+            parent = sessions[holder].parent
+            while parent:
+                above = await self._authorize(parent.session_id, partial(_if_waiting_for, parent.call_id))
+                parent = above.parent
+            await self._authorize(holder, command)
             assert state.turn is not None
             return self._turn(state, state.turn.inputs[0].id)
+
+    async def _authorize(self, session_id: str, command: Decide) -> State:
+        """Append the command, and with it a record that the turn now acts with this caller's credentials."""
+        credentials_id, user = uuid.uuid4().hex, self._caller.user
+
+        def authorized(state: State, now: float) -> list[r.Record]:
+            return [r.Authorized(now, credentials_id, tuple(user.scopes)), *command(state, now)]
+
+        async with self._orchestrator.open(user, session_id) as feed:
+            with self._orchestrator.runtime.credentials.offering(credentials_id, self._caller, feed.log):
+                await self._orchestrator.submit(feed, authorized)
+            return feed.log.state
 
     def _agent_name(self, state: State, wanted: str | None) -> str:
         if wanted is None:
@@ -239,6 +322,7 @@ class Session:
 async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Session, float]:
     """A stored, empty session, and its time of creation."""
     with orchestrator.fresh(caller.user) as feed:
+        await orchestrator.storage.quota.check(caller.user.owner)
         await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
         return Session(orchestrator, caller, feed.id), feed.log.state.created_at
 
@@ -250,6 +334,22 @@ def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
         return mend_json(agent.prompt_with(mend_json(changes)).model_dump(include=set(changes)))
     except ValueError as error:
         raise _invalid(str(error)) from None
+
+
+def _asks(state: State, call_id: str) -> bool:
+    return state.turn is not None and any(parked.call_id == call_id for parked in state.turn.asked)
+
+
+def _if_waiting_for(call_id: str, state: State, now: float) -> list[r.Record]:
+    """A command that appends nothing, and refuses unless the session still waits for this delegation."""
+    if not (state.turn and any(parked.call_id == call_id for parked in state.turn.parked)):
+        raise _invalid("The turn that made this call has ended.")
+    return []
+
+
+def _check_id(id: str | None) -> None:
+    if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
+        raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
 
 
 def _invalid(message: str) -> HalError:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from hal_engine.core.errors import ConfigError, ProviderError, cut_short
 from hal_engine.core.messages import AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.reply import Reply
 from hal_engine.core.text import JsonObject, mend, parse_json
 from hal_engine.core.window import FOLLOW_UP
@@ -18,7 +19,11 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 async def generate_structured(
-    provider: Provider, request: Request, schema: JsonObject | type[BaseModel], retries: int
+    provider: Provider,
+    request: Request,
+    schema: JsonObject | type[BaseModel],
+    retries: int,
+    redactor: Redactor | None,
 ) -> object:
     """A reply that does not fit is sent back with what is wrong, up to `retries` times."""
     if retries < 0:
@@ -27,7 +32,7 @@ async def generate_structured(
     output_schema = schema if isinstance(schema, dict) else schema.model_json_schema()
     request = replace(request, system=mend(request.system), output_schema=output_schema)
     for _ in range(retries + 1):
-        text = await _complete(provider, request)
+        text = await _complete(provider, request, redactor)
         try:
             return parse(_unfenced(text))
         except ValueError as error:
@@ -62,8 +67,8 @@ def _unfenced(text: str) -> str:
     return fenced[1] if not is_bare and (fenced := _FENCED.search(text)) else text
 
 
-async def _complete(provider: Provider, request: Request) -> str:
-    reply = Reply()
+async def _complete(provider: Provider, request: Request, redactor: Redactor | None) -> str:
+    reply = Reply(redactor=redactor)
     async with provider.stream(request) as chunks:
         async for chunk in chunks:
             reply.add(chunk)

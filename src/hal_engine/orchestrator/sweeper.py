@@ -2,27 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
+from hal_engine.diagnostics import log_failure, set_subject
 from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.kinds import CONVERSATIONS, ERASED, KINDS, SCHEDULE, SESSION
-from hal_engine.orchestrator.log import from_store
+from hal_engine.orchestrator.kinds import CHILD, CONVERSATIONS, ERASED, KINDS, SCHEDULE, SCRATCH, SESSION
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.run import ClaimLost, Run
 from hal_engine.orchestrator.schedules import Schedules
+from hal_engine.tasks import BackgroundTasks
 
 _BATCH = 100
 _CLOCK_SKEW_SECONDS = 2
 _BACKOFF_SECONDS = 30
+_WAKE_SECONDS = 30
 _RETENTION_EVERY_SECONDS = 60
 _RECONCILE_EVERY_SECONDS = 60
 
@@ -30,7 +31,7 @@ _RECONCILE_EVERY_SECONDS = 60
 class Sweeper:
     def __init__(self, orchestrator: Orchestrator, schedules: Schedules) -> None:
         self._schedules = schedules
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._background = BackgroundTasks()
         self._orchestrator, self._store = orchestrator, orchestrator.store
         self._settings = orchestrator.runtime.settings
         self._polled_at = time.time()
@@ -50,16 +51,8 @@ class Sweeper:
         if days := settings.retention_days:
             age = days * 86_400
             loops.append(_every(min(_RETENTION_EVERY_SECONDS, age), partial(self._erase_older_than, age)))
-        async with asyncio.TaskGroup() as self._group:
-            for loop in loops:
-                self._spawn(loop)
+        async with self._background.running(*loops):
             yield
-            for task in self._tasks:
-                task.cancel()
-
-    def _spawn(self, job: Coroutine[object, object, None]) -> None:
-        self._tasks.add(task := self._group.create_task(job))
-        task.add_done_callback(self._tasks.discard)
 
     async def _keep_waking(self) -> None:
         seconds = self._settings.poll_seconds
@@ -79,6 +72,7 @@ class Sweeper:
             return [replace(state.claim, at=now, until=now + lease)] if state.claim else []
 
         async def renew(run: Run) -> None:
+            set_subject(owner=run.feed.log.owner, session_id=run.feed.id)
             with suppress(ClaimLost):
                 await run.write(renewal, patient=False)
 
@@ -90,7 +84,7 @@ class Sweeper:
         self._broken = {id: retry_at for id, retry_at in self._broken.items() if retry_at > now}
         tried: set[str] = set()
         while not self._orchestrator.is_draining:
-            due = await from_store(self._store.due(now, limit := _BATCH + len(self._broken)))
+            due = await self._store.due(now, limit := _BATCH + len(self._broken))
             batch = [id for id in due if id not in self._broken and id not in tried]
             await _all(map(self._wake, batch))
             tried.update(batch)
@@ -98,34 +92,51 @@ class Sweeper:
                 break
 
     async def _wake(self, id: str) -> None:
-        page = await from_store(self._store.read(id, 0, 0))
-        if page is None or page.head.wake_at is None or page.head.wake_at > time.time():
-            return None
-        if page.head.kind not in KINDS:  # It is a later release's, which knows what is due.
-            self._broken[id] = time.time() + _BACKOFF_SECONDS
-            return None
-        if page.head.kind not in (*CONVERSATIONS, SCHEDULE):
-            return await purge(self._store, id)  # For any other log, being due means being over.
+        """Whatever is wrong with one log, it is set aside for a while and the others get their turn."""
         try:
-            if page.head.kind != SCHEDULE:
-                with self._orchestrator.feeds.hold(id) as feed:
-                    await feed.log.refresh()
-                    await self._orchestrator.submit(feed, commands.expire)
-            elif not await self._schedules.wake(id, lambda job: self._spawn(_all([job]))):
-                self._broken[id] = time.time() + _BACKOFF_SECONDS
+            async with asyncio.timeout(_WAKE_SECONDS):
+                is_done = await self._do_what_is_due(id)
         except Exception as error:
-            if not (isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"):
-                log_failure(f"Waking {page.head.kind} {id}", error)
-                self._broken[id] = time.time() + _BACKOFF_SECONDS
+            is_done = isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"
+            if not is_done:
+                log_failure(f"Waking the log {id}", error)
+        if not is_done:
+            self._broken[id] = time.time() + _BACKOFF_SECONDS
+
+    async def _do_what_is_due(self, id: str) -> bool:
+        """False means that this process cannot do it."""
+        head = await self._store.head(id)
+        if head is None or head.wake_at is None or head.wake_at > time.time():
+            return True
+        if head.kind not in KINDS:  # It is a later release's, which knows what is due.
+            return False
+        if head.kind == SCHEDULE:
+            set_subject(owner=head.owner)
+            return await self._schedules.wake(id, lambda job: self._background.start(_all([job])))
+        if head.kind not in CONVERSATIONS:
+            await purge(self._store, id)  # For any other log, being due means being over.
+            return True
+        with self._orchestrator.feeds.hold(id) as feed:
+            set_subject(session_id=id, owner=None if head.kind == CHILD else head.owner)
+            await feed.log.refresh()
+            if feed.log.is_damaged:
+                if head.kind == SCRATCH:
+                    await purge(self._store, id)
+                return False
+            if commands.expire(feed.log.state, time.time()):
+                await self._orchestrator.erase(feed, commands.expire)
+            else:
+                await self._orchestrator.submit(feed, lambda state, now: [])
+        return True
 
     async def _poll(self) -> None:
         """One query finds what has changed lately, however many idle sockets there are."""
         feeds, started_at = self._orchestrator.feeds.open, time.time()
         since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
         # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.
-        stale = {feed for feed in self._orchestrator.feeds.busy if not feed.claims}
+        stale = {feed for feed in self._orchestrator.feeds.busy() if not feed.is_running_here}
         while feeds:
-            heads = await from_store(self._store.find(SESSION, None, before, _BATCH))
+            heads = await self._store.find(SESSION, None, before, _BATCH)
             stale.update(
                 f for head in heads if (f := feeds.get(head.id)) and head.length != f.log.state.length
             )
@@ -133,7 +144,7 @@ class Sweeper:
                 break
             before = heads[-1].updated_at, heads[-1].id
         if feeds:
-            erased = await from_store(self._store.find(ERASED, None, None, _BATCH))
+            erased = await self._store.find(ERASED, None, None, _BATCH)
             stale.update(feeds[head.id] for head in erased if head.id in feeds)
         await _all(feed.log.refresh() for feed in stale)
         self._polled_at = started_at

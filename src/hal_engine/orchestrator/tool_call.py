@@ -8,25 +8,31 @@ from contextlib import suppress
 from functools import partial
 
 import tenacity
+from msgspec.structs import replace
 
-from hal_engine.callbacks import call, log_failure
+from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.errors import ContractError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
-from hal_engine.core.redaction import MAX_HELD_CHARS
+from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
 from hal_engine.core.state import Call, State, Turn
 from hal_engine.core.steps import UNKNOWN_OUTCOME, abandon
-from hal_engine.core.text import mend, mend_json, one_line
+from hal_engine.core.text import JsonObject, mend, mend_json, one_line
 from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult
+from hal_engine.diagnostics import log_failure, logger
 from hal_engine.orchestrator.delegation import delegate
+from hal_engine.orchestrator.feed import MAX_PROGRESS_CHARS
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.run import Interrupted, Run
+from hal_engine.orchestrator.side_effects import fingerprints
 from hal_engine.orchestrator.tool_result import result_records
 from hal_engine.tools.policy import judge
 from hal_engine.tools.registry import Tool
 from hal_engine.tools.results import render_json
 
-MAX_PROGRESS_CHARS = _REASON_CHARS = 1_000
+_REASON_CHARS = 1_000
+_ALREADY_RAN = "This call already ran once. Allowing it repeats its effect."
+_MAY_HAVE_RUN = "This call was interrupted earlier, and may already have run."
 
 
 class _Settled(Exception):
@@ -57,9 +63,11 @@ async def _wrapped(wrap_tool: Callable[..., object], *arguments: object) -> Tool
 class ToolCallRun:
     def __init__(self, run: Run, turn: Turn, call: Call) -> None:
         self._run, self._turn, self._call = run, turn, call
-        self._who = run.who(turn)
+        self._caller, self._who = run.caller(turn), run.who(turn)
         self._arguments = call.arguments
         self._verdict: list[r.Record] = []
+        self._repeats: tuple[str, ...] = ()
+        self._why_ask = ""
 
     @property
     def _event(self) -> ToolCallEvent:
@@ -76,7 +84,8 @@ class ToolCallRun:
         try:
             async with run.interruptible(self._turn), asyncio.timeout(run.settings.tool_timeout_seconds):
                 tool = await self._validate(known)
-                must_ask = await self._must_ask(tool)
+                if must_ask := await self._must_ask(tool):
+                    self._add_defaults(tool)
         except _Settled as settled:
             return await self._finish(settled.result, settled.status)
         except Interrupted:
@@ -107,7 +116,32 @@ class ToolCallRun:
             raise _Settled(
                 _error(f"Invalid arguments: {problem}. Correct them and call {request.name} again.")
             )
+        try:
+            self._restored(tool)
+        except CannotRestore as error:
+            logger.error(
+                "A placeholder of %s cannot be restored. Is a key missing from redact.old_keys?", error
+            )
+            raise _Settled(
+                _error(f"The value of [[{error}]] cannot be restored, so the call was not made.")
+            ) from None
         return tool
+
+    def _restored(self, tool: Tool) -> JsonObject:
+        """The arguments as the tool gets them, with the secrets that it may have."""
+        redactor, arguments = self._run.runtime.redactor, self._event.arguments
+        return redactor.restore(tool.spec.name, arguments) if redactor else arguments
+
+    def _add_defaults(self, tool: Tool) -> None:
+        """The user approves the whole call, so a deploy that changes a default must not change what runs."""
+        completed = render_json(tool.with_defaults(self._arguments))
+        if (
+            redactor := self._run.runtime.redactor
+        ):  # The tool would get a placeholder in place of its default.
+            completed = {
+                name: value for name, value in completed.items() if redactor.hide_json(value) == value
+            }
+        self._arguments = self._arguments | completed
 
     async def _must_ask(self, tool: Tool) -> bool:
         state = self._run.state
@@ -120,8 +154,13 @@ class ToolCallRun:
             return False  # Approved, or permitted once before a crash.
         # Recovery finds a delegation's child again, but a new call starts one that would redo its work.
         is_harmless = tool.idempotent and tool.spec.name != DELEGATE
-        is_repeat = not is_harmless and self._call.fingerprint in state.interrupted
-        return is_repeat or (verdict == "ask" and tool.spec.name not in state.allowed)
+        if tool.has_side_effects and (performed := {*state.performed, *self._turn.performed}):
+            self._repeats = tuple(sorted(fingerprints(self._call.request, tool) & performed))
+        if not is_harmless and self._call.fingerprint in state.interrupted:
+            self._why_ask = _MAY_HAVE_RUN
+        elif self._repeats:
+            self._why_ask = _ALREADY_RAN
+        return bool(self._why_ask) or (verdict == "ask" and tool.spec.name not in state.allowed)
 
     def _start(self, state: State, now: float) -> list[r.Record]:
         return (
@@ -159,9 +198,7 @@ class ToolCallRun:
 
     async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
         async def attempt() -> ToolResult:
-            scope, arguments = asyncio.timeout(seconds), self._event.arguments
-            if redactor := self._run.runtime.redactor:
-                arguments = redactor.restore(tool.spec.name, arguments)
+            scope, arguments = asyncio.timeout(seconds), self._restored(tool)
             try:
                 async with scope:
                     return _as_result(await call(tool.bind(arguments, self._context())))
@@ -189,12 +226,11 @@ class ToolCallRun:
 
     def _context(self) -> ToolContext:
         run = self._run
-        headers = run.feed.caller.headers if run.feed.caller else {}
         return ToolContext(
             self._who[0],
             run.feed.id,
             self._call.id,
-            headers,
+            self._caller.headers,
             run.runtime.host_state,
             self._progress(),
             mend_json(run.state.notes),
@@ -202,13 +238,12 @@ class ToolCallRun:
         )
 
     def _progress(self) -> Callable[[str], None]:
-        feed, runtime, loop = self._run.feed, self._run.runtime, asyncio.get_running_loop()
+        feed, loop = self._run.feed, asyncio.get_running_loop()
         latest, scheduled = "", threading.Lock()
 
         def show() -> None:
             scheduled.release()  # Before the text is read, so that a later one schedules its own showing.
-            feed.progress[self._call.id] = runtime.redacted(latest)[:MAX_PROGRESS_CHARS]
-            feed.grew()
+            feed.show_progress(self._call.id, mend(latest))
 
         def report(text: str) -> None:
             nonlocal latest
@@ -229,9 +264,12 @@ class ToolCallRun:
         if question:
             options = [mend(str(option)) for option in question.options or ()]
             question = Question(mend(str(question.text)), options, bool(question.multiple))
-        await self._write(
-            lambda state, now: [r.Parked(now, call.id, call.index, self._arguments, now + wait, question)]
-        )
+
+        def parked(state: State, now: float) -> list[r.Record]:
+            waiting = r.Parked(now, call.id, call.index, self._arguments, now + wait, question)
+            return [replace(waiting, reason=self._why_ask, repeats=self._repeats)]
+
+        await self._write(parked)
 
     async def _finish(
         self, result: ToolResult, status: r.Outcome | None = None, error: Exception | None = None

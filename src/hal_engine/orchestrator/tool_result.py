@@ -4,12 +4,12 @@ import asyncio
 import mimetypes
 from collections.abc import Sequence
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core import records as r
 from hal_engine.core.attachments import file_of
 from hal_engine.core.messages import Attachment
 from hal_engine.core.state import Call, State
 from hal_engine.core.tool import ToolResult
+from hal_engine.diagnostics import log_failure
 from hal_engine.orchestrator.log import Decide
 from hal_engine.orchestrator.run import Run
 from hal_engine.tools.results import render, render_notes

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from hal_engine.core.state import Call, Turn
 from hal_engine.core.steps import RunErrand, RunTools, next_step
+from hal_engine.diagnostics import set_subject
 from hal_engine.orchestrator.errands import run_errand
 from hal_engine.orchestrator.run import Interrupted, Run
 from hal_engine.orchestrator.tool_call import ToolCallRun
@@ -17,6 +18,7 @@ async def run_tools(run: Run) -> None:
     changed = asyncio.Event()
 
     async def run_one(turn: Turn, call: Call) -> None:
+        set_subject(tool=call.request.name)
         try:
             with suppress(Interrupted):  # The turn's ending gives the call its result.
                 await ToolCallRun(run, turn, call).advance()
@@ -24,8 +26,7 @@ async def run_tools(run: Run) -> None:
             running.discard(call.id)
             changed.set()
 
-    run.feed.listeners.add(changed.set)
-    try:
+    with run.feed.listening(changed.set):
         async with asyncio.TaskGroup() as group:
             while True:
                 step = next_step(run.state, run.runtime.limits, time.time())
@@ -41,5 +42,3 @@ async def run_tools(run: Run) -> None:
                     return
                 await changed.wait()
                 changed.clear()
-    finally:
-        run.feed.listeners.discard(changed.set)

@@ -27,6 +27,8 @@ class ToolCallResult:
     status: r.ToolStatus
     result: str | None = None
     question: Question | None = None
+    reason: str = ""
+    """Why the call waits for approval, if that is because it may already have run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,17 +92,23 @@ class Turn:
             update = await watcher.next()
             record = update.record
             if isinstance(record, r.Finished) and self.message_id in record.message_ids:
-                if closing := feed.closing.get(record.turn_id):
-                    await closing.wait()
+                await feed.wait_until_closed(record.turn_id)
                 yield update
                 return
-            has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == self.message_id
+            has_begun |= r.begins_turn_of(record, self.message_id)
             if has_begun and not isinstance(record, r.Finished):
                 yield update
 
 
 def _waiting(name: str, parked: r.Parked) -> ToolCallResult:
-    return ToolCallResult(parked.call_id, name, parked.arguments, status_of(parked), question=parked.question)
+    return ToolCallResult(
+        parked.call_id, name, parked.arguments, status_of(parked), None, parked.question, parked.reason
+    )
+
+
+def _call_result(entry: ToolEntry, result: str | None, parked: r.Parked | None) -> ToolCallResult:
+    call = ToolCallResult(entry.tool_call_id, entry.tool_name, entry.tool_input, entry.status, result)
+    return replace(call, question=parked.question, reason=parked.reason) if parked else call
 
 
 def _summarise(turn_id: str, records: Sequence[r.Record]) -> TurnResult:
@@ -108,13 +116,11 @@ def _summarise(turn_id: str, records: Sequence[r.Record]) -> TurnResult:
     for record in records:
         transcribe(entries, record)
     results = {record.call_id: record.content for record in records if isinstance(record, r.ToolFinished)}
-    questions = {record.call_id: record.question for record in records if isinstance(record, r.Parked)}
+    parked = {record.call_id: record for record in records if isinstance(record, r.Parked)}
     calls = [
-        ToolCallResult(
-            id := e.tool_call_id, e.tool_name, e.tool_input, e.status, results.get(id), questions.get(id)
-        )
-        for e in entries.values()
-        if isinstance(e, ToolEntry)
+        _call_result(entry, results.get(entry.tool_call_id), parked.get(entry.tool_call_id))
+        for entry in entries.values()
+        if isinstance(entry, ToolEntry)
     ]
     shown = {index: entry for index, entry in entries.items() if entry}
     if records and isinstance(end := records[-1], r.Finished):

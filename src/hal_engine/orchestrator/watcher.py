@@ -1,7 +1,7 @@
 """One client's place in a feed. It holds a position and no queue, so a slow client costs no memory."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -43,11 +43,11 @@ class Watcher:
         self._has_news = True
 
     def __enter__(self) -> Self:
-        self._feed.watchers.add(self.wake)
+        self._feed.watch(self.wake)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._feed.watchers.discard(self.wake)
+        self._feed.unwatch(self.wake)
         while self._children:
             self._children.popitem()[1].hold.close()
 
@@ -80,23 +80,27 @@ class Watcher:
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def rejoin(self) -> list[f.TurnFrame]:
-        """The session as it stands: each entry once, whatever waits for the user, and then the children."""
-        entries = await read_entries(self._feed.log)
+    def rejoin(self) -> AsyncIterator[list[f.TurnFrame]]:
+        """The session as it stands at this call: each entry once, what waits for the user, then the children.
+
+        It comes a page at a time, so a reader that takes nothing holds only one page of a long chat.
+        """
         state = self._feed.log.state
         self.position = state.length
-        frames: list[f.TurnFrame] = [
-            *(
-                f.EntryUpsert(index, entry) if entry else f.EntrySkip(index)
-                for index, entry in entries.items()
-            ),
+        live: list[f.TurnFrame] = [
             *self._view.of_drafts(self._feed.drafts, whole=True),
             *map(waiting_frame, state.turn.asked if state.turn else ()),
         ]
-        for index, entry in entries.items():
-            if isinstance(entry, ToolEntry) and entry.child:
-                frames += await self._show_child(index, entry.child)
-        return frames
+        return self._replay(state.length, live)
+
+    async def _replay(self, length: int, live: list[f.TurnFrame]) -> AsyncIterator[list[f.TurnFrame]]:
+        children: list[tuple[int, r.Child]] = []
+        async for entries in entry_pages(self._feed.log, length):
+            children += [(i, e.child) for i, e in entries.items() if isinstance(e, ToolEntry) and e.child]
+            yield [f.EntryUpsert(i, entry) if entry else f.EntrySkip(i) for i, entry in entries.items()]
+        yield live
+        for index, child in children:
+            yield await self._show_child(index, child)
 
     async def next(self) -> Update:
         """Wait for news. Raises a NOT_FOUND error once the session is erased, and another at shutdown."""
@@ -132,7 +136,7 @@ class Watcher:
 
     async def _next_record(self) -> Update:
         if not self._page:
-            self._page = [*reversed(await self._feed.log.read(self.position))]
+            self._page = [*reversed(await self._feed.log.read(self.position, self._feed.log.state.length))]
         record = self._page.pop()
         self.position += 1
         frames = list(self._view.of_record(record))
@@ -158,11 +162,11 @@ class Watcher:
         with ExitStack() as hold:
             feed = hold.enter_context(self._feed.feeds.hold(child.session_id))
             await feed.log.refresh()
-            if not feed.log.state.length or feed.log.owner != self._feed.log.owner:
+            if not feed.log.state.length or feed.log.is_damaged or feed.log.owner != self._feed.log.owner:
                 return []
             self._shown_children.add(child)
             watcher = hold.enter_context(Watcher(feed, on_wake=self.wake))
-            frames = await watcher.rejoin()
+            frames = [frame async for page in watcher.rejoin() for frame in page]
             if not watcher._is_over:
                 self._children[child] = _Child(index, watcher, hold.pop_all())
         return _marked(index, child, frames)
@@ -194,9 +198,17 @@ def _marked(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> list[f
     return [f.ChildFrame(index, child.agent, child.turn_id, frame) for frame in frames]
 
 
-async def read_entries(log: SessionLog) -> dict[int, Entry | None]:
-    """Every stored entry by index, as of the log's state at the moment that this returns."""
+async def entry_pages(log: SessionLog, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
+    """Every entry of the log's first `length` records, by index and in order, a few turns at a time."""
     entries: dict[int, Entry | None] = {}
-    async for record in log.replay():
-        transcribe(entries, record)
-    return entries
+    async for page in log.pages(0, length):
+        final: dict[int, Entry | None] = {}
+        for record in page:
+            if isinstance(record, r.Started):  # No later record changes an entry of an earlier turn.
+                final.update(entries)
+                entries = {}
+            transcribe(entries, record)
+        if final:
+            yield final
+    if entries:
+        yield entries

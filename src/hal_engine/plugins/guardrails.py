@@ -11,13 +11,13 @@ from typing import get_args
 
 import regex
 
-from hal_engine.callbacks import logger
 from hal_engine.config.guardrails import GuardrailSettings
 from hal_engine.config.mcp import McpSettings
 from hal_engine.config.toolkit import ToolName
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.tool import Ruling, is_among
+from hal_engine.diagnostics import logger
 from hal_engine.tools.plugin import Plugin
 
 

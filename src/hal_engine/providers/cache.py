@@ -11,12 +11,12 @@ from contextlib import aclosing, asynccontextmanager
 import msgspec
 from msgspec.structs import replace
 
-from hal_engine.callbacks import logger
 from hal_engine.config.provider import CacheSettings, ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, Usage, UserMessage
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
 from hal_engine.core.reply import Reply
+from hal_engine.diagnostics import logger
 from hal_engine.providers.cache_storage import open_storage
 from hal_engine.providers.wrappers import close
 

@@ -6,11 +6,12 @@ from asyncio import sleep
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
-from hal_engine.callbacks import logger, notify
+from hal_engine.callbacks import notify
 from hal_engine.core.errors import ProviderError, cut_short
 from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.messages import Text, Usage
 from hal_engine.core.provider import Chunk, Provider, Request
+from hal_engine.diagnostics import failure_detail, logger
 from hal_engine.providers.wrappers import close
 
 MAX_WAIT_SECONDS = 30
@@ -75,7 +76,9 @@ class Retried:
                 ):
                     raise
                 backoff = min(_FIRST_WAIT_SECONDS * 2**attempt, MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
-                logger.info("The model call failed and will be repeated: %s %s", error.code, error.detail)
+                logger.info(
+                    "The model call failed and will be repeated: %s %s", error.code, failure_detail(error)
+                )
                 await sleep(backoff if error.retry_after is None else error.retry_after)
         async with stack:
             yield chunks
@@ -102,7 +105,9 @@ class Fallbacks:
                 if number == len(self._models) or error.code not in _VENDORS_FAULTS:
                     raise
                 event = FallbackEvent(request.user, label, self._models[number][0], error)
-                logger.warning("%s failed, so %s is next: %s %s", label, event.next, error.code, error.detail)
+                logger.warning(
+                    "%s failed, so %s is next: %s %s", label, event.next, error.code, failure_detail(error)
+                )
                 await notify("on_fallback", self._on_fallback, event, _CALLBACK_SECONDS)
         async with stack:
             yield chunks

@@ -1,4 +1,4 @@
-"""A vendor's failures in our own words. Its words may quote a key or a message, so they go nowhere."""
+"""A vendor's failures in our own words. Its words may quote a key or a message, so no client sees them."""
 
 import re
 import time
@@ -64,6 +64,7 @@ def refused(
         retry_after=retry_after,
         retryable=code != "UPSTREAM_ERROR",
         detail=f"status={status} {named}".rstrip(),
+        vendor_text=vendor_message,
     )
 
 
@@ -77,7 +78,7 @@ def vendor_error(error: object, status: int | None = None) -> ProviderError:
         code, kind = str(labels["code"]), str(labels["type"])
         named = _STATUS_OF_LABEL.get(code) or _STATUS_OF_LABEL.get(kind, 500)
         status = int(code) if len(code) == 3 and code.isdecimal() else named
-    return refused(status, labels, str(fields.get("message")))
+    return refused(status, labels, str(fields.get("message") or ""))
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from hal_engine.callbacks import call, log_failure
+from hal_engine.callbacks import call
 from hal_engine.core.errors import HalError, ProviderError
 from hal_engine.core.user import User
+from hal_engine.diagnostics import log_failure
 
 KEY_PER_REQUEST = "set on each request"
 """An SDK that is given this as its key looks for no other."""

@@ -14,10 +14,10 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, ResponseError
 
-from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
 from hal_engine.databases.remote import Remote
+from hal_engine.diagnostics import logger
 from hal_engine.stores import redis_scripts as scripts
 from hal_engine.stores.format import check_format
 

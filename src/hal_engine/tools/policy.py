@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hal_engine.callbacks import call, log_failure
+from hal_engine.callbacks import call
 from hal_engine.core.errors import ContractError
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.tool import Ruling, Verdict
+from hal_engine.diagnostics import log_failure
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import Tool
 

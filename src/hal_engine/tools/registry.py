@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, TypeVar, Unpack, overload
 
@@ -15,7 +15,7 @@ from hal_engine.core.hooks import Callback, ToolCallEvent
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, mend, mend_json
 from hal_engine.core.tool import ToolContext
-from hal_engine.tools.schema import Signature, describe, schema_check
+from hal_engine.tools.schema import Signature, describe, schema_check, with_schema_defaults
 
 F = TypeVar("F", bound=Callable[..., object])
 Danger = Literal["none", "read", "write", "execute"]
@@ -45,6 +45,8 @@ class Tool:
     """The user's function, with valid arguments filled in."""
     interpret: Callable[[JsonObject], JsonObject]
     """Valid arguments as the function will get them: converted to their types, and with their defaults."""
+    with_defaults: Callable[[JsonObject], JsonObject]
+    """Valid arguments as they were given, plus the defaults of those that were not."""
     needs_approval: bool | Callback[ToolCallEvent, bool] | None = None
     """None leaves it to `danger`: tools that write or execute ask first."""
     danger: Danger = "none"
@@ -53,6 +55,14 @@ class Tool:
     retries: int = 0
     prompt_instructions: str = ""
     example_prompts: Sequence[str] = ()
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether running the same call twice may do harm.
+
+        Only the tool's author can say that it does not.
+        """
+        return not self.idempotent and self.danger != "read"
 
 
 class ToolRegistry:
@@ -84,7 +94,8 @@ class ToolRegistry:
                 raise ConfigError(f"tool() takes a function, not {function!r}. Give a name as name=....")
             signature = Signature(function)
             spec = ToolSpec(name or signature.name, description or signature.description, signature.schema)
-            self._add(spec, signature.check, signature.bind, signature.interpret, options)
+            tool = Tool(spec, signature.check, signature.bind, signature.interpret, signature.with_defaults)
+            self._add(tool, options)
             return function
 
         return register if function is None else register(function)
@@ -106,17 +117,17 @@ class ToolRegistry:
         check = schema_check(input_schema, f"Tool {name}: input_schema")
         if input_schema.get("type") != "object":
             raise ConfigError(f'Tool {name}: input_schema must have "type": "object".')
-        spec = ToolSpec(name, description, input_schema)
-        self._add(spec, check, lambda arguments, context: partial(handler, arguments, context), dict, options)
+        tool = Tool(
+            ToolSpec(name, description, input_schema),
+            check,
+            bind=lambda arguments, context: partial(handler, arguments, context),
+            interpret=dict,
+            with_defaults=partial(with_schema_defaults, input_schema, check),
+        )
+        self._add(tool, options)
 
-    def _add(
-        self,
-        spec: ToolSpec,
-        check: Callable[[JsonObject], str | None],
-        bind: Callable[[JsonObject, ToolContext], Callable[[], object]],
-        interpret: Callable[[JsonObject], JsonObject],
-        options: ToolOptions,
-    ) -> None:
+    def _add(self, tool: Tool, options: ToolOptions) -> None:
+        spec = tool.spec
         if not _NAME.fullmatch(spec.name):
             raise ConfigError(
                 f"Tool {spec.name!r}: use up to 64 letters, digits, _ and -, starting with a letter or _."
@@ -128,4 +139,4 @@ class ToolRegistry:
         except ValidationError as error:
             raise ConfigError(f"Tool {spec.name}: {describe(error)}") from None
         spec = ToolSpec(spec.name, mend(spec.description), mend_json(spec.input_schema))
-        self._tools[spec.name] = Tool(spec, check, bind, interpret, **options)
+        self._tools[spec.name] = replace(tool, spec=spec, **options)

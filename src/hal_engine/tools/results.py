@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from hal_engine.callbacks import log_failure, logger
 from hal_engine.core.errors import HalError
 from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.messages import checked
@@ -15,6 +14,7 @@ from hal_engine.core.records import Noted
 from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
 from hal_engine.core.text import JsonObject, cap, mend, parse_json
 from hal_engine.core.tool import Note, ToolResult
+from hal_engine.diagnostics import log_failure, logger
 
 MAX_SHOWN_CHARS = 1_000_000
 MAX_NOTE_CHARS = 200_000

@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -96,6 +97,26 @@ def _hints(parameters: list[inspect.Parameter], code: Callable[..., object]) -> 
     return get_type_hints(SimpleNamespace(__annotations__=annotations), names, include_extras=True)
 
 
+def _filled(given: object, meant: object) -> object:
+    """The given value, with the keys that only the meant one has, at any depth."""
+    if isinstance(given, dict) and isinstance(meant, dict):
+        return meant | {key: _filled(value, meant.get(key)) for key, value in given.items()}
+    if isinstance(given, list) and isinstance(meant, list) and len(given) == len(meant):
+        return [*map(_filled, given, meant)]
+    return given
+
+
+def with_schema_defaults(
+    schema: JsonObject, check: Callable[[object], str | None], arguments: JsonObject
+) -> JsonObject:
+    """Add the default of each missing property, unless that would make the arguments invalid."""
+    for name, described in schema.get("properties", {}).items():
+        if name not in arguments and isinstance(described, dict) and "default" in described:
+            completed = arguments | {name: described["default"]}
+            arguments = arguments if check(completed) else completed
+    return arguments
+
+
 class Signature:
     """A typed function, seen as a tool."""
 
@@ -158,6 +179,18 @@ class Signature:
     def interpret(self, arguments: JsonObject) -> JsonObject:
         parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
         return dict(parsed.model_dump(mode="json", by_alias=True, warnings=False, fallback=str))
+
+    def with_defaults(self, arguments: JsonObject) -> JsonObject:
+        """Add every default that JSON can express exactly. The arguments that were given stay as they are."""
+        parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
+        for name, meant in parsed.model_dump(
+            mode="json", by_alias=True, warnings=False, fallback=str
+        ).items():
+            completed = arguments | {name: _filled(arguments.get(name, meant), meant)}
+            with suppress(ValueError):
+                if self._parse(completed)[name] == getattr(parsed, f"argument_{name}"):
+                    arguments = completed
+        return arguments
 
     def bind(self, arguments: JsonObject, context: ToolContext) -> Callable[[], object]:
         return partial(

@@ -13,9 +13,10 @@ from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
 from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.files import no_such_file
 from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
-from hal_engine.orchestrator.watcher import read_entries
+from hal_engine.orchestrator.watcher import entry_pages
 from hal_engine.transport import requests
 from hal_engine.transport.events import event_stream
 from hal_engine.transport.http import respond
@@ -62,6 +63,7 @@ class Waiting(Wire, frozen=True):
     question: str | None = None
     options: Sequence[str] | None = None
     multiple: bool | None = None
+    reason: str | None = None
 
 
 class Exchange(Wire, frozen=True):
@@ -85,12 +87,13 @@ class _Opened(Visit):
     async def start_turn(self) -> Turn:
         await self.count("messages")
         message = await self.body(requests.UserMessage)
-        return await message.send(self.session, message.id)
+        with self.hold:  # The body is not needed while the route waits for the answer.
+            return await message.send(self.session, message.id)
 
 
 async def _open(id: str, visit: Admitted) -> AsyncIterator[_Opened]:
     async with visit.service.orchestrator.open(visit.user, id, refresh=True) as feed:
-        yield _Opened(visit.service, visit.request, visit.caller, feed)
+        yield _Opened(visit.service, visit.request, visit.caller, visit.hold, feed)
 
 
 Opened = Annotated[_Opened, Depends(_open)]
@@ -121,12 +124,7 @@ async def list_chats(
 
 @router.get("/{id}", **documented({200: Chat}))
 async def get_chat(chat: Opened) -> Response:
-    entries = await read_entries(chat.feed.log)
-    id, state = chat.feed.id, chat.feed.log.state
-    shown = msgspec.to_builtins([*entries.values()])
-    return respond(
-        Chat(id, iso(state.created_at), state.title or state.preview, _messages(id, entries.items()), shown)
-    )
+    return await chat.paged(_chat_json(chat.feed), "application/json")
 
 
 @router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
@@ -136,8 +134,8 @@ async def rename_chat(chat: Opened) -> Response:
 
 
 @router.delete("/{id}", **documented({204: None}))
-async def erase_chat(chat: Opened) -> Response:
-    await chat.session.erase()
+async def erase_chat(id: str, visit: Admitted) -> Response:
+    await Session(visit.service.orchestrator, visit.caller, id).erase()
     return Response(status_code=204)
 
 
@@ -156,6 +154,15 @@ async def start_turn(chat: Opened) -> Response:
     return _accepted(await chat.start_turn())
 
 
+@router.post("/{id}/retry", **documented({202: NewTurn}, requests.Retry, is_body_required=False))
+async def retry_turn(chat: Opened) -> Response:
+    """Go on with the last turn, which failed, and follow it at `events`."""
+    await chat.count("messages")
+    body = await chat.raw_body() or b"{}"
+    request = await chat.hold.parse(body, lambda value: requests.validate(value, requests.Retry))
+    return _accepted(await chat.session.retry(id=request.id))
+
+
 @router.get("/{id}/events", **documented({200: None}))
 async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
     """The server frames, as server-sent events."""
@@ -165,14 +172,17 @@ async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(g
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
 async def download(chat: Opened, file_id: str) -> Response:
     """The bytes of a file that an entry refers to."""
-    file = await chat.session.file(file_id)
+    if not (opened := await chat.feed.files.open(file_id)):
+        raise no_such_file()
+    file, pieces = opened
     headers = {
+        "Content-Length": str(file.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
         "Content-Security-Policy": "sandbox",
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "private, no-store",
     }
-    return Response(file.data, headers=headers, media_type=file.media_type)
+    return await chat.paged(pieces, file.media_type, headers)
 
 
 @router.post("/{id}/stop", **documented({202: None}))
@@ -202,6 +212,31 @@ async def fork_chat(chat: Opened) -> Response:
     return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
 
 
+async def _chat_json(feed: Feed) -> AsyncIterator[bytes]:
+    """A `Chat` as JSON, in pieces. The log is read once for each of its two lists."""
+    state = feed.log.state
+    empty = Chat(feed.id, iso(state.created_at), state.title or state.preview, (), ())
+    start, between, end = msgspec.json.encode(empty).rsplit(b"[]", 2)
+    yield start
+    messages = (_messages(feed.id, page.items()) async for page in entry_pages(feed.log, state.length))
+    async for piece in _json_array(messages):
+        yield piece
+    yield between
+    async for piece in _json_array([*page.values()] async for page in entry_pages(feed.log, state.length)):
+        yield piece
+    yield end
+
+
+async def _json_array(pages: AsyncIterator[Sequence[object]]) -> AsyncIterator[bytes]:
+    separator = b""
+    yield b"["
+    async for page in pages:
+        if page:
+            yield separator + msgspec.json.encode(page)[1:-1]
+            separator = b","
+    yield b"]"
+
+
 def _accepted(turn: Turn) -> Response:
     return respond(NewTurn(turn.id, turn.message_id), 202)
 
@@ -217,7 +252,8 @@ def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list
 def _waiting(call: ToolCallResult) -> Waiting:
     asked = call.question
     details = (asked.text, asked.options, asked.multiple) if asked else ()
-    return Waiting(call.id, call.name, call.arguments, call.status, *details)
+    waiting = Waiting(call.id, call.name, call.arguments, call.status, *details)
+    return msgspec.structs.replace(waiting, reason=call.reason or None)
 
 
 def _exchange(feed: Feed, result: TurnResult) -> Exchange:

@@ -17,7 +17,13 @@ def event_stream(visit: Visit, feed: Feed, after: int | None) -> EventStream:
     async def events() -> AsyncGenerator[bytes, None]:
         with Watcher(feed, position or 0) as watcher:
             if position is None:
-                yield _encode(await visit.service.greet(feed, watcher, resumed=True), watcher.position)
+                # Only the replay's last event has an id, so each page waits until the next is known.
+                last: Sequence[f.Frame] = ()
+                async for page in visit.service.greet(feed, watcher, resumed=True):
+                    if page and last:
+                        yield _encode(last, None)
+                    last = page or last
+                yield _encode(last, watcher.position)
             while True:
                 frames, record = await watcher.next()
                 if frames:

@@ -10,12 +10,14 @@ from typing import Literal
 
 from starlette.requests import HTTPConnection
 
-from hal_engine.callbacks import call, log_failure
+from hal_engine.callbacks import call
 from hal_engine.config.settings import AuthSettings, TransportSettings
 from hal_engine.core.broker import Broker, SharedRates
 from hal_engine.core.errors import ContractError, HalError
 from hal_engine.core.user import User
-from hal_engine.orchestrator.feed import Caller
+from hal_engine.diagnostics import log_failure
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.transport.admission import Admission
 from hal_engine.transport.auth import authenticators, offered_tokens
 from hal_engine.transport.proxy import public_host
 from hal_engine.transport.rate_limit import RateLimiter
@@ -32,6 +34,7 @@ class Gate:
     def __init__(self, auth: AuthSettings | None, settings: TransportSettings, broker: Broker | None) -> None:
         self._authenticators = authenticators(auth) if auth else {}
         self._settings = settings
+        self.admission = Admission(settings.rate_limit or None)
         self._connections = Counter[str]()
         self._limiters: dict[str, RateLimiter] = {}
         if limit := settings.rate_limit:

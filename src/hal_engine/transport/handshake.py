@@ -9,6 +9,7 @@ from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.core.user import User
 from hal_engine.orchestrator.feed import Feed
 from hal_engine.transport.auth import SUBPROTOCOL
+from hal_engine.transport.connections import meter_socket
 from hal_engine.transport.http import error_response
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket import Socket
@@ -23,13 +24,14 @@ async def connect(service: Service, websocket: WebSocket) -> None:
         except HalError as refusal:
             return await websocket.send_denial_response(error_response(refusal))
         feed = rejoined or stack.enter_context(service.orchestrator.fresh(caller.user))
+        is_metered = meter_socket(websocket.scope, service.gate.admission, caller.user.owner)
         await websocket.accept(
             SUBPROTOCOL if SUBPROTOCOL in websocket.scope.get("subprotocols", ()) else None
         )
         event = ConnectionEvent(caller.user, feed.id)
         service.announce("on_connect", event)
         stack.callback(service.announce, "on_disconnect", event)
-        await Socket(service, websocket, caller, feed).serve(resumed=rejoined is not None)
+        await Socket(service, websocket, caller, feed, is_metered).serve(resumed=rejoined is not None)
 
 
 async def _rejoin(service: Service, stack: AsyncExitStack, user: User, session_id: str | None) -> Feed | None:

@@ -1,18 +1,21 @@
 """Bodies, responses and errors of the HTTP routes."""
 
+import asyncio
 import math
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractContextManager, suppress
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import ErrorCode, HalError
-from hal_engine.transport import requests
+from hal_engine.transport.admission import SILENCES_PER_INPUT, Hold
 
-T = TypeVar("T")
+_REQUEST_BYTES = 64 * 1024
+"""About what the server spends on a request that waits for its body."""
 
 STATUS: Mapping[ErrorCode, int] = {
     "INVALID_FORMAT": 400,
@@ -57,18 +60,53 @@ def server_fault() -> HalError:
     return HalError("SERVER_ERROR", "Something went wrong on the server.")
 
 
-async def read_bytes(request: Request, limit: int) -> bytes:
-    body = bytearray()
+async def read_bytes(request: Request, hold: Hold, limit: int, silence_seconds: float) -> bytearray:
+    """Read a body that its sender has room for. It may pause for `silence_seconds`, but not drip for ever."""
+    too_large = HalError("TOO_LARGE", f"The body is larger than {limit} bytes.")
+    announced = request.headers.get("content-length", "")
+    size = int(announced) if announced.isdecimal() and len(announced) < 20 else 0
+    if size > limit:
+        raise too_large
+    hold.at_least(max(size, _REQUEST_BYTES))
+    body, now = bytearray(), asyncio.get_running_loop().time
+    end = now() + silence_seconds * SILENCES_PER_INPUT
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise HalError("TOO_LARGE", f"The body is larger than {limit} bytes.")
+        async with asyncio.timeout(silence_seconds) as deadline:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                hold.at_least(len(body))
+                deadline.reschedule(min(now() + silence_seconds, end))
     except ClientDisconnect:
         raise HalError("INVALID_FORMAT", "The body ended early.") from None
-    return bytes(body)
+    except TimeoutError:
+        raise HalError("INVALID_FORMAT", "The body did not arrive in time.") from None
+    return body
 
 
-async def read_body(request: Request, shape: type[T], limit: int) -> T:
-    """Routes read their own bodies, so that no byte is parsed before the caller and the chat are checked."""
-    return requests.validate(requests.load(await read_bytes(request, limit)), shape)
+class PagedResponse(StreamingResponse):
+    """Sends a long body a piece at a time, and gives up on a client that stops reading.
+
+    `place` is held meanwhile, so that a user can have only so many of them.
+    """
+
+    def __init__(
+        self,
+        pieces: AsyncIterator[bytes],
+        place: AbstractContextManager[object],
+        send_seconds: float,
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(pieces, headers=headers, media_type=media_type)
+        self._place, self._send_seconds = place, send_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(self._send_seconds):
+                await send(message)
+
+        # Once the status has gone out, only an unfinished body can tell the client of a failure.
+        with self._place, suppress(TimeoutError, HalError):
+            await super().__call__(scope, receive, send_in_time)

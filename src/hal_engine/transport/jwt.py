@@ -4,11 +4,12 @@ import jwt
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from starlette.requests import HTTPConnection
 
-from hal_engine.callbacks import call, logger
+from hal_engine.callbacks import call
 from hal_engine.config.settings import Authenticator, JwtSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
+from hal_engine.diagnostics import logger
 from hal_engine.transport.auth import bearer_token
 
 _SHARED = ["HS256", "HS384", "HS512"]

@@ -10,7 +10,9 @@ from hal_engine.core.text import JsonObject
 from hal_engine.transport.http import ErrorBody
 
 
-def documented(answers: Mapping[int, type | None], body: type | None = None) -> dict[str, Any]:
+def documented(
+    answers: Mapping[int, type | None], body: type | None = None, *, is_body_required: bool = True
+) -> dict[str, Any]:
     """Arguments for a route's decorator."""
     responses: dict[int | str, JsonObject] = {
         status: _content(shape) if shape else {} for status, shape in answers.items()
@@ -20,7 +22,7 @@ def documented(answers: Mapping[int, type | None], body: type | None = None) -> 
         "status_code": min(answers),
         "response_class": Response,
         "responses": responses,
-        "openapi_extra": {"requestBody": {"required": True, **_content(body)}} if body else None,
+        "openapi_extra": {"requestBody": {"required": is_body_required, **_content(body)}} if body else None,
     }
 
 

@@ -22,20 +22,21 @@ class RateLimiter:
     async def take(self, key: str) -> float:
         """0 if the key may go ahead, or else the seconds that it must wait."""
         # This process's own count spares the shared one a flood, and still holds while that is unreachable.
-        if (wait := self._take_here(key)) or not self._shared:
+        if (wait := self.take_here(key)) or not self._shared:
             return wait
         with suppress(Exception):
             async with asyncio.timeout(_SHARED_SECONDS):
                 return await self._shared.take(key, self._per_minute, self._burst)
         return 0
 
-    def _take_here(self, key: str) -> float:
+    def take_here(self, key: str, count: int = 1) -> float:
+        """As `take`, but for this process alone, and for `count` tokens at once."""
         now = time.monotonic()
         while self._full_at and next(iter(self._full_at.values())) <= now:
             self._full_at.popitem(last=False)
         full_at = max(self._full_at.get(key, now), now)
         if (wait := full_at - now - self._tolerance) > 0:
             return wait
-        self._full_at[key] = full_at + self._interval
+        self._full_at[key] = full_at + self._interval * count
         self._full_at.move_to_end(key)
         return 0

@@ -10,15 +10,13 @@ from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
-from hal_engine.core.text import mend, one_line, parse_json
+from hal_engine.core.text import mend, one_line
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn
 
 T = TypeVar("T")
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200
-MAX_COMMAS = 250_000
-"""Bounds the number of values, and so the time, that parsing takes. Files make a frame's size no guide."""
 _CHOICES = {"`$.verdict`": get_args(Decision), "`$.ifBusy`": get_args(IfBusy)}
 """By the place that msgspec names, which does not say what it would have taken."""
 
@@ -44,6 +42,13 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
         return await session.start_turn(
             self.content, id=id, if_busy=self.if_busy, attachments=files, agent=self.agent
         )
+
+
+class Retry(_Request, frozen=True, tag="retry"):
+    id: str | None = None
+
+    async def send(self, session: Session, id: str | None) -> Turn:
+        return await session.retry(id=id)
 
 
 class Ping(_Request, frozen=True, tag="ping"):
@@ -87,17 +92,7 @@ class Rename(Wire, frozen=True):
     title: str
 
 
-ClientFrame = UserMessage | Ping | ListConversations | Stop | Decide | Answer
-
-
-def load(source: str | bytes) -> object:
-    if (source.count(",") if isinstance(source, str) else source.count(b",")) > MAX_COMMAS:
-        raise HalError("TOO_LARGE", f"This JSON has more than {MAX_COMMAS} commas.")
-    # Not msgspec, which refuses the lone surrogates that JavaScript writes.
-    try:
-        return parse_json(source)
-    except ValueError as error:
-        raise HalError("INVALID_FORMAT", f"This is not JSON that can be read: {error}") from None
+ClientFrame = UserMessage | Retry | Ping | ListConversations | Stop | Decide | Answer
 
 
 def validate(value: object, shape: type[T] | UnionType) -> T:

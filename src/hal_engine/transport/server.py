@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
+import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
+from typing import Self
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -13,16 +17,27 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.errors import ConfigError
+from hal_engine.diagnostics import logger
+from hal_engine.transport.admission import SILENCES_PER_INPUT
+from hal_engine.transport.connections import LimitedHttp, LimitedWebSocket
 
-_CLOSE_SECONDS = 3
+HEADER_SECONDS = 10
+"""How long a connection may take to send a request's headers."""
+MAX_SILENT = 500
+"""With more connections than this waiting to send a request, the oldest get only a second."""
+EXIT_SECONDS = 7
+"""How long after the grace period a signalled process has ended, whatever it still waits for."""
+
+_CROWDED_SECONDS = 1
+_CLOSE_SECONDS = 2
 _BACKLOG = 2048
 _TICKS_PER_SWEEP = 5
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, flush_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, settings: TransportSettings) -> None:
         super().__init__(config)
-        self._flush_seconds = flush_seconds
+        self._settings = settings
         self._closing: dict[tuple[asyncio.Transport, int], float] = {}
         """Since when each closing connection has had that many bytes left to send."""
 
@@ -39,6 +54,7 @@ class _Uvicorn(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
             self._drop_stalled()
+            self._drop_silent()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -52,8 +68,22 @@ class _Uvicorn(uvicorn.Server):
         closing = [(t, t.get_write_buffer_size()) for t in self._transports() if t.is_closing()]
         self._closing = {key: self._closing.get(key, now) for key in closing}
         for (transport, _), since in self._closing.items():
-            if now - since >= self._flush_seconds:
+            if now - since >= self._settings.send_timeout_seconds:
                 transport.abort()
+
+    def _drop_silent(self) -> None:
+        """Close connections that send no request, the oldest first, and sockets whose message never ends."""
+        now, timeout = time.monotonic(), self._settings.receive_timeout_seconds
+        waiting: list[tuple[float, asyncio.Transport]] = []
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, LimitedHttp) and connection.waiting_since:
+                waiting.append((now - connection.waiting_since, connection.transport))
+            elif isinstance(connection, LimitedWebSocket):
+                connection.refuse_if_unfinished_since(now - timeout * SILENCES_PER_INPUT)
+        waiting.sort(key=itemgetter(0))
+        for place, (seconds, transport) in enumerate(waiting):
+            if seconds > (min(timeout, HEADER_SECONDS) if place < MAX_SILENT else _CROWDED_SECONDS):
+                transport.close()
 
     def _transports(self) -> list[asyncio.Transport]:
         return [connection.transport for connection in self.server_state.connections]
@@ -81,6 +111,34 @@ def new_runner() -> asyncio.Runner:
     return asyncio.Runner(loop_factory=auto_loop_factory())
 
 
+class ExitDeadline:
+    """Ends the process if a shutdown is still going on some seconds after the turns' grace period.
+
+    Each step of the engine's own has a limit. This is for code that blocks the loop or ignores cancellation.
+    """
+
+    def __init__(self, grace_seconds: float) -> None:
+        self._must_stop, self._has_stopped = threading.Event(), threading.Event()
+        self._seconds = grace_seconds + EXIT_SECONDS
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._watch, name="hal-exit-deadline", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._has_stopped.set()
+        self._must_stop.set()
+
+    def start(self) -> None:
+        self._must_stop.set()
+
+    def _watch(self) -> None:
+        self._must_stop.wait()
+        if not self._has_stopped.wait(self._seconds):
+            logger.error("The shutdown has taken %g seconds, so the process ends now.", self._seconds)
+            os._exit(1)
+
+
 class Server:
     def __init__(self, app: ASGIApp, settings: TransportSettings, host: str, listener: socket.socket) -> None:
         self._socket = listener
@@ -95,14 +153,15 @@ class Server:
             server_header=False,
             proxy_headers=False,  # The app does this, and needs to see who the peer is.
             backlog=_BACKLOG,
-            ws="websockets-sansio",
+            http=LimitedHttp,
+            ws=LimitedWebSocket,
             ws_max_size=settings.max_frame_bytes,
             ws_ping_interval=settings.heartbeat_seconds,
             ws_ping_timeout=max(settings.heartbeat_seconds, settings.send_timeout_seconds),
             ws_per_message_deflate=False,  # It would double an idle socket's memory.
             timeout_graceful_shutdown=_CLOSE_SECONDS,
         )
-        self._uvicorn = _Uvicorn(config, settings.send_timeout_seconds)
+        self._uvicorn = _Uvicorn(config, settings)
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

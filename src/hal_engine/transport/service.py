@@ -1,20 +1,23 @@
 """What the WebSocket and the HTTP routes share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from starlette.requests import HTTPConnection
 
-from hal_engine.callbacks import logger, notify
+from hal_engine.callbacks import notify
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import Settings
 from hal_engine.core import frames as f
 from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.core.records import Ending
 from hal_engine.core.user import User
-from hal_engine.orchestrator.feed import Caller, Feed
+from hal_engine.diagnostics import logger, set_subject
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.watcher import Watcher
+from hal_engine.tasks import BackgroundTasks, cancel_all
 from hal_engine.transport.gate import Gate, Rate
 from hal_engine.transport.requests import DEFAULT_PAGE, ListConversations
 
@@ -32,18 +35,20 @@ class Service:
         self.started = started
         """Starts the engine if need be, since a mounted app gets no lifespan of its own."""
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._background = BackgroundTasks()
 
     async def admit(self, connection: HTTPConnection, rate: Rate = "requests") -> Caller:
         """The way in for every socket and request that needs a user. Refuses with HalError."""
         await self.started()
+        set_subject(**self.orchestrator.runtime.subject())
         caller = await self.gate.admit(connection)
+        set_subject(owner=caller.user.owner)
         await self.gate.count(caller.user, rate)
         return caller
 
-    async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> list[f.Frame]:
-        """`connected`, and then the session as it stands."""
-        snapshot = await watcher.rejoin()
+    async def greet(self, feed: Feed, watcher: Watcher, *, resumed: bool) -> AsyncIterator[Sequence[f.Frame]]:
+        """`connected`, and then the session as it stands, a page at a time."""
+        pages = watcher.rejoin()
         state, runtime = feed.log.state, self.orchestrator.runtime
         connected = f.Connected(
             session_id=feed.id,
@@ -57,7 +62,9 @@ class Service:
             entry_count=state.entry_count + len(feed.drafts) if resumed else None,
             last_turn=_last_turn(state.endings[-1]) if state.endings else None,
         )
-        return [connected, *snapshot]
+        yield [connected]
+        async for page in pages:
+            yield page
 
     async def conversations(self, user: User, page: ListConversations) -> list[f.Conversation]:
         before = page.before.key() if page.before else None
@@ -69,18 +76,14 @@ class Service:
         """Run `on_connect` or `on_disconnect` in the background."""
         if not (callback := self._callbacks[name]):
             return None
-        if len(self._tasks) >= _MAX_CALLBACKS:
+        if len(self._background.tasks) >= _MAX_CALLBACKS:
             return logger.warning("%s was skipped: %d callbacks have not returned", name, _MAX_CALLBACKS)
-        task = asyncio.create_task(notify(name, callback, event))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._background.start(notify(name, callback, event))
 
     async def aclose(self) -> None:
-        if self._tasks:
-            _, late = await asyncio.wait(self._tasks, timeout=_CALLBACK_GRACE_SECONDS)
-            for task in late:
-                task.cancel()
-            await asyncio.gather(*late, return_exceptions=True)
+        if callbacks := self._background.tasks:
+            await asyncio.wait(callbacks, timeout=_CALLBACK_GRACE_SECONDS)
+            await cancel_all(callbacks)
 
 
 def _last_turn(end: Ending) -> f.LastTurn:

@@ -9,14 +9,17 @@ from typing import NoReturn
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError, OutcomeUnknown
-from hal_engine.orchestrator.feed import Caller, Feed
+from hal_engine.diagnostics import log_failure
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.feed import Feed
 from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.watcher import Watcher
 from hal_engine.transport import requests
+from hal_engine.transport.admission import Hold
+from hal_engine.transport.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
 from hal_engine.transport.endings import Endings
 from hal_engine.transport.service import Service
 
@@ -29,16 +32,27 @@ class _Close(Exception):
 
 
 class Socket:
-    def __init__(self, service: Service, websocket: WebSocket, caller: Caller, feed: Feed) -> None:
+    def __init__(
+        self, service: Service, websocket: WebSocket, caller: Caller, feed: Feed, is_metered: bool
+    ) -> None:
+        """`is_metered` means that the server counts this socket's frames as they arrive."""
+        self._admission, self._is_metered = service.gate.admission, is_metered
         self._service, self._websocket, self._caller, self._feed = service, websocket, caller, feed
         self._watcher = Watcher(feed)
         self._endings = Endings()
+        self._has_left = False
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
     async def serve(self, *, resumed: bool) -> None:
         try:
             with self._watcher:
-                await self._send(await self._service.greet(self._feed, self._watcher, resumed=resumed))
+                try:
+                    async for page in self._service.greet(self._feed, self._watcher, resumed=resumed):
+                        await self._send(page)
+                        if self._has_left:
+                            break
+                except HalError as error:
+                    await self._close_for(error)
                 async with asyncio.TaskGroup() as group:
                     helpers = group.create_task(self._show_feed()), group.create_task(self._guard())
                     await self._read()
@@ -59,10 +73,7 @@ class Socket:
             try:
                 update = await watcher.next()
             except HalError as error:
-                if error.code != "NOT_FOUND":
-                    await self._close(1012, "Reconnect to go on")
-                await self._send([f.Error.of(error)])
-                await self._close(1000, "The chat was erased")
+                await self._close_for(error)
             await self._show(update.frames, is_caught_up=watcher.is_caught_up)
 
     async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
@@ -77,6 +88,13 @@ class Socket:
             await self._close(1011, "The credential could not be checked")
         await self._close(4401, "The credential is no longer valid")
 
+    async def _close_for(self, error: HalError) -> NoReturn:
+        """The session cannot be shown: either it is gone, or the store or this process is."""
+        if error.code != "NOT_FOUND":
+            await self._close(1012, "Reconnect to go on")
+        await self._send([f.Error.of(error)])
+        await self._close(1000, "The chat was erased")
+
     async def _close(self, code: int, reason: str) -> NoReturn:
         async with self._handling:  # A message that is being stored is not cut off.
             raise _Close(code, reason)
@@ -85,17 +103,28 @@ class Socket:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
             async with self._handling:
                 try:
-                    await self._handle(event.get("text"))
+                    with self._admission.hold(self._caller.user.owner) as hold:
+                        await self._handle(await self._parse(event.pop("text", None), hold))
                 except HalError as refusal:
                     await self._send([f.Error.of(refusal)])
+            await asyncio.sleep(0)  # Frames that have already arrived would never let anyone else run.
 
-    async def _handle(self, text: str | None) -> None:
+    async def _parse(self, text: str | None, hold: Hold) -> object:
+        if not (self._is_metered or self._admission.count_frames(self._caller.user.owner, 1)):
+            raise _Close(1008, TOO_MANY_FRAMES)
         if text is None:
             raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
         if len(text) > self._service.settings.max_frame_bytes:  # For ASGI servers with a higher limit.
             raise _Close(1009, "The frame is too large")
-        value = requests.load(text)
-        if isinstance(value, dict) and value.get("type") == "user_message":
+        try:
+            return await hold.parse(text, lambda value: value, patient=True)
+        except HalError as error:
+            if error.code == "TOO_MANY_REQUESTS":  # The client rejoins, and sends its message again.
+                raise _Close(1008, TOO_MANY_BYTES) from None
+            raise
+
+    async def _handle(self, value: object) -> None:
+        if isinstance(value, dict) and value.get("type") in ("user_message", "retry"):
             return await self._accept(value)
         frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
         if isinstance(frame, requests.Ping):
@@ -114,7 +143,7 @@ class Socket:
                 await self._session.answer(tool_call_id, content)
 
     async def _accept(self, value: dict[str, object]) -> None:
-        """Whatever is wrong with a message, it gets its `stream_end`."""
+        """Whatever is wrong with a message or a retry, it gets its `stream_end`."""
         if self._endings.backlog >= MAX_BACKLOG:
             raise _Close(1008, "Too many messages wait for their endings")
         given = value.get("id")
@@ -123,7 +152,9 @@ class Socket:
         self._endings.expect(id)
         try:
             await self._service.gate.count(self._caller.user, "messages")
-            turn = await requests.validate(value, requests.UserMessage).send(self._session, id)
+            request: requests.UserMessage | requests.Retry = requests.validate(value, requests.ClientFrame)
+            value.clear()  # The request has decoded its attachments, so their base64 is no longer needed.
+            turn = await request.send(self._session, id)
         except HalError as error:
             end = f.StreamEnd(
                 "failed" if isinstance(error, OutcomeUnknown) else "rejected", message_id=own_id
@@ -152,4 +183,4 @@ class Socket:
         except TimeoutError:
             raise _Close(1008, "The client is not reading") from None
         except (WebSocketDisconnect, RuntimeError):
-            pass
+            self._has_left = True

@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.knowledge.shelf import digest
 
 TIMEOUT_SECONDS = 120

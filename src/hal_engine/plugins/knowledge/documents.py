@@ -13,7 +13,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from hal_engine.callbacks import logger
 from hal_engine.config.redact import RedactSettings, hider
 from hal_engine.config.sources import DocumentsSettings
 from hal_engine.core.errors import HalError
@@ -21,6 +20,7 @@ from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import mend
 from hal_engine.core.tool import Note
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.knowledge.conversion import PLAIN, SUFFIXES, Converter
 from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, skipped

@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from hal_engine.callbacks import logger
 from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.core.errors import ConfigError
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.knowledge.embedding_model import EmbeddingError, Model
 from hal_engine.plugins.knowledge.index import Vector
 

@@ -12,12 +12,12 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from hal_engine.callbacks import log_failure
 from hal_engine.config.memory import FactSettings
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.text import mend
 from hal_engine.core.user import Fact, User
+from hal_engine.diagnostics import log_failure
 from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.quoting import Passage
 

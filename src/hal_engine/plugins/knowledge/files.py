@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from hal_engine.callbacks import logger
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import mend
+from hal_engine.diagnostics import logger
 
 MARKDOWN = (".md", ".markdown")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)

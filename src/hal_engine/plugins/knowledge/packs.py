@@ -9,11 +9,11 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from hal_engine.callbacks import logger
 from hal_engine.config.imports import import_file
 from hal_engine.config.sources import SkillSource, SkillsSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import mend, one_line
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.knowledge.checkout import check_out, without_credentials
 from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, skipped
 from hal_engine.tools.registry import Tool, ToolRegistry

@@ -1,18 +1,19 @@
 """Gives the model a user's facts before each turn, and the tools with which it keeps them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import one_line
 from hal_engine.core.tool import Note, ToolContext, ToolResult
 from hal_engine.core.user import Fact
+from hal_engine.diagnostics import log_failure
 from hal_engine.plugins.knowledge.facts import Facts
 from hal_engine.plugins.quoting import Passage, quoted
+from hal_engine.tasks import BackgroundTasks
 from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
@@ -29,12 +30,8 @@ def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
         return await _recall(facts, 3 * (window_tokens[event.agent] // 5), event)
 
-    @asynccontextmanager
-    async def lifespan() -> AsyncIterator[None]:
-        async with asyncio.TaskGroup() as group:
-            sweeper = group.create_task(facts.sweep_every(_SWEEP_SECONDS))
-            yield
-            sweeper.cancel()
+    def lifespan() -> AbstractAsyncContextManager[None]:
+        return BackgroundTasks().running(facts.sweep_every(_SWEEP_SECONDS))
 
     return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=prompt)
 

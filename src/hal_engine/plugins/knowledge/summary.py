@@ -9,7 +9,6 @@ import msgspec
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from hal_engine.callbacks import log_failure
 from hal_engine.config.memory import SummarySettings
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.hooks import ContextEvent
@@ -19,6 +18,7 @@ from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.reply import Reply
 from hal_engine.core.tool import Note
 from hal_engine.core.window import latest, message_tokens, request_tokens, text_tokens
+from hal_engine.diagnostics import log_failure
 from hal_engine.plugins.knowledge.transcript import Cursor, first_bytes, pieces
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tools.plugin import Plugin

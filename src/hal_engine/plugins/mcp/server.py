@@ -8,11 +8,11 @@ import anyio
 import mcp_types as types
 from mcp import MCPError
 
-from hal_engine.callbacks import log_failure, logger
 from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.errors import OutcomeUnknown
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolContext, ToolResult
+from hal_engine.diagnostics import log_failure, logger
 from hal_engine.plugins.mcp.catalog import list_tools, register_tools
 from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection
 from hal_engine.plugins.mcp.results import as_tool_result

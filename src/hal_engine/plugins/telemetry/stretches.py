@@ -52,7 +52,7 @@ class Stretches(Generic[T]):
         match record["kind"]:
             case "claimed":
                 self._claim(session_id, record)
-            case "started":
+            case "started" | "retried":
                 self.current(session_id, record["input"]["turn_id"])
             case "finished" if self.current(session_id, record["turn_id"]) is not None:
                 finished = msgspec.convert(record, Finished)

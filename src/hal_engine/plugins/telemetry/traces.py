@@ -7,11 +7,12 @@ from typing import cast
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, TracerProvider, get_tracer, set_span_in_context
 
-from hal_engine.callbacks import call, logger
+from hal_engine.callbacks import call
 from hal_engine.config.telemetry import TraceSettings
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.tool import Question, ToolResult
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.telemetry import attributes, otlp
 from hal_engine.plugins.telemetry.attributes import Attributes, Source
 from hal_engine.plugins.telemetry.chat import TracedModel

@@ -7,9 +7,10 @@ from functools import partial
 
 from yarl import URL
 
-from hal_engine.callbacks import call, logger
+from hal_engine.callbacks import call
 from hal_engine.config.web import WebSettings
 from hal_engine.core.text import one_line, parse_json
+from hal_engine.diagnostics import logger
 from hal_engine.extras import needs
 from hal_engine.plugins.toolkit.web_http import WebError, client, read_up_to
 

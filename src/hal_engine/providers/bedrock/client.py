@@ -54,5 +54,5 @@ def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ProviderError:
         message = (
             "AWS refused the call. Check the credentials or provider.api_key, and their access to the model."
         )
-        return ProviderError(error.code, message, detail=error.detail)
+        return ProviderError(error.code, message, detail=error.detail, vendor_text=error.vendor_text)
     return error

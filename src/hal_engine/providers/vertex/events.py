@@ -90,7 +90,7 @@ class Fault(Struct):
         if status not in (401, 403):
             return error
         message = "Vertex refused the credentials. Check them, and that they may use it in provider.project."
-        return ProviderError(error.code, message, detail=error.detail)
+        return ProviderError(error.code, message, detail=error.detail, vendor_text=error.vendor_text)
 
 
 class Event(Struct, rename="camel", gc=False):

@@ -153,7 +153,7 @@ def _interrupt(wait: p.Wait) -> ag.Interrupt:
     return ag.Interrupt(
         id=id,
         reason="input_required" if asks else "tool_call",
-        message=frame.question if asks else f"Allow {call.tool_name}?",
+        message=frame.question if asks else f"Allow {call.tool_name}? {frame.reason or ''}".strip(),
         tool_call_id=(delegated.under if delegated else call).tool_call_id,
         response_schema=schema,
         expires_at=frame.expires_at,

@@ -1,9 +1,10 @@
 """What an AG-UI run asks for: a new message, or responses to interrupts."""
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from ag_ui import core as ag
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from starlette.responses import Response
 
 from hal_engine.core.errors import HalError
@@ -12,13 +13,25 @@ from hal_engine.transport.protocols.ag_ui_events import Approval, Reply, Run
 from hal_engine.transport.protocols.parts import Ticket
 from hal_engine.transport.protocols.thread import NewMessage, Reaction, Thread
 from hal_engine.transport.protocols.uploads import from_base64, not_inline
-from hal_engine.transport.requests import load, validate
+from hal_engine.transport.requests import validate
 from hal_engine.transport.streaming import event
 from hal_engine.transport.visit import Visit
 
+T = TypeVar("T")
+
+MAX_PARTS = 1_000
+
+_INPUT = TypeAdapter(ag.RunAgentInput)
+_LISTS: dict[str, TypeAdapter[Any]] = {
+    "messages": TypeAdapter(ag.Message),
+    "tools": TypeAdapter(ag.Tool),
+    "context": TypeAdapter(ag.Context),
+    "resume": TypeAdapter(ag.ResumeEntry),
+}
+
 
 async def start_run(visit: Visit) -> Response:
-    body = _parse(load(await visit.raw_body()))
+    body = await visit.hold.parse(await visit.raw_body(), _parse)
     thread, entries = Thread(visit, PROTOCOL, body.thread_id), body.resume or []
     asked = max((i for i, message in enumerate(body.messages) if message.role == "user"), default=-1)
     history, answer = body.messages[: asked + 1], body.messages[asked + 1 :]
@@ -34,12 +47,24 @@ async def start_run(visit: Visit) -> Response:
 
 
 def _parse(body: object) -> ag.RunAgentInput:
+    """Pydantic collects every error and holds the interpreter meanwhile, so it gets one item at a time."""
+    if isinstance(body, dict):
+        for name, adapter in _LISTS.items():
+            if isinstance(items := body.get(name), list):
+                body[name] = [_validated(adapter, item, name, place) for place, item in enumerate(items)]
+    return _validated(_INPUT, body)
+
+
+def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
+    lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
+    if place and any(len(each) > MAX_PARTS for each in lists):
+        raise HalError("TOO_LARGE", f"An item of {place[0]} has a list of more than {MAX_PARTS} parts.")
     try:
-        return ag.RunAgentInput.model_validate(body)
+        return adapter.validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "body"
-        raise HalError("INVALID_MESSAGE", f"{place}: {problem['msg']}"[:300]) from None
+        path = ".".join(map(str, (*place, *problem["loc"]))) or "body"
+        raise HalError("INVALID_MESSAGE", f"{path}: {problem['msg']}"[:300]) from None
 
 
 def _agent(body: ag.RunAgentInput) -> str | None:

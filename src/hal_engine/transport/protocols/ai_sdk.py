@@ -199,7 +199,7 @@ def _end(end: p.Ended) -> Iterator[JsonObject]:
             request |= {"reason": frame.question, "approvalDescriptor": question}
         elif frame.tool_input is not None and frame.tool_input != call.tool_input:
             yield _input(call, frame.tool_input)
-        yield request
+        yield request | ({"reason": frame.reason} if frame.reason else {})
     yield {"type": "finish-step"}
     yield {"type": "message-metadata", "messageMetadata": {"status": end.status, "usage": end.usage}}
     if end.failure:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
@@ -17,7 +18,7 @@ from hal_engine.transport import requests
 from hal_engine.transport.http import respond
 from hal_engine.transport.protocols.openai_reply import Completion, error_event, refusal
 from hal_engine.transport.protocols.openai_request import CompletionRequest
-from hal_engine.transport.protocols.openai_retries import request_key
+from hal_engine.transport.protocols.openai_retries import request_digest, request_key
 from hal_engine.transport.protocols.router import protocol_router
 from hal_engine.transport.streaming import EventStream
 from hal_engine.transport.visit import Admitted, Visit
@@ -49,11 +50,13 @@ async def complete(
 ) -> Response:
     orchestrator, user, headers = visit.service.orchestrator, visit.user, visit.request.headers
     body = await visit.raw_body()
-    asked = requests.validate(requests.load(body), CompletionRequest)
+    asked = await visit.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
     _model(visit, asked.model)
-    history, content, attachments = asked.conversation()
+    history, content, attachments = await visit.compute(asked.conversation, len(body))
     # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
-    key = await request_key(orchestrator.store, user, headers, body)
+    digest = await visit.compute(partial(request_digest, user, headers, body), len(body))
+    body.clear()
+    key = await request_key(orchestrator.store, headers, digest)
     await visit.count("messages")
     if asked.stream:
         visit.service.gate.check_connections(user)

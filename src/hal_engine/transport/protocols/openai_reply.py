@@ -56,7 +56,8 @@ class Completion:
         yield DONE
 
     async def _finish_reason(self) -> str:
-        reasons = [record.reason async for record in self._log.replay() if isinstance(record, r.Replied)]
+        pages = self._log.pages(self._turn.receipt.position)
+        reasons = [record.reason async for page in pages for record in page if isinstance(record, r.Replied)]
         return _FINISH_REASONS[reasons[-1]] if reasons else "stop"
 
 

@@ -10,27 +10,31 @@ import time
 import uuid
 from collections.abc import Mapping
 
-from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.store import Head
 from hal_engine.core.user import User
+from hal_engine.orchestrator.guarded_store import GuardedStore
 from hal_engine.orchestrator.kinds import ALIAS
-from hal_engine.orchestrator.log import from_store
 
 KEY_SECONDS = 3600
 """Longer than an SDK keeps trying: by default three times, for ten minutes each."""
 
 
-async def request_key(store: SessionStore, user: User, headers: Mapping[str, str], body: bytes) -> str:
+def request_digest(user: User, headers: Mapping[str, str], body: bytearray) -> str:
+    digest = hashlib.sha256(json.dumps([user.owner, headers.get("idempotency-key", "")]).encode())
+    digest.update(body)
+    return digest.hexdigest()[:32]
+
+
+async def request_key(store: GuardedStore, headers: Mapping[str, str], digest: str) -> str:
     """The same for every attempt at one request, and for no other request."""
-    given = headers.get("idempotency-key", "")
-    digest = hashlib.sha256(json.dumps([user.owner, given]).encode() + body).hexdigest()[:32]
-    if given:
+    if headers.get("idempotency-key"):
         return digest
     id, key = f"attempts-{digest}", uuid.uuid4().hex
     while True:
-        page = await from_store(store.read(id, 0, 0))
+        page = await store.last(id)
         if page and headers.get("x-stainless-retry-count", "0") != "0":
             return page.head.owner
         length, now = page.head.length if page else 0, time.time()
         head = Head(id, ALIAS, key, length + 1, now, now, wake_at=now + KEY_SECONDS)
-        if await from_store(store.append(id, length, [key.encode()], head)):
+        if await store.append(id, length, [key.encode()], head):
             return key

@@ -131,7 +131,7 @@ async def changes(
                 end = Ended(record.status, record.usage, record.failure, truncated=answer.truncated)
                 yield [*answer.close(), *children.close(is_over=True), end]
                 return
-            has_begun |= isinstance(record, r.Started | r.Joined) and record.input.id == id
+            has_begun |= r.begins_turn_of(record, id)
             if not has_begun:
                 continue
             news = [change for frame in frames for change in answer.apply(frame)]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from hal_engine.callbacks import log_failure
 from hal_engine.core.errors import HalError
+from hal_engine.diagnostics import log_failure
 from hal_engine.transport.http import server_fault
 
 

@@ -15,6 +15,7 @@ from hal_engine.core.view import waiting_frame
 from hal_engine.orchestrator.errands import descendants
 from hal_engine.orchestrator.named import Alias
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.watcher import entry_pages
 from hal_engine.transport.http import respond
 from hal_engine.transport.protocols.parts import Change, Ticket, changes
 from hal_engine.transport.streaming import EventStream
@@ -63,7 +64,7 @@ class Thread:
         self._service.gate.check_connections(self._user)
         await self._visit.count("messages")
         session = await self._alias.find_or_create()
-        index = await _index_of(session, message.id) if again else None
+        index = await self._index_of(session, message.id) if again else None
         if index is None:
             return await _start(session, message)
         agent = message.agent or (await self._state(session)).agent or None
@@ -138,6 +139,16 @@ class Thread:
 
         return EventStream(self._visit, events(), ending)
 
+    async def _index_of(self, session: Session, message_id: str) -> int | None:
+        """The index of the last user entry with this id."""
+        found = None
+        async with self._service.orchestrator.open(self._user, session.id, refresh=True) as feed:
+            async for page in entry_pages(feed.log):
+                for index, entry in page.items():
+                    if isinstance(entry, UserEntry) and entry.message_id == message_id:
+                        found = index
+        return found
+
     async def _state(self, session: Session) -> State:
         async with self._service.orchestrator.open(self._user, session.id, refresh=True) as feed:
             return feed.log.state
@@ -148,13 +159,6 @@ async def _start(session: Session, message: NewMessage) -> Bookmark:
         message.content, id=message.id, attachments=message.files, agent=message.agent
     )
     return Bookmark(session.id, turn.receipt)
-
-
-async def _index_of(session: Session, message_id: str) -> int | None:
-    entries = enumerate(await session.entries())
-    return max(
-        (i for i, e in entries if isinstance(e, UserEntry) and e.message_id == message_id), default=None
-    )
 
 
 def _receipt_of(state: State, call_id: str) -> commands.Receipt | None:

@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import anyio
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.responses import RedirectResponse
@@ -10,9 +9,10 @@ from starlette.responses import RedirectResponse
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
-from hal_engine.transport.http import read_body, respond
+from hal_engine.transport.http import respond
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.markdown import Source, render_all
+from hal_engine.transport.visit import admitted
 
 _MAX_CHARS = 200_000
 _MAX_BODY_BYTES = 6 * _MAX_CHARS + 10_000
@@ -34,8 +34,6 @@ class _Info(Wire, frozen=True):
 
 def page_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/ui/api", include_in_schema=False)
-    # Its own threads, so that rendering never keeps a tool or an authenticator waiting for one.
-    threads = anyio.CapacityLimiter(2)
 
     @router.get("/info")
     async def info(request: Request) -> Response:
@@ -48,13 +46,15 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.post("/markdown")
     async def markdown(request: Request) -> Response:
-        user = (await service.admit(request, "renders")).user
-        sources = (await read_body(request, _Batch, _MAX_BODY_BYTES)).sources
-        if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
-            raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")
-        for _ in range(chars // _CHARS_PER_RENDER):
-            await service.gate.count(user, "renders")
-        return respond(await anyio.to_thread.run_sync(render_all, sources, limiter=threads))
+        async with admitted(service, request, "renders") as visit:
+            sources = (await visit.body(_Batch, _MAX_BODY_BYTES)).sources
+            if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
+                raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")
+            for _ in range(chars // _CHARS_PER_RENDER):
+                await visit.count("renders")
+            return respond(
+                await service.gate.admission.compute(visit.user.owner, lambda: render_all(sources))
+            )
 
     return router
 

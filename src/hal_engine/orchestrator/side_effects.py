@@ -1,0 +1,38 @@
+"""Finds the side effects that have already happened, so that none happens again without approval."""
+
+from hal_engine.core import records as r
+from hal_engine.core.entries import layout
+from hal_engine.core.messages import ToolCall
+from hal_engine.core.state import PERFORMED_KEPT, fingerprint
+from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.run import Runtime
+from hal_engine.tools.registry import Tool
+
+
+def fingerprints(request: ToolCall, tool: Tool | None) -> set[str]:
+    """Two calls are the same if the model wrote the same arguments, or if the function would get the same."""
+    found = {fingerprint(request.name, request.arguments)}
+    if tool and not tool.check(request.arguments):
+        found.add(fingerprint(request.name, tool.interpret(tool.with_defaults(request.arguments))))
+    return found
+
+
+async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index: int = 0) -> tuple[str, ...]:
+    """Fingerprints of the calls that started from this position and entry on, those of children included."""
+    tools = runtime.agent_of(feed.log.state).tools()
+    found: list[str] = []
+    requests: dict[int, ToolCall] = {}
+    async for page in feed.log.pages(position):
+        for record in page:
+            if isinstance(record, r.Replied):
+                requests = dict(layout(record)[1])
+            elif isinstance(record, r.ToolStarted) and record.index >= index:
+                tool = tools.get(requests[record.index].name)
+                if tool is None or tool.has_side_effects:
+                    found += sorted(fingerprints(requests[record.index], tool))
+            elif isinstance(record, r.Parked) and record.order and record.index >= index:
+                with feed.feeds.hold(record.order.child.session_id) as child:
+                    await child.log.refresh()
+                    if not child.log.state.erased:
+                        found += await side_effects(runtime, child)
+    return tuple(dict.fromkeys(found))[-PERFORMED_KEPT:]
