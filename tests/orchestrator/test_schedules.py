@@ -299,6 +299,18 @@ async def test_users_manage_their_own_schedules_over_http_within_limits(serve, m
     await eventually(is_gone)
 
 
+async def test_of_schedules_added_at_once_on_two_replicas_exactly_those_that_fit_are_kept(serve, tmp_path):
+    shared = {"session_store": f"sqlite:///{tmp_path}/hal.db", "scheduling": {"max_per_user": 5}}
+    one, two = await serve(**shared), await serve(**shared)
+    adds = (server.engine.add_schedule(**HOURLY | {"user": ADA}) for server in [one, two] * 4)
+    refusals = [
+        each for each in await asyncio.gather(*adds, return_exceptions=True) if isinstance(each, HalError)
+    ]
+    assert [error.message for error in refusals] == ["You may have 5 schedules. Delete one first."] * 3
+    chats = (await one.http().get("/chats")).json()["conversations"]
+    assert len(chats) == len(await two.engine.list_schedules(ADA)) == 5
+
+
 async def test_by_default_users_neither_add_schedules_nor_delete_those_of_the_config(serve):
     server = await serve(schedules=[HOURLY])
     http = server.http()

@@ -4,18 +4,26 @@ A schedule takes turns between two logs. A version's number says where it goes, 
 picks one writer even for the version that starts the other log. The full one is then deleted.
 """
 
-from collections.abc import Callable
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 from msgspec.structs import replace
 
+from hal_engine.core.errors import HalError
 from hal_engine.core.schedule import Standing
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.orchestrator.guarded_store import from_store
-from hal_engine.orchestrator.kinds import SCHEDULE
+from hal_engine.orchestrator.kinds import ALIAS, SCHEDULE
 
 VERSIONS_PER_LOG = 32
 _PAGE = 200
+_LOCK_SECONDS = 30
+_LOCK_WAIT_SECONDS = 10
+_LOCK_POLL_SECONDS = 0.05
 
 
 class ScheduleLogs:
@@ -45,6 +53,27 @@ class ScheduleLogs:
             ids += (schedule_id(head.id) for head in heads)
             before = heads[-1].updated_at, heads[-1].id
         return [found for id in dict.fromkeys(reversed(ids)) if (found := await self.read(id))]
+
+    @asynccontextmanager
+    async def locked(self, owner: str) -> AsyncIterator[None]:
+        """Lets in one caller at a time for each owner, across all processes.
+
+        The lock is a log that only one can create. If its holder dies, it falls due and is swept away.
+        """
+        id = f"adding-schedule-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
+        give_up_at = time.time() + _LOCK_WAIT_SECONDS
+        while (now := time.time()) < give_up_at:
+            head = Head(id, ALIAS, owner, 1, now, now, wake_at=now + _LOCK_SECONDS)
+            if await from_store(self._store.append(id, 0, [b""], head)):
+                break
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+        else:
+            raise HalError("BUSY", "Another of your schedules is being added.", retry_after=_LOCK_SECONDS)
+        try:
+            yield
+        finally:
+            with suppress(HalError):
+                await from_store(self._store.delete(id))
 
     async def create(self, first: Standing) -> bool:
         return await self._append(first)

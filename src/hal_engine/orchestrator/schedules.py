@@ -67,12 +67,16 @@ class Schedules:
             agent = await self._agent_in(user, session_id, agent)
         job = Job(name, mend(message), timing, _stored_name(agent), tuple(user.scopes))
         await self._check(job)
+        async with self._logs.locked(user.owner):
+            return await self._add(user, job, session_id)
+
+    async def _add(self, user: User, job: Job, session_id: str | None) -> Schedule:
         await self._check_room(user, 1)
-        own = None if session_id else await titled_session(self._orchestrator, user, name)
+        own = None if session_id else await titled_session(self._orchestrator, user, job.name)
         standing = _first(uuid.uuid4().hex, user.owner, self._hidden(job), own.id if own else str(session_id))
         await self._logs.create(standing)
         try:
-            await self._check_room(user, 0)  # Requests that arrive together all pass the first check.
+            await self._check_room(user, 0)  # The lock may have expired while this process was stalled.
         except HalError:
             await self.delete(user, standing.id)
             if own:
