@@ -1,16 +1,16 @@
 import asyncio
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 
 import asyncpg
 import pytest
 
-from hal_engine.core.errors import ConfigError
+from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.stores import open_store
 from hal_engine.testing import STORE_CHECKS
 from tests.support.logs import put
 from tests.support.server import eventually
-from tests.support.services import Postgres
+from tests.support.services import Postgres, forwarded
 
 SYNC = b"S\0\0\0\4"
 
@@ -26,23 +26,6 @@ async def postgres(tmp_path):
 async def new_database(postgres, name, options):
     await postgres.admin.execute(f"CREATE DATABASE {name} TEMPLATE template0 {options}")
     return postgres.url.removesuffix("postgres") + name
-
-
-@asynccontextmanager
-async def tapped(postgres, alter):
-    """A URL of the server, on which whatever a client sends goes through `alter`."""
-
-    async def pipe(reader, writer, change):
-        while data := await reader.read(2**16):
-            writer.write(change(data))
-        writer.close()
-
-    async def serve(reader, writer):
-        replies, requests = await asyncio.open_connection("127.0.0.1", postgres.port)
-        await asyncio.gather(pipe(reader, requests, alter), pipe(replies, writer, bytes))
-
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as tap:
-        yield postgres.url.replace(str(postgres.port), str(tap.sockets[0].getsockname()[1]))
 
 
 async def test_replicas_start_together_and_conform_whatever_the_collation_and_isolation(postgres):
@@ -88,7 +71,11 @@ async def test_a_call_is_one_round_trip_and_a_client_frozen_within_it_blocks_nob
         sent.append(data)
         return data.removesuffix(SYNC) if is_frozen else data
 
-    async with tapped(postgres, alter) as url, open_store(url) as store, open_store(postgres.url) as other:
+    async with (
+        forwarded(postgres, alter) as tap,
+        open_store(tap.url) as store,
+        open_store(postgres.url) as other,
+    ):
         for at in 0, 1:  # The first use prepares the statements.
             sent.clear()
             await put(store, "a", at)
@@ -105,6 +92,32 @@ async def test_a_call_is_one_round_trip_and_a_client_frozen_within_it_blocks_nob
             assert await put(newcomer, "a", 3)
         assert frozen.cancel()
         await postgres.kill()
+
+
+async def test_a_full_disk_is_named_and_read_only_connections_are_replaced(postgres):
+    run = postgres.admin.execute
+    async with open_store(postgres.url) as store:
+        await put(store, "a")
+        await put(store, "old", records=[bytes(100)] * 1000)
+        await store.delete("old")
+        await run("""
+            CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+            CREATE TRIGGER fill BEFORE INSERT ON hal_records EXECUTE FUNCTION fill()
+        """)
+        with pytest.raises(StoreFull) as full:
+            await put(store, "a", 1)
+        assert "disk is full" in full.value.cause
+        assert (await store.read("a", 0, 0)).head.length == 1
+        assert await postgres.admin.fetchval("SELECT pg_relation_size('hal_records')") == 8192  # Vacuumed.
+        await run("DROP TRIGGER fill ON hal_records")
+
+        # The pool's new connections are read-only, like those to a primary that has been demoted.
+        await run("ALTER DATABASE postgres SET default_transaction_read_only = on")
+        await asyncio.gather(*(store.read("a", 0, 0) for _ in range(5)))
+        await run("ALTER DATABASE postgres RESET default_transaction_read_only")
+        with pytest.raises(asyncpg.ReadOnlySQLTransactionError):
+            await put(store, "a", 1)
+        assert all(await asyncio.gather(*(put(store, name) for name in "bcdef")))
 
 
 async def test_the_pool_is_bounded_and_no_query_scans_or_sorts(postgres, monkeypatch):

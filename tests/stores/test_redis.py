@@ -1,15 +1,19 @@
 import asyncio
 import subprocess
+from contextlib import suppress
 
 import pytest
 from redis.asyncio import Redis as Client
-from redis.exceptions import ConnectionError, OutOfMemoryError
+from redis.exceptions import ConnectionError, ReadOnlyError
 
-from hal_engine.core.errors import ConfigError
+from hal_engine.brokers import open_broker
+from hal_engine.core.errors import ConfigError, StoreFull
+from hal_engine.databases.redis import redis_pool
 from hal_engine.stores import open_store
 from tests.support.logs import put, stored_ids
 from tests.support.programs import need
-from tests.support.services import Redis, free_port
+from tests.support.server import eventually
+from tests.support.services import Redis, forwarded, free_port
 
 
 @pytest.fixture
@@ -27,16 +31,91 @@ async def test_prefixes_stay_apart_and_deleting_leaves_nothing(redis):
     assert set(await redis.admin.keys()) == {b"{hal}:format", b"{other}:format"}
 
 
-async def test_a_full_server_refuses_an_append_whole_and_still_reads_and_deletes(redis):
+async def test_a_full_server_refuses_an_append_whole_and_still_opens_reads_and_deletes(redis):
     async with open_store(redis.url) as store:
         await put(store, "a", wake_at=1.0)
         await redis.admin.config_set("maxmemory", 1)
-        with pytest.raises(OutOfMemoryError):
+        await redis.admin.delete("{hal}:format")
+    async with store:
+        with pytest.raises(StoreFull) as full:
             await put(store, "a", 1, owner="bob")
+        assert "maxmemory" in full.value.cause
         assert (await store.read("a", 0, 9)).records == [b"r"]
         assert await stored_ids(store) == set(await store.due(1.0, 9)) == {"a"}
         await store.delete("a")
         assert not await stored_ids(store)
+
+
+@pytest.mark.parametrize("key", ["heads", "by_kind", "by_owner", "by_wake", "log:a"])
+async def test_whichever_key_is_evicted_every_log_can_be_written_and_deleted(redis, key):
+    async with open_store(redis.url) as store:
+        for name in "abc":
+            await put(store, name, records=[b"old", b"old"], wake_at=1.0)
+        await redis.admin.delete(f"{{hal}}:{key}")
+        if key == "log:a":
+            page = await store.read("a", 0, 9)
+            assert (page.head.length, page.records) == (2, [])
+            assert not await put(store, "a", 2)
+        kept = [] if key in ("heads", "log:a") else [b"old", b"old"]
+        assert await put(store, "a", len(kept), [b"new"], owner="bob", updated_at=2.0, wake_at=2.0)
+        assert (await store.read("a", 0, 9)).records == [*kept, b"new"]
+
+        of_ann = [] if key in ("heads", "by_owner") else ["c", "b"]
+        assert [head.id for head in await store.find("session", "ann", None, 9)] == of_ann
+        assert await store.due(2.0, 1) == ["a" if key in ("heads", "by_wake") else "b"]
+        if key == "heads":
+            assert await redis.admin.keys("*log*") == [b"{hal}:log:a"]
+        for name in "abc":
+            await store.delete(name)
+        assert not await stored_ids(store)
+    assert await redis.admin.keys() == [b"{hal}:format"]
+
+
+async def test_the_store_the_broker_and_a_pool_follow_a_failover(redis, tmp_path):
+    (tmp_path / "new").mkdir()
+    async with (
+        Redis(tmp_path / "new") as new,
+        Client.from_url(new.url) as new_admin,
+        forwarded(redis) as address,
+        open_store(address.url) as store,
+        open_broker(address.url) as broker,
+        Client.from_pool(redis_pool(address.url)) as cache,
+    ):
+        await broker.publish("news", b"")
+        await asyncio.gather(*(put(store, name) for name in "abcd"), *(cache.get("k") for _ in range(4)))
+        await redis.admin.replicaof("127.0.0.1", free_port())
+        address.service = new
+        for write in put(store, "e"), cache.set("k", 1):
+            with pytest.raises(ReadOnlyError):
+                await write
+        assert all(await asyncio.gather(*(put(store, name) for name in "abcd")))
+        assert all(await asyncio.gather(*(cache.set("k", 1) for _ in range(4))))
+
+        async def messages_reach_the_new_primary():
+            await broker.publish("news", b"")
+            return "cmdstat_publish" in await new_admin.info("commandstats")
+
+        await eventually(messages_reach_the_new_primary)
+
+
+async def test_a_cancellation_is_never_lost_whenever_it_comes(redis):
+    async with open_store(redis.url) as store, open_broker(redis.url) as broker:
+        calls = (
+            lambda: store.read("a", 0, 1),
+            lambda: broker.publish("t", b""),
+            lambda: broker.take("k", 1, 1),
+        )
+        for call in calls:
+            for steps in range(1, 12):
+                await call()
+                task = asyncio.create_task(call())
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+                was_running = task.cancel()
+                with suppress(asyncio.CancelledError):
+                    await task
+                assert task.cancelled() == was_running
+                assert await store.due(1.0, 9) == []  # It gets its own reply.
 
 
 async def test_a_write_whose_connection_drops_is_not_sent_again(redis):

@@ -83,6 +83,16 @@ async def test_calls_to_a_frozen_server_can_be_cancelled_and_leave_no_stray_repl
             assert (await store.read(name, 0, 1)).records == [name.encode()]
 
 
+async def test_closing_does_not_wait_for_a_frozen_server_and_leaves_no_task(service):
+    before = asyncio.all_tasks()
+    async with open_store(service.url) as store:
+        await asyncio.gather(*(put(store, name) for name in "abcd"))
+        service.freeze()
+        with pytest.raises(TimeoutError):  # It is more than the sockets' buffers take.
+            await asyncio.wait_for(put(store, "file", records=[bytes(2**24)]), 0.1)
+    await eventually(lambda: asyncio.all_tasks() <= before, 1)
+
+
 async def test_a_cluster_conforms_and_is_followed_when_the_slot_moves(tmp_path):
     async with AsyncExitStack() as stack:
         nodes, clients, bus_ports = [], [], [free_port(), free_port()]

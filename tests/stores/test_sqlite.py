@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -10,7 +11,9 @@ from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.databases import sqlite_thread
 from hal_engine.databases.sqlite_wal import empty_wal
 from hal_engine.stores import SqliteStore, sqlite_file
+from hal_engine.stores.sqlite_room import Room
 from tests.support.logs import put, stored_ids
+from tests.support.programs import need
 
 WRITER = """
 import asyncio, sys
@@ -149,6 +152,38 @@ async def test_closing_finishes_waiting_appends_and_ends_its_threads(path):
         await put(store, "late")
     async with store:
         assert len(await stored_ids(store)) == 600
+
+
+async def test_closing_gives_up_on_a_lock_that_another_process_holds(path):
+    before = set(threading.enumerate())
+    with closing(sqlite3.connect(path)) as other:
+        async with SqliteStore(path) as store:
+            (blocked,) = await queue_behind_a_lock(other, put(store, "a"))
+        other.rollback()  # An append that was still waiting would now succeed.
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            await blocked
+    assert "hal-sqlite" not in {thread.name for thread in set(threading.enumerate()) - before}
+
+
+@pytest.mark.parametrize("limit", ["rlimit", "disk", "backup", "neighbour"])
+def test_a_full_store_refuses_appends_and_can_be_started_and_emptied(tmp_path, limit):
+    small_disk = [need("bwrap"), "--dev-bind", "/", "/", "--size", str(12 * 2**20), "--tmpfs", tmp_path]
+    command = [sys.executable, "-m", "tests.stores.fill_sqlite", tmp_path, limit]
+    child = subprocess.run(
+        command if limit == "rlimit" else small_disk + command, capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr
+
+
+async def test_a_delete_that_a_crash_interrupted_is_invisible_and_is_finished_at_start_up(store, other, path):
+    await put(store, "gone", records=[b"secret", b"secret" * 50_000], title="secret", wake_at=1.0)
+    Room(path).hide(other, "gone")
+    assert await store.read("gone", 0, 9) is None
+    assert not await stored_ids(store)
+    assert not await store.due(1.0, 9)
+    async with SqliteStore(path):
+        assert b"secret" not in on_disk(path)
+    assert await put(store, "gone")
 
 
 async def test_deleted_text_leaves_the_file_and_its_wal(store, path):

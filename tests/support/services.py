@@ -7,8 +7,9 @@ import shutil
 import signal
 import socket
 import tempfile
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.support.programs import need
 
@@ -17,6 +18,29 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@asynccontextmanager
+async def forwarded(service, alter=bytes):
+    """A second address of a service, at `.url`. Whatever a client sends there goes through `alter`.
+
+    Setting `.service` sends new connections elsewhere and leaves the old ones alone, as a failover does.
+    """
+
+    async def pipe(reader, writer, change):
+        with suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(change(data))
+        writer.close()
+
+    async def serve(reader, writer):
+        replies, requests = await asyncio.open_connection("127.0.0.1", address.service.port)
+        await asyncio.gather(pipe(reader, requests, alter), pipe(replies, writer, bytes))
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        port = server.sockets[0].getsockname()[1]
+        address = SimpleNamespace(service=service, url=service.url.replace(str(service.port), str(port)))
+        yield address
 
 
 class Redis:

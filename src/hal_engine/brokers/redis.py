@@ -1,15 +1,20 @@
 """Redis pub/sub as the broker, and rate limits in the same Redis."""
 
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
+from redis.exceptions import ResponseError
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.databases.redis import redis_pool
+from hal_engine.databases.remote import close_promptly, keeping_cancellation
+
+_ROLE_CHECK_SECONDS = 1
 
 # A token bucket, kept as the time at which it will be full again, on Redis's clock and so the same for all.
 _TAKE = """
@@ -41,25 +46,39 @@ class RedisBroker:
         self._node = Redis.from_pool(redis_pool(self._url))
         self._keys = RedisCluster.from_url(self._url, driver_info=None) if self._is_cluster else self._node
         self._take = self._keys.register_script(_TAKE)
+        self._check_role_at = 0.0
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._keys.aclose()
-        await self._node.aclose()
+        await close_promptly(*(client.aclose() for client in {self._keys, self._node}))
 
     async def publish(self, topic: str, data: bytes) -> None:
-        await self._node.publish(f"{self._prefix}:{topic}", data)
+        with keeping_cancellation():
+            await self._check_role()
+            await self._node.publish(f"{self._prefix}:{topic}", data)
 
     @asynccontextmanager
     async def subscribe(self, topic: str) -> AsyncIterator[AsyncIterator[bytes]]:
         async with self._node.pubsub(ignore_subscribe_messages=True) as subscription:
-            await subscription.subscribe(f"{self._prefix}:{topic}")
+            with keeping_cancellation():
+                await subscription.subscribe(f"{self._prefix}:{topic}")
             async with aclosing(_data(subscription)) as messages:
                 yield messages
 
     async def take(self, key: str, per_minute: float, burst: int) -> float:
         interval = 60 / per_minute
-        return float(await self._take([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)]))
+        with keeping_cancellation():
+            return float(await self._take([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)]))
+
+    async def _check_role(self) -> None:
+        """A replica takes messages, but keeps them from the primary's subscribers. Only a write reveals it.
+
+        This write changes nothing. If a replica refuses it, the pool drops its connections.
+        """
+        if not self._is_cluster and time.monotonic() >= self._check_role_at:
+            self._check_role_at = time.monotonic() + _ROLE_CHECK_SECONDS
+            with suppress(ResponseError):  # Whatever the refusal, the message may still get through.
+                await self._node.persist(f"{self._prefix}:role")
 
 
 async def _data(subscription: PubSub) -> AsyncGenerator[bytes]:

@@ -1,15 +1,41 @@
-"""Start-up errors of whatever connects to a database server. None of them quotes a password."""
+"""Starting, cancelling and closing whatever connects to a database server. No error quotes a password."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from hal_engine.core.errors import ConfigError
 
 START_SECONDS = 10
+_CLOSE_SECONDS = 1
+
+
+@contextmanager
+def keeping_cancellation() -> Iterator[None]:
+    """Raises CancelledError if the task was cancelled within the block, and a driver swallowed that.
+
+    Python 3.11's `asyncio.wait_for` does so when its result and the cancellation arrive together.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    try:
+        yield
+    except Exception:
+        if task.cancelling() <= before:
+            raise
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
+
+
+async def close_promptly(*closings: Awaitable[object]) -> None:
+    """Await a driver's ways of closing, and cancel them after a second. A driver then drops its sockets."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSE_SECONDS):
+            await asyncio.gather(*closings, return_exceptions=True)
 
 
 @dataclass(frozen=True, slots=True)

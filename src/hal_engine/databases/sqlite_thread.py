@@ -1,6 +1,7 @@
 """A thread that owns one SQLite connection and runs the jobs that are waiting as one transaction."""
 
 import asyncio
+import math
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable
@@ -11,13 +12,17 @@ from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
 from hal_engine.core.errors import HalError
-from hal_engine.databases.sqlite_wal import empty_wal
+from hal_engine.databases.sqlite_wal import empty_wal, is_busy
 
 T = TypeVar("T")
+Scrub = Callable[[sqlite3.Connection], bool]
+"""Removes the traces of erased text, outside any transaction. False asks to be called again later."""
 
 MAX_WAITING = 50_000
 _MAX_GROUP = 256
 _SCRUB_RETRY_SECONDS = 1.0
+_STOP_SECONDS = 1.0
+_LOCK_POLL_MS = 100
 
 
 @dataclass(slots=True)
@@ -32,24 +37,34 @@ class _Job:
 class SqliteThread:
     """A group of jobs costs one commit and one wake-up of the event loop, where an executor pays per job."""
 
-    def __init__(self, connect: Callable[[], sqlite3.Connection], begin: str) -> None:
+    def __init__(self, connect: Callable[[], sqlite3.Connection], scrub: Scrub | None = None) -> None:
+        """A thread that is given no `scrub` only reads."""
         self._connect = connect
-        self._begin = begin
+        self._scrub = scrub
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._opened = _Job(lambda _: None, self._loop.create_future())
+        self._closed = _Job(lambda _: None, self._loop.create_future())
         self._scrub_at: float | None = None
+        self._lock_seconds = 0.0
+        self._give_up_at = math.inf
         # A daemon, so that a store that was never closed cannot keep the process alive.
-        self._thread = Thread(target=self._serve, name="hal-sqlite", daemon=True)
+        self._thread = Thread(target=self._live, name="hal-sqlite", daemon=True)
 
     async def start(self) -> None:
         self._thread.start()
         await self._opened.future
 
     async def stop(self) -> None:
-        """Finish the jobs already given, then close the connection."""
+        """Finish the jobs already given, then close the connection. Returns within a second.
+
+        Jobs that wait for another process's lock fail. A thread that is still at work ends by itself.
+        """
+        self._give_up_at = time.monotonic() + _STOP_SECONDS / 2
         self._jobs.put(None)
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.wait([self._closed.future], timeout=_STOP_SECONDS)
+        if self._closed.future.done():
+            self._thread.join()  # Reporting was its last act.
 
     def run(self, work: Callable[[sqlite3.Connection], T], *, erases: bool = False) -> asyncio.Future[T]:
         """The result, once committed. Cancelling the future does not cancel the work.
@@ -62,6 +77,12 @@ class SqliteThread:
         self._jobs.put(_Job(work, future, erases))
         return future
 
+    def _live(self) -> None:
+        try:
+            self._serve()
+        finally:
+            self._report([self._closed])
+
     def _serve(self) -> None:
         try:
             db = self._connect()
@@ -71,10 +92,15 @@ class SqliteThread:
         finally:
             self._report([self._opened])
         with closing(db):
+            if self._scrub:
+                # Nothing interrupts SQLite's own wait for a lock, so `_begin` waits in short steps.
+                (lock_ms,) = db.execute("PRAGMA busy_timeout").fetchone()
+                db.execute(f"PRAGMA busy_timeout = {min(lock_ms, _LOCK_POLL_MS)}")
+                self._lock_seconds = lock_ms / 1000
             while (group := self._next_group()) is not None:
                 if group:
                     self._commit(db, group)
-                self._scrub(db, group)
+                self._scrub_if_due(db, group)
                 self._report(group)
 
     def _next_group(self) -> list[_Job] | None:
@@ -91,10 +117,20 @@ class SqliteThread:
             return group or None
         return group
 
+    def _begin(self, db: sqlite3.Connection) -> None:
+        deadline = time.monotonic() + self._lock_seconds
+        while True:
+            try:
+                db.execute("BEGIN IMMEDIATE" if self._scrub else "BEGIN")
+                return
+            except sqlite3.Error as error:
+                if not is_busy(error) or time.monotonic() >= min(deadline, self._give_up_at):
+                    raise
+
     def _commit(self, db: sqlite3.Connection, group: list[_Job]) -> None:
         began = False
         try:
-            db.execute(self._begin)
+            self._begin(db)
             began = True
             with db:
                 for job in group:
@@ -107,10 +143,10 @@ class SqliteThread:
                 else:
                     job.error = error
 
-    def _scrub(self, db: sqlite3.Connection, group: list[_Job]) -> None:
+    def _scrub_if_due(self, db: sqlite3.Connection, group: list[_Job]) -> None:
         retry_is_due = self._scrub_at is not None and self._scrub_at <= time.monotonic()
-        if retry_is_due or any(job.erases for job in group):
-            self._scrub_at = None if empty_wal(db) else time.monotonic() + _SCRUB_RETRY_SECONDS
+        if self._scrub and (retry_is_due or any(job.erases for job in group)):
+            self._scrub_at = None if self._scrub(db) else time.monotonic() + _SCRUB_RETRY_SECONDS
 
     def _report(self, group: list[_Job]) -> None:
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
@@ -125,9 +161,11 @@ class SqliteThreads(NamedTuple):
 
 
 @asynccontextmanager
-async def open_threads(connect: Callable[[], sqlite3.Connection]) -> AsyncIterator[SqliteThreads]:
+async def open_threads(
+    connect: Callable[[], sqlite3.Connection], scrub: Scrub = empty_wal
+) -> AsyncIterator[SqliteThreads]:
     """Raises what `connect` raises."""
-    threads = SqliteThreads(SqliteThread(connect, "BEGIN IMMEDIATE"), SqliteThread(connect, "BEGIN"))
+    threads = SqliteThreads(SqliteThread(connect, scrub), SqliteThread(connect))
     async with AsyncExitStack() as stack:
         for thread in threads:
             stack.push_async_callback(thread.stop)

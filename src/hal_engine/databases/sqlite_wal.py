@@ -7,12 +7,12 @@ from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 LOCK_TIMEOUT_MS = 10_000
 
 
-def _is_busy(error: BaseException) -> bool:
+def is_busy(error: BaseException) -> bool:
     return isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname.startswith("SQLITE_BUSY")
 
 
 @retry(
-    retry=retry_if_exception(_is_busy),
+    retry=retry_if_exception(is_busy),
     stop=stop_after_delay(LOCK_TIMEOUT_MS / 1000),
     wait=wait_random(0, 0.05),
     reraise=True,
@@ -23,12 +23,18 @@ def use_wal(db: sqlite3.Connection) -> None:
 
 
 def empty_wal(db: sqlite3.Connection) -> bool:
+    """Like `checkpoint`, but False if it fails for any reason."""
+    try:
+        return checkpoint(db)
+    except sqlite3.Error:
+        return False
+
+
+def checkpoint(db: sqlite3.Connection) -> bool:
     """Drop the old pages that the write-ahead log holds. False if another connection still needs them."""
     (usual,) = db.execute("PRAGMA busy_timeout").fetchone()
     db.execute("PRAGMA busy_timeout = 100")  # Every writer waits while this does.
     try:
         return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-    except sqlite3.Error:
-        return False
     finally:
         db.execute(f"PRAGMA busy_timeout = {usual}")

@@ -9,9 +9,9 @@ from typing import Self
 
 import asyncpg
 
-from hal_engine.core.errors import ConfigError
+from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.core.store import Head, Page
-from hal_engine.databases.remote import Remote
+from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.stores.postgres_schema import prepare
 
 _CALL_SECONDS = 10
@@ -29,6 +29,8 @@ _READ = f"""
 """
 _DUE = "SELECT id FROM hal_heads WHERE wake_at <= $1 ORDER BY wake_at LIMIT $2"
 
+_FULL = "PostgreSQL's disk is full. Add space, or delete chats and run VACUUM hal_records, hal_heads."
+
 
 class PostgresStore:
     """Use it in `async with`, which raises ConfigError if the database cannot be used.
@@ -43,6 +45,8 @@ class PostgresStore:
         self._statement_cache_size = statement_cache_size
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._releases: set[asyncio.Task[None]] = set()
+        self._has_deleted = False
+        """Whether a VACUUM may make room. Until one has run, deleted rows keep theirs."""
 
     async def __aenter__(self) -> Self:
         if self._pool is not None:
@@ -66,15 +70,21 @@ class PostgresStore:
     async def __aexit__(self, *exc_info: object) -> None:
         pool, self._pool = self._pool, None
         if pool is not None:
-            with suppress(Exception):  # A pool that cannot close politely drops its connections.
-                await asyncio.wait_for(pool.close(), _RELEASE_SECONDS)
-            await asyncio.gather(*self._releases)
+            await close_promptly(pool.close(), *self._releases)
 
     async def append(
         self, session_id: str, expected_length: int, records: Sequence[bytes], head: Head
     ) -> bool:
-        (row,) = await self._fetch(_APPEND, *_head_values(head), expected_length, records)
-        return bool(row["accepted"])
+        try:
+            (row,) = await self._fetch(_APPEND, *_head_values(head), expected_length, records)
+            return bool(row["accepted"])
+        except asyncpg.DiskFullError as error:
+            if not self._has_deleted:
+                raise StoreFull(_FULL) from error
+        self._has_deleted = False
+        with suppress(asyncpg.PostgresError):
+            await self._fetch("VACUUM (SKIP_LOCKED) hal_records, hal_heads")
+        return await self.append(session_id, expected_length, records, head)
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
         rows = await self._fetch(_READ, session_id, after, limit)
@@ -96,10 +106,22 @@ class PostgresStore:
 
     async def delete(self, session_id: str) -> None:
         await self._fetch("CALL hal_delete($1)", session_id)
+        self._has_deleted = True
 
     async def _fetch(self, query: str, *values: object) -> list[asyncpg.Record]:
         if (pool := self._pool) is None:
             raise RuntimeError("This PostgresStore is not open. Start the engine, or use `async with store`.")
+        with keeping_cancellation():
+            try:
+                return await self._fetch_from(pool, query, values)
+            except asyncpg.ReadOnlySQLTransactionError:
+                # The server is no longer the primary. New connections reach whatever now has its address.
+                await pool.expire_connections()
+                raise
+
+    async def _fetch_from(
+        self, pool: "asyncpg.Pool[asyncpg.Record]", query: str, values: Sequence[object]
+    ) -> list[asyncpg.Record]:
         connection = await pool.acquire()
 
         async def release() -> None:

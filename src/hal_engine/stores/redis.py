@@ -12,11 +12,12 @@ from urllib.parse import urlsplit
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, ResponseError
+from redis.exceptions import NoScriptError, OutOfMemoryError, ResponseError
 
-from hal_engine.core.errors import ConfigError
+from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.core.store import Head, Page
-from hal_engine.databases.remote import Remote
+from hal_engine.databases.redis import harden
+from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.diagnostics import logger
 from hal_engine.stores import redis_scripts as scripts
 from hal_engine.stores.format import check_format
@@ -40,6 +41,8 @@ class RedisStore:
         self._url = parts.scheme.removesuffix("+cluster") + url[len(parts.scheme) :]
         self._prefix = prefix
         self._client: Redis | RedisCluster | None = None
+        self._turns = asyncio.Semaphore(pool_size)
+        """The driver's pools refuse a call when they are full. This makes it wait, in order."""
 
     async def __aenter__(self) -> Self:
         if self._client is not None:
@@ -55,8 +58,9 @@ class RedisStore:
                 # Left to itself, each connection reads the package's version from disk, on the loop.
                 driver_info=None,
             )
+            if isinstance(self._client, Redis):  # A cluster's client follows a failover by itself.
+                harden(self._client.connection_pool)
             on_failure.push_async_callback(self.__aexit__)
-            # The driver's pools refuse a call when they are full. This makes it wait, in order.
             self._turns = asyncio.Semaphore(self._remote.pool_size)
             found = await self._run(scripts.CLAIM, ["format"], scripts.FORMAT_VERSION)
             check_format("Redis", found, scripts.FORMAT_VERSION)
@@ -67,7 +71,7 @@ class RedisStore:
     async def __aexit__(self, *exc_info: object) -> None:
         client, self._client = self._client, None
         if client is not None:
-            await client.aclose()
+            await close_promptly(client.aclose())
 
     async def append(
         self, session_id: str, expected_length: int, records: Sequence[bytes], head: Head
@@ -75,7 +79,11 @@ class RedisStore:
         keys = [*scripts.SHARED_KEYS, f"log:{session_id}"]
         wake_at = "" if head.wake_at is None else head.wake_at
         arguments = session_id, expected_length, scripts.encode_head(head), wake_at, *records
-        return bool(await self._run(scripts.APPEND, keys, *arguments))
+        try:
+            return bool(await self._run(scripts.APPEND, keys, *arguments))
+        except OutOfMemoryError as error:
+            cause = "Redis has reached its maxmemory. Raise that, delete chats, or lower retention_days."
+            raise StoreFull(cause) from error
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
         keys = ["heads", f"log:{session_id}"]
@@ -88,11 +96,11 @@ class RedisStore:
         index, names = ("by_kind", [kind]) if owner is None else ("by_owner", [kind, owner])
         time, session_id = before or (math.inf, "")
         below = scripts.sortable(time) + session_id.encode()
-        heads = await self._run(scripts.FIND, ["heads", index], scripts.scope(*names), below, limit)
+        heads = await self._search(scripts.FIND, index, scripts.scope(*names), below, limit)
         return [scripts.decode_head(head) for head in heads]
 
     async def due(self, now: float, limit: int) -> Sequence[str]:
-        return [session_id.decode() for session_id in await self._run(scripts.DUE, ["by_wake"], now, limit)]
+        return [session_id.decode() for session_id in await self._search(scripts.DUE, "by_wake", now, limit)]
 
     async def delete(self, session_id: str) -> None:
         await self._run(scripts.DELETE, [*scripts.SHARED_KEYS, f"log:{session_id}"], session_id)
@@ -100,17 +108,30 @@ class RedisStore:
     def _key(self, name: str) -> str:
         return f"{{{self._prefix}}}:{name}"
 
+    async def _search(self, script: str, index: str, *arguments: bytes | float) -> list[bytes]:
+        """Search an index until no stale member is met, and delete the records that have lost their head."""
+        while True:
+            found, stale = await self._run(script, ["heads", index], *arguments)
+            if not stale:
+                return list(found)
+            logs = [f"log:{session_id.decode()}" for session_id in stale]
+            await self._run(scripts.DELETE_HEADLESS, ["heads", *logs], *stale)
+
     async def _run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
-        if self._client is None:
-            raise RuntimeError("This RedisStore is not open. Start the engine, or use `async with store`.")
-        send: Any = self._client.execute_command
         digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
         rest = len(keys), *map(self._key, keys), *arguments
         async with self._turns:
             try:
-                return await send("EVALSHA", digest, *rest)
+                return await self._send("EVALSHA", digest, *rest)
             except NoScriptError:  # Nothing has run. EVAL also loads the script, on the node that needs it.
-                return await send("EVAL", script, *rest)
+                return await self._send("EVAL", script, *rest)
+
+    async def _send(self, *command: bytes | str | float) -> Any:
+        if self._client is None:
+            raise RuntimeError("This RedisStore is not open. Start the engine, or use `async with store`.")
+        send: Any = self._client.execute_command
+        with keeping_cancellation():
+            return await send(*command)
 
     async def _warn_of_eviction(self, client: Redis | RedisCluster) -> None:
         with suppress(ResponseError):  # An ACL may forbid INFO.

@@ -1,18 +1,22 @@
 """A store in one SQLite file, which several processes on one machine may share."""
 
+import asyncio
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
 from hal_engine.databases.sqlite_thread import SqliteThreads, open_threads
 from hal_engine.stores.sqlite_file import connect
+from hal_engine.stores.sqlite_room import Room, lacks_room
+
+T = TypeVar("T")
 
 _COLUMNS = "id, kind, owner, length, created_at, updated_at, title, preview, entry_count, checkpoint, wake_at"
 _head_values = attrgetter(*_COLUMNS.split(", "))
@@ -36,14 +40,20 @@ class SqliteStore:
         if synchronous.lower() not in ("normal", "full"):
             raise ConfigError("session_store: synchronous must be normal or full.")
         self.path = Path(path)
-        self._connect = partial(connect, self.path, synchronous)
+        self._synchronous = synchronous
         self._threads: SqliteThreads | None = None
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         if self._threads is not None:
             raise RuntimeError("This SqliteStore is already open. Give each engine its own.")
-        self._threads = await self._cleanup.enter_async_context(open_threads(self._connect))
+        self._room = await asyncio.to_thread(Room, self.path)
+        self._shortage = asyncio.Lock()
+        async with AsyncExitStack() as stack:
+            threads = await stack.enter_async_context(open_threads(self._connect, self._room.scrub))
+            # This scrub makes the reserve, and finishes any delete that a crash interrupted.
+            await threads.writer.run(lambda _: None, erases=True)
+            self._threads, self._cleanup = threads, stack.pop_all()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -62,20 +72,25 @@ class SqliteStore:
         rows = [(session_id, position, data) for position, data in enumerate(records, expected_length)]
         values = _head_values(head)
 
-        def write(db: sqlite3.Connection) -> bool:
+        def write(check_room: Callable[[sqlite3.Connection], None], db: sqlite3.Connection) -> bool:
             if expected_length == 0:
                 accepted = db.execute(_CREATE_HEAD, values).rowcount == 1
             else:
                 accepted = db.execute(_REPLACE_HEAD, (*values, expected_length)).rowcount == 1
             if accepted:
                 db.executemany("INSERT INTO records VALUES (?,?,?)", rows)
+                check_room(db)
             return accepted
 
-        return await self._open.writer.run(write)
+        try:
+            return await self._open.writer.run(partial(write, self._room.check))
+        except (OSError, sqlite3.Error) as error:
+            return await self._retry_with_reserve(error, partial(write, self._room.check_or_lend))
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
         def select(db: sqlite3.Connection) -> Page | None:
-            row = db.execute(f"SELECT {_COLUMNS} FROM heads WHERE id = ?", (session_id,)).fetchone()
+            query = f"SELECT {_COLUMNS} FROM heads WHERE id = ? AND length > 0"  # See `Room.hide`.
+            row = db.execute(query, (session_id,)).fetchone()
             if row is None:
                 return None
             head = Head(*row)
@@ -114,4 +129,33 @@ class SqliteStore:
             db.execute("DELETE FROM records WHERE id = ?", (session_id,))
             db.execute("DELETE FROM heads WHERE id = ?", (session_id,))
 
-        await self._open.writer.run(erase, erases=True)
+        try:
+            await self._open.writer.run(erase, erases=True)
+        except sqlite3.Error as error:
+            # Another process may use up the lent room first.
+            await self._retry_with_reserve(error, partial(self._room.hide, log_id=session_id), attempts=3)
+
+    async def _retry_with_reserve(
+        self, error: Exception, work: Callable[[sqlite3.Connection], T], attempts: int = 1
+    ) -> T:
+        """If `error` is a lack of room, empty the WAL and run `work`. Otherwise raise it."""
+        while lacks_room(error):
+            if not attempts:
+                raise self._room.refuse(error) from error
+            attempts -= 1
+            async with self._shortage:  # The reserve has room for one write at a time.
+                try:
+                    await self._open.writer.run(lambda _: self._room.note_shortage(), erases=True)
+                    return await self._open.writer.run(work, erases=True)
+                except (OSError, sqlite3.Error) as again:
+                    error = again
+        raise error
+
+    def _connect(self) -> sqlite3.Connection:
+        try:
+            return connect(self.path, self._synchronous)
+        except ConfigError as error:
+            if not lacks_room(error.__cause__):
+                raise
+        self._room.release()  # Even opening the file needs room, for the WAL's index.
+        return connect(self.path, self._synchronous)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.databases.sqlite_wal import LOCK_TIMEOUT_MS, use_wal
+from hal_engine.stores.sqlite_room import lacks_room
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALe")
@@ -39,10 +40,12 @@ def connect(path: Path, synchronous: str) -> sqlite3.Connection:
             use_wal(db)
             on_failure.pop_all()
     except (OSError, RuntimeError, sqlite3.Error) as error:
-        raise ConfigError(
-            f"session_store: cannot use {path}: {error}. "
+        remedy = (
             "It must be a HAL Engine database or a new file, and both it and its folder must be writable."
-        ) from error
+        )
+        if lacks_room(error):
+            remedy = "Its disk or quota is full. Free 2 MB, which is enough to start and to delete chats."
+        raise ConfigError(f"session_store: cannot use {path}: {error}. {remedy}") from error
     return db
 
 
@@ -63,6 +66,6 @@ def _claim(db: sqlite3.Connection, path: Path) -> None:
             f"session_store: {path} has format {version}, and this release reads format {FORMAT_VERSION}. "
             "Upgrade HAL Engine."
         )
-    # Written every time, so that a read-only file fails at start-up and not at the first message.
+    # Set every time, so that a read-only file fails at start-up and not at the first message.
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-    db.execute("COMMIT")
+    db.execute("ROLLBACK" if version == FORMAT_VERSION else "COMMIT")  # A commit needs room on the disk.
