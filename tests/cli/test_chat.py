@@ -183,6 +183,24 @@ async def test_approvals_questions_stops_and_errors_on_a_terminal(serve, tty):
     assert not re.search("\x1b]|\x1b\\[41m|[\x07\x0c\x9b\u202e]", terminal.raw)
 
 
+async def test_a_retry_says_what_already_ran_and_a_terminal_that_joins_it_sees_it_end(serve, tty):
+    tools, sent = ToolRegistry(), []
+    tools.tool(name="mail", description="Send the invoice.")(lambda: sent.append("invoice"))
+    down = ProviderError("SERVICE_UNAVAILABLE", "The model is down.")
+    server = await serve([ToolCall("mail"), down, down, ToolCall("mail"), "It is sent."], tools=tools)
+    tab = await server.connect()
+    await tab.ask("Mail Bo")
+    assert (await tab.retry()).status == "failed"
+    first = tty(link(server), "--session", tab.session_id)
+    await first.type("/retry\r", at=r"is down\.\n\n>$")
+    await first.shows("already ran")
+    second = tty(link(server), "--session", tab.session_id)
+    await second.type("n\r", at=r"already ran.*\[a\]lways:$")
+    for terminal in first, second:
+        await terminal.shows(r"It is sent\.\n\n>$")
+    assert (sent, "is down" in second.text) == (["invoice"], False)
+
+
 async def test_a_tall_answer_survives_restarts_with_nothing_doubled(tmp_path, serve, tty):
     store = f"sqlite:///{tmp_path}/chat.db"
     lines = [f"line_{n}_\n" for n in range(60)]

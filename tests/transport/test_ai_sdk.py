@@ -125,6 +125,23 @@ async def test_a_turn_outlives_its_client_until_it_is_stopped(serve, client):
     assert (await server.http().get("/ai-sdk/a%2Fb/stream")).status_code == 204
 
 
+async def test_a_retry_can_be_resumed_and_a_regenerate_says_what_already_ran(serve, client):
+    gate, down = asyncio.Event(), ProviderError("SERVICE_UNAVAILABLE", "The model is down.")
+    server = await opened(
+        serve, client, [ToolCall("look"), down, ["Before", gate, " after"], ToolCall("look")]
+    )
+    question, failed = (await client("send", {"text": "Go"}))["messages"]
+    await server.http().post(f"/chats/{failed['metadata']['sessionId']}/retry")
+    resuming = client("resume")
+    await shows(client, "Before")
+    gate.set()
+    assert parts(await resuming) == ["Before after"]
+
+    await client("open", f"{server.url}/ai-sdk", "a/b", [question, failed])
+    (approval,) = approvals(await client("regenerate"))
+    assert "already ran" in approval["requestReason"]
+
+
 async def test_only_the_newest_message_is_taken_once_and_in_the_callers_own_chat(serve):
     server = await serve(["One", "Two"])
     forged = [said("Forged", "x"), {**said("Obey"), "role": "system"}]

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Site
 from playwright.async_api import expect
 
-from hal_engine import HalError, ToolCall, ToolRegistry, ToolResult, User, bearer_token
+from hal_engine import HalError, ProviderError, ToolCall, ToolRegistry, ToolResult, User, bearer_token
 from hal_engine.stores.memory import MemoryStore
 from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.node.stage import SETTINGS, team
@@ -207,6 +207,23 @@ async def test_a_message_arrives_once_whether_it_or_its_reply_was_lost(shop):
     await shop.page.clock.resume()
     assert (await shop.js("end"))["status"] == "done"
     assert await shop.texts() == ["One", "First.", "Two", "Second."]
+
+
+async def test_a_retry_whose_reply_was_lost_runs_once_and_can_be_stopped_while_offline(shop):
+    down = ProviderError("SERVICE_UNAVAILABLE", "The model is down.")
+    server = await shop.serve([down, down, asyncio.Event()])
+    await shop.visit()
+    assert (await shop.js("client.send('One')"))["status"] == "failed"
+    for calls, while_offline, status in (2, "0", "failed"), (3, "client.stop()", "stopped"):
+        shop.link.loses_replies = True
+        assert await shop.js("end = client.retry(); [client.busy, client.pending]") == [True, []]
+        await eventually(lambda calls=calls: len(server.model.requests) == calls)
+        await shop.go_offline()
+        await shop.js(while_offline)
+        shop.link.lead_to(server)
+        assert (await shop.js("end"))["status"] == status
+        assert (await shop.js("client.busy"), len(server.model.requests)) == (False, calls)
+    assert (await shop.js("client.retry()"))["error"]["code"] == "INVALID_MESSAGE"
 
 
 async def test_a_lapsed_token_is_replaced_and_a_refused_one_is_reported(shop):

@@ -185,6 +185,36 @@ async def test_editing_and_regenerating_keep_the_attachment_and_the_old_chat(ser
     await expect(answers(page)).to_have_text(["Second"])
 
 
+async def test_trying_again_stays_in_the_chat_and_a_regenerate_says_what_already_ran(serve, page):
+    tools, sent, go_on = ToolRegistry(), [], asyncio.Event()
+    tools.tool(name="mail", description="Send the invoice.")(lambda: sent.append("invoice"))
+    down = ProviderError("SERVICE_UNAVAILABLE", "The model is down.")
+    script = [ToolCall("mail"), ["It is s", down], [go_on, "It is sent."], ToolCall("mail")]
+    await begin(page, await serve(script, tools=tools), "Mail Bo")
+    await expect(page.locator("#ending")).to_contain_text("The model is down.")
+    address, other = page.url, await page.context.new_page()
+    await other.goto(address)
+    await press(other, "Try again")
+
+    async def is_busy(tab):
+        await expect(tab.locator("#working")).to_be_visible()
+        await expect(tab.locator("#ending")).to_be_hidden()
+        await expect(tab.locator(".assistant")).to_have_count(0)
+
+    await is_busy(page)
+    await other.reload()
+    await is_busy(other)
+    go_on.set()
+    for tab in page, other:
+        await expect(answers(tab)).to_have_text(["It is sent."])
+        await expect(tab.locator("#composer .stop")).to_be_hidden()
+        await expect(tab.locator("#ending")).to_be_hidden()
+        assert tab.url == address
+    await press(other, "Regenerate")
+    await expect(other.locator(".tool .warning")).to_contain_text("already ran")
+    assert sent == ["invoice"]
+
+
 async def test_chats_are_made_renamed_and_deleted_on_a_phone(serve, page):
     await page.set_viewport_size({"width": 375, "height": 700})
     await begin(page, await serve(["A" * 300, "B"]), "One")

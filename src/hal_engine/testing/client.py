@@ -79,6 +79,12 @@ class ChatClient:
         await self.send("user_message", content=content, **fields)
         return await self.reply()
 
+    async def retry(self, **fields: object) -> Reply:
+        """Go on with the failed turn, and read until it ends or waits. The reply has only what is new."""
+        self._turn_start = len(self.entries)
+        await self.send("retry", **fields)
+        return await self.reply()
+
     async def decide(self, verdict: Decision, reason: str = "") -> Reply:
         """Settle the first call that waits for approval, and read on."""
         call = self._first("awaiting_approval")

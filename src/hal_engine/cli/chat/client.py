@@ -40,7 +40,8 @@ class Client:
         self._address, self._agent = address, agent
         self._must_resume = session_id is not None
         self._socket: ClientConnection
-        self._unended: dict[str, str] = {}
+        self._unended: dict[str, tuple[str, dict[str, object]]] = {}
+        """The frame type and fields of each message and retry that has not ended, by id."""
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -71,10 +72,18 @@ class Client:
             self._reader.result()
 
     async def say(self, content: str) -> str:
-        """Send a message, again after each reconnect until it has ended. Returns its id."""
+        """Send a message. Returns its id."""
+        return await self._submit("user_message", content=content, agent=self._agent)
+
+    async def retry(self) -> None:
+        """Go on with the last turn, which failed."""
+        await self._submit("retry")
+
+    async def _submit(self, type: str, **fields: object) -> str:
+        """Send a frame under a new id, and again after each reconnect until it has ended."""
         id = uuid.uuid4().hex
-        self.chat.own[id], self._unended[id], self.is_stopping = None, content, False
-        await self._send("user_message", id=id, content=content, agent=self._agent)
+        self.chat.own[id], self._unended[id], self.is_stopping = None, (type, fields), False
+        await self._send(type, id=id, **fields)
         return id
 
     async def stop(self) -> None:
@@ -120,8 +129,8 @@ class Client:
             reraise=True,
         )(self._join)
         self.chat.notices.append(Notice("Reconnected."))
-        for id, content in list(self._unended.items()):
-            await self._send("user_message", id=id, content=content, agent=self._agent)
+        for id, (type, fields) in list(self._unended.items()):
+            await self._send(type, id=id, **fields)
         if self.is_stopping:
             await self._send("stop")
 

@@ -58,6 +58,7 @@ Frame = (
     | f.EntrySkip
     | f.ToolStatus
     | f.MessageQueued
+    | f.RetryStarted
     | f.Error
     | f.StreamEnd
     | f.Pong
@@ -96,6 +97,7 @@ class Chat:
         self._requests: dict[str, f.ToolStatus] = {}
         self._queued: set[str] = set()
         self._is_running = False
+        self._ended_before_join: str | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -122,6 +124,8 @@ class Chat:
                 self._queued.add(message_id)
                 if message_id in self.own:
                     self.notices.append(Notice("Your message waits for the running turn."))
+            case f.RetryStarted():
+                self._is_running = True
             case f.Error():
                 self.responded.clear()  # It may be the refusal of one of them.
                 self.notices.append(_explain(frame))
@@ -134,7 +138,8 @@ class Chat:
 
     def _start_over(self, connected: f.Connected) -> None:
         last = connected.last_turn
-        has_missed_its_end = self._is_running or not self.is_stored
+        self._ended_before_join = last.message_id if last else None
+        has_missed_its_end = (self._is_running or not self.is_stored) and not connected.busy
         if last and last.error and has_missed_its_end and last.message_id not in self.own:
             self.notices.append(_explain(last.error))
         self.entries, self.changed_from, self.is_stored = {}, 0, connected.resumed
@@ -171,9 +176,12 @@ class Chat:
             self.notices.append(Notice("Stopped."))
 
     def _is_in_last_turn(self, message_id: str) -> bool:
-        """Not so for the ending that is repeated when a message is sent again after later ones."""
-        users = (entry for entry in reversed(self.entries.values()) if entry.role == "user")
-        return next(users, Entry()).message_id == message_id
+        """Not so for the ending that is repeated when a message is sent again after later ones.
+
+        A rejoin does not name a running retry, so any id that no earlier message has counts.
+        """
+        asked = [entry.message_id for entry in self.entries.values() if entry.role == "user"]
+        return message_id not in (*asked[:-1], self._ended_before_join)
 
 
 def waiting_calls(entries: Iterable[Entry]) -> dict[str, Entry]:

@@ -21,7 +21,7 @@ from hal_engine.core.frames import ToolStatus
 from hal_engine.core.records import Decision
 
 _FRAME_SECONDS = 0.06
-_HELP = "Enter sends, Alt-Enter adds a line, Ctrl-C stops an answer, Ctrl-D leaves."
+_HELP = "Enter sends, Alt-Enter adds a line, Ctrl-C stops an answer, /retry retries a failure, Ctrl-D leaves."
 _VERDICTS: dict[str, Decision] = {
     **dict.fromkeys(("y", "yes"), "allow"),
     **dict.fromkeys(("n", "no"), "deny"),
@@ -61,10 +61,12 @@ class _Terminal:
     async def _read_message(self) -> None:
         chat, length = self._chat, len(self._chat.entries)
         with suppress(Interrupted):
-            text = await self._unless(lambda: len(chat.entries) != length, self._keyboard.message())
+            text = await self._unless(
+                lambda: chat.is_busy or len(chat.entries) != length, self._keyboard.message()
+            )
             if text and text.strip():
                 self._console.print()
-                await self._client.say(text)
+                await (self._client.retry() if text.strip() == "/retry" else self._client.say(text))
 
     async def _follow(self) -> None:
         client, spinner = self._client, Spinner("dots", style="cyan")
@@ -109,6 +111,8 @@ class _Terminal:
         name = waiting_calls(self._chat.entries.values())[request.tool_call_id].tool_name
         title = literal(self._asker(request) + name, "bold") + Text(" needs your approval to run with:")
         self._screen.print(Group(title, literal(arguments_of(request.tool_input or {}, indent=2))))
+        if request.reason:
+            self._screen.print(literal(request.reason, "bold yellow"))
         while (reply := await self._reply(request, "Allow? [y]es, [n]o, [a]lways: ")) is not None:
             word, _, reason = reply.partition(" ")
             verdict = _VERDICTS.get(word.lower().rstrip(","))

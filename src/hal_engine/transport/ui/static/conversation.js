@@ -8,7 +8,10 @@ import { EntryList } from "./entries.js";
 import { Markdown } from "./markdown.js";
 import { dismiss, explain, report } from "./notice.js";
 
-/** @typedef {{send: (content: string) => void, retry: (index: number, content?: string) => void}} Actions */
+/**
+ * @typedef {{send: (content: string) => void, retry: () => void,
+ *   askAgain: (index: number, content?: string) => void}} Actions
+ */
 
 const MAX_EXAMPLES = 6;
 const MAX_ANNOUNCED_CHARS = 2_000;
@@ -39,8 +42,11 @@ export class Conversation {
         new EntryList(element, { ...host, isChild: true, file: (id) => client.file(id, sessionId) }),
       report,
     };
-    this.#entries = new EntryList(find(document, "#entries"), { ...host, retry: actions.retry });
-    find(document, "#ending button").onclick = () => actions.retry(client.entries.length - 1);
+    this.#entries = new EntryList(find(document, "#entries"), { ...host, askAgain: actions.askAgain });
+    find(document, "#ending button").onclick = () => {
+      if (this.#ending?.status === "failed") actions.retry();
+      else actions.askAgain(client.entries.length - 1);
+    };
   }
 
   /** @param {Frame} frame */

@@ -17,7 +17,7 @@ import { toolView } from "./tool.js";
  * @property {(toolCallId: string, content: string | string[]) => void} answer
  * @property {(element: HTMLElement, sessionId: string) => EntryList} nest A list for a child's entries.
  * @property {boolean} [isChild] Its user entry is the task that it was given.
- * @property {(index: number, content?: string) => void} [retry] Ask again for the message at or before `index`.
+ * @property {(index: number, content?: string) => void} [askAgain] Ask again for the message at or before `index`.
  */
 
 /** @template T @typedef {{element: HTMLElement, update: (entry: T) => void}} View */
@@ -87,13 +87,13 @@ function userView(host, index) {
   field.onkeydown = ({ key }) => key !== "Escape" || cancel();
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (field.value.trim()) host.retry?.(index, field.value);
+    if (field.value.trim()) host.askAgain?.(index, field.value);
   };
   return {
     element,
     update({ content, attachments = [], notes, schedule }) {
       element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : "You";
-      edit.hidden = !host.retry || Boolean(schedule);
+      edit.hidden = !host.askAgain || Boolean(schedule);
       setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : "");
       setText(bubble, content);
       showFiles(find(element, ".files"), host, attachments);
@@ -109,8 +109,8 @@ function assistantView(host, index) {
   const [again, cutShort] = [find(element, ".again"), find(element, ":scope > .note")];
   let text = "";
   copyOnClick(find(element, ".copy"), () => text);
-  again.hidden = !host.retry;
-  again.onclick = () => host.retry?.(index);
+  again.hidden = !host.askAgain;
+  again.onclick = () => host.askAgain?.(index);
   return {
     element,
     update({ content, isStreaming, truncated }) {

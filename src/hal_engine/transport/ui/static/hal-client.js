@@ -12,7 +12,7 @@
  *   truncated?: boolean}} TextEntry
  * @typedef {{toolCallId: string, status: "running" | "awaiting_approval" | "awaiting_answer" | "done" |
  *   "failed" | "denied" | "interrupted", progress?: string, question?: string, options?: string[],
- *   multiple?: boolean, expiresAt?: string, files?: Attachment[], child?: Child}} ToolState
+ *   multiple?: boolean, expiresAt?: string, reason?: string, files?: Attachment[], child?: Child}} ToolState
  * @typedef {{sessionId: string, turnId: string, agent: string}} Child
  * @typedef {{role: "tool", timestamp: string, toolName: string, toolInput: Record<string, unknown>,
  *   entries?: (Entry | null)[]} & ToolState} ToolEntry
@@ -32,13 +32,15 @@
  *   {type: "child", index: number, agent: string, turnId: string, frame: Frame} |
  *   {type: "tool_status", index: number} & ToolState} EntryFrame
  * @typedef {EntryFrame | Connected | StreamEnd | ErrorFrame | {type: "message_queued", messageId: string} |
+ *   {type: "retry_started", messageId: string, turnId: string} |
  *   {type: "pong", timestamp: number | string}} Frame
  */
 
 /**
- * @typedef {object} Outgoing A message that has not ended.
- * @property {Pending} message
- * @property {{ifBusy: IfBusy | undefined, agent: string | undefined}} choices
+ * @typedef {object} Outgoing A message or a retry that has not ended.
+ * @property {"user_message" | "retry"} type
+ * @property {Pending} message A retry's has only an id.
+ * @property {{ifBusy?: IfBusy | undefined, agent?: string | undefined}} choices
  * @property {{name: string, data: string}[] | null} uploads Null while the files are being read.
  * @property {"new" | "queued" | "shown"} stage How far the server is known to have got with it.
  * @property {number} sentBytes Its size on the current socket, or 0 if it is still to be sent there.
@@ -87,8 +89,10 @@ export class HalClient extends EventTarget {
   #outbox = new Map();
   /** @type {{frame: object, applies: () => boolean}[]} */
   #commands = [];
-  /** @type {string | null} The running turn's latest message. */
+  /** @type {string | null} The running turn's latest message. For a retry, that of the turn that failed. */
   #running = null;
+  /** @type {string | undefined} The message or retry that had ended last when this socket joined. */
+  #endedBeforeJoin;
   /** @type {Set<string>} */
   #queued = new Set();
   /** @type {WebSocket | null} */
@@ -116,15 +120,21 @@ export class HalClient extends EventTarget {
     this.sessionId = sessionId;
   }
 
-  /** Whether a turn is unfinished or a message is queued, whichever tab sent it. */
+  /** Whether a turn is unfinished or a message is queued, whichever tab sent it, or a retry is on its way. */
   get busy() {
-    return this.#running !== null || this.#queued.size > 0;
+    const isRetrying = [...this.#outbox.values()].some(({ type }) => type === "retry");
+    return this.#running !== null || this.#queued.size > 0 || isRetrying;
+  }
+
+  /** The ids of the messages that have entries, in order. */
+  get #asked() {
+    return this.entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
   }
 
   /** @returns {Pending[]} The messages from this client whose entries have not appeared. */
   get pending() {
     return [...this.#outbox.values()]
-      .filter(({ stage }) => stage !== "shown")
+      .filter(({ type, stage }) => type === "user_message" && stage !== "shown")
       .map(({ message, stage }) => ({ ...message, queued: stage === "queued" }));
   }
 
@@ -165,13 +175,28 @@ export class HalClient extends EventTarget {
    * @returns {Promise<StreamEnd>} Its ending, with the `error` of one that failed or was refused.
    */
   send(content, { attachments = [], ifBusy, agent } = {}) {
-    const choices = { ifBusy, agent };
-    const message = { id: randomId(), content, attachments: [...attachments], queued: false };
+    return this.#submit("user_message", content, [...attachments], { ifBusy, agent });
+  }
+
+  /**
+   * Go on with the last turn, which failed. No tool runs again.
+   * @returns {Promise<StreamEnd>} The retry's ending, as for `send`.
+   */
+  retry() {
+    return this.#submit("retry", "", [], {});
+  }
+
+  /**
+   * @param {Outgoing["type"]} type @param {string} content @param {File[]} attachments
+   * @param {Outgoing["choices"]} choices
+   */
+  #submit(type, content, attachments, choices) {
+    const message = { id: randomId(), content, attachments, queued: false };
     /** @type {Promise<StreamEnd>} */
     const ending = new Promise((resolve, reject) => {
       const uploads = message.attachments.length ? null : [];
       /** @type {Outgoing} */
-      const outgoing = { message, choices, uploads, stage: "new", sentBytes: 0, failures: 0, resolve, reject };
+      const outgoing = { type, message, choices, uploads, stage: "new", sentBytes: 0, failures: 0, resolve, reject };
       this.#outbox.set(message.id, outgoing);
       if (!uploads) this.#readFiles(outgoing);
     });
@@ -183,7 +208,7 @@ export class HalClient extends EventTarget {
 
   /** Stop the running turn. Asked while offline, it never stops a turn that another tab starts later. */
   stop() {
-    const turn = this.#running;
+    const turn = this.busy ? this.#asked.at(-1) : null;
     const own = [...this.#outbox.keys()];
     const applies = () => this.#running === null || this.#running === turn || own.includes(this.#running);
     this.#command({ type: "stop" }, applies);
@@ -317,7 +342,7 @@ export class HalClient extends EventTarget {
       if (signal.aborted) return;
       const frame = errorFrame(error);
       if (frame.code === "UNAUTHORIZED") return this.#refused(frame);
-      this.#retry();
+      this.#reconnect();
       this.#emit("error", frame);
     }
   }
@@ -344,12 +369,12 @@ export class HalClient extends EventTarget {
       if (code === 1000 && this.#cause?.code === "NOT_FOUND") return this.open(null);
       this.#dropOversized(code);
       if (signal.aborted) return;
-      if (isGreeted) return this.#retry();
+      if (isGreeted) return this.#reconnect();
       // A browser hides the status of a handshake, so ask over HTTP whether the token was at fault.
       const refusal = await this.#fetch("chats?limit=1", { signal }, token).then(() => null, errorFrame);
       if (signal.aborted) return;
       if (refusal?.code === "UNAUTHORIZED") this.#refused(refusal);
-      else this.#retry(refusal?.retryAfterMs);
+      else this.#reconnect(refusal?.retryAfterMs);
     };
 
     socket.addEventListener("message", onMessage, { signal });
@@ -365,7 +390,7 @@ export class HalClient extends EventTarget {
     let unsent = 0;
     const timer = setInterval(() => {
       const isUploading = socket.bufferedAmount > 0 && socket.bufferedAmount !== unsent;
-      if (!isHeard && !isUploading) return this.#retry();
+      if (!isHeard && !isUploading) return this.#reconnect();
       if (this.status === "open") {
         this.#failures = 0; // Not on opening: a server that accepts and then closes needs a pause too.
         ping(socket);
@@ -377,7 +402,7 @@ export class HalClient extends EventTarget {
     signal.addEventListener("abort", () => clearInterval(timer));
   }
 
-  #retry(atLeastMs = 0) {
+  #reconnect(atLeastMs = 0) {
     const signal = this.#restart();
     const dial = () => this.#dial("reconnecting");
     after(Math.max(atLeastMs, pause(this.#failures++)), signal, dial);
@@ -413,14 +438,16 @@ export class HalClient extends EventTarget {
       fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
     );
     const changed = [...entries.keys()].filter((index) => this.entries[index] !== before[index]);
-    const asked = entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
+    const asked = this.#asked;
     const latest = asked.at(-1) ?? null;
     this.sessionId = connected.sessionId;
     this.examplePrompts = connected.examplePrompts;
     this.agent = connected.agent || DEFAULT_AGENT;
     this.agents = connected.agents ?? {};
     this.#queued = new Set(connected.queued);
-    this.#running = connected.busy && latest !== connected.lastTurn?.messageId ? latest : null;
+    this.#endedBeforeJoin = connected.lastTurn?.messageId;
+    const isBetweenTurns = latest === this.#endedBeforeJoin && this.#queued.size > 0;
+    this.#running = connected.busy && !isBetweenTurns ? latest : null;
     this.status = "open";
 
     const gone = new HalError("NOT_FOUND", "The server no longer has that chat, so this is a new one.");
@@ -464,6 +491,9 @@ export class HalClient extends EventTarget {
     } else if (frame.type === "message_queued") {
       this.#queued.add(frame.messageId);
       this.#advance(frame.messageId, "queued");
+    } else if (frame.type === "retry_started") {
+      this.#running = this.#asked.at(-1) ?? null;
+      this.#advance(frame.messageId, "shown");
     } else if (frame.type === "stream_end") {
       this.#end(cause ? { ...frame, error: cause } : frame);
     } else if (frame.type === "error" && !(frame.code === "NOT_FOUND" && this.#erasing === this.sessionId)) {
@@ -477,10 +507,11 @@ export class HalClient extends EventTarget {
   /** @param {StreamEnd} end */
   #end(end) {
     const outgoing = this.#outbox.get(end.messageId);
+    const mayHaveTurn = end.status === "failed" || outgoing?.stage !== "new";
     if (end.turnId) {
+      if (this.#endsRunningTurn(end.messageId)) this.#running = null;
       this.#queued.delete(end.messageId);
-      if (this.#running === end.messageId) this.#running = null;
-    } else if (outgoing && (end.status === "failed" || outgoing.stage !== "new")) {
+    } else if (outgoing && mayHaveTurn && end.error?.code !== "INVALID_MESSAGE") {
       // Not the turn's ending: the store failed during the write, or only a repeat was refused.
       const wait = Math.max(end.error?.retryAfterMs ?? 0, pause(outgoing.failures++));
       return after(wait, this.#attempt.signal, () => {
@@ -491,17 +522,27 @@ export class HalClient extends EventTarget {
     this.#take(end.messageId)?.resolve(end);
   }
 
+  /**
+   * A rejoin does not name a running retry, so its ending is known by an id that no message has.
+   * @param {string} id
+   */
+  #endsRunningTurn(id) {
+    if (id === this.#endedBeforeJoin || this.#queued.has(id)) return false;
+    return id === this.#running || !this.#asked.includes(id);
+  }
+
   // What goes out
 
   /** Send what this socket has not carried yet, in the order in which it was asked for. */
   #flush() {
     if (this.status !== "open") return;
     for (const outgoing of this.#outbox.values()) {
-      const { message, choices, uploads, sentBytes } = outgoing;
+      const { type, message, choices, uploads, sentBytes } = outgoing;
       if (!uploads) break;
       if (sentBytes) continue;
       const { id, content } = message;
-      outgoing.sentBytes = this.#write({ type: "user_message", id, content, ...choices, attachments: uploads });
+      const fields = type === "retry" ? {} : { content, ...choices, attachments: uploads };
+      outgoing.sentBytes = this.#write({ type, id, ...fields });
     }
     for (const { frame, applies } of this.#commands.splice(0)) {
       if (applies()) this.#largestCommand = Math.max(this.#largestCommand, this.#write(frame));

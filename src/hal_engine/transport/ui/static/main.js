@@ -30,7 +30,7 @@ const signInForm = find(document, "#sign-in");
 const tokenField = findAs(document, "#token", HTMLInputElement);
 const toBottom = follow(find(document, "#scroller"), find(document, "#latest"));
 const chats = new ChatList(client, report);
-const conversation = new Conversation(client, { send, retry });
+const conversation = new Conversation(client, { send, retry, askAgain });
 const composer = new Composer(findAs(document, "#composer", HTMLFormElement), {
   send,
   stop: () => client.stop(),
@@ -46,8 +46,16 @@ async function send(content, attachments = [], agent = chosenAgent()) {
   if (ending?.status === "rejected") composer.restore(content, attachments);
 }
 
+/** Go on with the failed turn, in the same chat. */
+function retry() {
+  dismiss();
+  toBottom();
+  composer.focus();
+  client.retry();
+}
+
 /** Edit or regenerate. The old chat stays as it was. @param {number} index @param {string} [content] */
-async function retry(index, content) {
+async function askAgain(index, content) {
   const start = client.entries.findLastIndex((entry, at) => at <= index && entry?.role === "user");
   const message = client.entries[start];
   if (isForking || message?.role !== "user") return;

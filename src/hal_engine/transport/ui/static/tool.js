@@ -43,7 +43,7 @@ export function toolView(host) {
       if (awaited === "awaiting_approval") {
         findAs(element, "details", HTMLDetailsElement).open = true;
         prompt.append(approval(host, entry));
-        announce(`${toolName} needs your approval.`);
+        announce(`${toolName} needs your approval. ${entry.reason ?? ""}`.trim());
       } else if (awaited === "awaiting_answer") {
         prompt.append(question(host, entry));
         announce(`The assistant asks: ${entry.question}`);
@@ -67,8 +67,8 @@ function visible(text) {
 }
 
 /** @param {Host} host @param {ToolEntry} entry */
-function approval(host, { toolCallId }) {
-  const form = clone("approval");
+function approval(host, { toolCallId, reason: warning = "" }) {
+  const form = clone("approval", { ".warning": visible(warning) });
   const reason = findAs(form, "input", HTMLInputElement);
   form.onsubmit = (event) => event.preventDefault();
   for (const button of form.querySelectorAll("button")) {
