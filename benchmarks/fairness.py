@@ -21,7 +21,7 @@ def figure(value: float, target: float) -> str:
 
 
 def main() -> int:
-    """Prints a table. The status is 1 if a target is missed, or if an input is not answered as it should be."""
+    """Prints a table. The status is 1 if a target is missed, or if an input gets a wrong answer."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fairness", description=__doc__)
     parser.add_argument("inputs", nargs="*", help=f"by default all: {', '.join(CASES)}")
     names = parser.parse_args().inputs or list(CASES)

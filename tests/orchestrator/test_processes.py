@@ -10,6 +10,7 @@ import pytest
 from hal_engine.testing import ChatClient
 from tests.support.process import Process
 from tests.support.server import eventually
+from tests.support.services import Redis
 from tests.support.vendors.openai_chat import OpenAIChatServer, calls, delta, says
 
 
@@ -95,3 +96,21 @@ async def test_sigterm_hands_a_long_turn_back_with_no_wait_for_its_lease(start):
     await client.until("entry_delta")
     await restart(process, client, signal.SIGTERM)
     assert (await client.reply()).text == "Resumed"
+
+
+async def test_sigterm_ends_the_process_cleanly_although_a_plain_function_hangs(start):
+    """The status would be 1 if the shutdown's deadline had ended the process."""
+    _, process, client = await start(calls(("block", {})), GRACE="0.1")
+    await client.until(lambda frame: frame.get("progress") == "blocked")
+    assert await process.end(signal.SIGTERM) == 0
+
+
+async def test_sigterm_ends_the_process_cleanly_although_the_store_is_frozen(start, tmp_path):
+    async with Redis(tmp_path) as redis:
+        _, process, client = await start(
+            [delta(content="Slow"), asyncio.Event()], GRACE="0.1", STORE=redis.url
+        )
+        await client.until("entry_delta")
+        redis.freeze()
+        await client.send("user_message", content="This waits for the store")
+        assert await process.end(signal.SIGTERM) == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from pathlib import Path
 
 from hal_engine import ToolContext, ToolRegistry, create_hal_engine
@@ -18,14 +19,20 @@ async def count(context: ToolContext, hang: bool = False) -> str:
     return "counted"
 
 
+def block(context: ToolContext) -> None:
+    context.progress("blocked")
+    threading.Event().wait()
+
+
 tools.tool(count)
+tools.tool(block)
 tools.tool(name="careful_count", needs_approval=True)(count)
 
 create_hal_engine(
     provider={"type": "openai", "model": "test", "base_url": os.environ["MODEL_URL"]},
     tools=tools,
     auth=token_is_user,
-    session_store="sqlite:///hal.db",
+    session_store=os.environ.get("STORE", "sqlite:///hal.db"),
     orchestrator={
         "lease_seconds": os.environ.get("LEASE", 1),
         "shutdown_grace_seconds": os.environ.get("GRACE", 20),

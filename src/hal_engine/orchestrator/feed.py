@@ -159,6 +159,7 @@ class Feeds:
     def __init__(self, storage: Storage, window: float, observer: Observer) -> None:
         self.storage, self.window = storage, DeltaWindow(window)
         self._observer = observer
+        self._held: dict[str, Feed] = {}
         self._open: dict[str, Feed] = {}
         self._busy: set[Feed] = set()
         self._holders = Counter[Feed]()
@@ -167,6 +168,7 @@ class Feeds:
 
     @property
     def open(self) -> Mapping[str, Feed]:
+        """The feeds to keep up to date. That would load one which waits for room, so those are left out."""
         return self._open
 
     def busy(self) -> set[Feed]:
@@ -175,9 +177,9 @@ class Feeds:
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Feed]:
-        feed = self._open.get(session_id)
+        feed = self._held.get(session_id)
         if feed is None or feed.log.is_stale or feed.log.is_damaged:
-            feed = self._open[session_id] = Feed(self, session_id)
+            feed = self._held[session_id] = self._open[session_id] = Feed(self, session_id)
         self.retain(feed)
         try:
             yield feed
@@ -186,6 +188,8 @@ class Feeds:
 
     async def load(self, feed: Feed, owner: str, max_bytes: int) -> None:
         """Read a session for a user, unless those that they have open already hold `max_bytes` of history."""
+        if not feed.log.state.length:
+            self._open.pop(feed.id, None)
         async with self.storage.shares.of(owner).reading_page():
             if feed.log.owner is None and sum(self._loaded_bytes.get(owner, {}).values()) >= max_bytes:
                 raise HalError(
@@ -193,6 +197,7 @@ class Feeds:
                     "You have too many long chats open at once. Close some.",
                     retry_after=5,
                 )
+            self._keep_up_to_date(feed)
             await feed.log.refresh()
         if feed.log.owner and feed.log.state.history:
             self._loaded_bytes.setdefault(feed.log.owner, {})[feed] = history_bytes(feed.log.state.history)
@@ -206,16 +211,22 @@ class Feeds:
             return
         del self._holders[feed]
         self._busy.discard(feed)
-        if self._open.get(feed.id) is feed:
-            del self._open[feed.id]
+        if self._held.get(feed.id) is feed:
+            del self._held[feed.id]
+            self._open.pop(feed.id, None)
         if (owner := feed.log.owner) in self._loaded_bytes:
             self._loaded_bytes[owner].pop(feed, None)
             if not self._loaded_bytes[owner]:
                 del self._loaded_bytes[owner]
 
     def changed(self, feed: Feed, before: State, records: Sequence[r.Record], written_here: bool) -> None:
+        self._keep_up_to_date(feed)
         if feed.log.state.turn and feed in self._holders:
             self._busy.add(feed)
         else:
             self._busy.discard(feed)
         self._observer(feed, before, records, written_here)
+
+    def _keep_up_to_date(self, feed: Feed) -> None:
+        if self._held.get(feed.id) is feed:
+            self._open[feed.id] = feed

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace as replace_field
 from typing import TypeVar
@@ -66,6 +66,7 @@ class SessionLog:
         """A patient write has failed and is being repeated, so no other write can get through."""
         self._store, self._on_change = storage.store, on_change
         self._recent: list[r.Record] = []
+        self._recent_sizes: list[int] = []
         self._read_limit = _PAGE_RECORDS
         self._lock = asyncio.Lock()
 
@@ -84,7 +85,7 @@ class SessionLog:
 
     def forget(self) -> None:
         """The log is no longer in the store, and has no tombstone to say so."""
-        self._advance(replace(self.state, erased=True, claim=None), (), False)
+        self._advance(replace(self.state, erased=True, claim=None), (), (), False)
 
     async def refresh(self) -> bool:
         """Read what other processes have appended. True if there was anything."""
@@ -110,13 +111,19 @@ class SessionLog:
         few if they are large.
         """
         if (missing := self.state.length - after) <= len(self._recent):
-            return self._recent[len(self._recent) - missing :][: end - after]
+            start = len(self._recent) - missing
+            stop = start + min(end - after, _page_length(self._recent_sizes[start:]))
+            recent = self._recent[start:stop]
+            if sum(self._recent_sizes[start:stop]) >= _PAGE_BYTES:
+                async with self.storage.shares.of(self.owner or "").reading_page():
+                    await asyncio.sleep(0)  # Readers take turns, since each will encode all of it.
+            return recent
         async with self.storage.shares.of(self.owner or "").reading_page():
             await asyncio.sleep(0)  # A store that never waits must not let a long replay hold the loop.
             page = await self._store.read(self.id, after, min(end - after, self._read_limit))
         if page is None or not page.records:
             raise not_found()
-        kept = _first_page(page.records)
+        kept = page.records[: _page_length(map(len, page.records))]
         self._read_limit = min(max(2 * len(kept), _PAGE_RECORDS // 32), _PAGE_RECORDS)
         try:
             return [r.decode(data) for data in kept]
@@ -156,13 +163,12 @@ class SessionLog:
             batch, head = [r.encode(record) for record in records], self._head(after)
             if unfinished:
                 head = replace_field(head, kind=UNFINISHED, wake_at=now + _UNFINISHED_SECONDS)
+            # Encoding checks no types, and one unreadable record would cost the whole log.
             for data in batch:
-                r.decode(
-                    data
-                )  # Encoding checks no types, and one unreadable record would cost the whole log.
+                r.decode(data)
             if await self._append(batch, head, patient):
                 self.charge(sum(map(len, batch)))
-                self._advance(after, records, True)
+                self._advance(after, records, batch, True)
                 return records
 
     async def _append(self, batch: list[bytes], head: Head, patient: bool) -> bool:
@@ -223,7 +229,7 @@ class SessionLog:
             self.state = State(length=page.head.checkpoint)
             return True
         try:
-            records = [r.decode(data) for data in page.records]
+            records = await _decode_by_pages(page.records)
             if records and isinstance(first := records[0], r.Created) and first.format > r.FORMAT:
                 raise HalError("SERVER_ERROR", "This chat was stored by a later version of HAL Engine.")
             after = fold(self.state, records)
@@ -231,7 +237,7 @@ class SessionLog:
             log_failure("Reading a stored record", error)
             raise ChatLost from None
         if records:
-            self._advance(after, records, False)
+            self._advance(after, records, page.records, False)
         if self.state.length < page.head.length:
             return True
         self.owner = self.state.parent.owner if self.state.parent else page.head.owner
@@ -241,10 +247,13 @@ class SessionLog:
         self.is_damaged = True
         self.forget()
 
-    def _advance(self, state: State, records: Sequence[r.Record], written_here: bool) -> None:
+    def _advance(
+        self, state: State, records: Sequence[r.Record], encoded: Sequence[bytes], written_here: bool
+    ) -> None:
         before, self.state = self.state, state
         self._recent += records
-        del self._recent[:-_RECENT]
+        self._recent_sizes += map(len, encoded)
+        del self._recent[:-_RECENT], self._recent_sizes[:-_RECENT]
         self._on_change(before, records, written_here)
 
     def _head(self, state: State) -> Head:
@@ -271,11 +280,21 @@ class SessionLog:
         )
 
 
-def _first_page(records: Sequence[bytes]) -> Sequence[bytes]:
-    """The records up to the one with which they reach a page's bytes."""
-    size = 0
-    for count, data in enumerate(records, 1):
-        size += len(data)
-        if size >= _PAGE_BYTES:
-            return records[:count]
+def _page_length(sizes: Iterable[int]) -> int:
+    """How many records of these sizes make a page: all up to the one with which they reach its bytes."""
+    count = total = 0
+    for size in sizes:
+        count, total = count + 1, total + size
+        if total >= _PAGE_BYTES:
+            break
+    return count
+
+
+async def _decode_by_pages(encoded: Sequence[bytes]) -> list[r.Record]:
+    """Other tasks run between two pages, because one read of the store can give many megabytes."""
+    records: list[r.Record] = []
+    while rest := encoded[len(records) :]:
+        if records:
+            await asyncio.sleep(0)
+        records += map(r.decode, rest[: _page_length(map(len, rest))])
     return records

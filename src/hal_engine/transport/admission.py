@@ -5,6 +5,7 @@ A user's input may take only so much memory at once, and only a share of the pro
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from sys import getsizeof
 from typing import Self, TypeVar
@@ -13,8 +14,9 @@ from cachetools import TTLCache
 
 from hal_engine.config.transport import RateLimitSettings
 from hal_engine.core.errors import HalError
+from hal_engine.diagnostics import working_on
 from hal_engine.threads import run_in_thread
-from hal_engine.transport.parsing import parse
+from hal_engine.transport.parsing import is_quick_to_parse, parse
 from hal_engine.transport.rate_limit import RateLimiter
 
 R = TypeVar("R")
@@ -22,10 +24,11 @@ R = TypeVar("R")
 FRAMES_PER_MESSAGE = 200
 """Frames of any kind, valid or not, may come this many times as often as messages."""
 MAX_INLINE_BYTES = 8 * 1024
-"""A larger input is parsed in a thread, and its time is charged to its sender."""
+"""Work on a larger input is done in a thread, and its time is charged to its sender."""
 SILENCES_PER_INPUT = 10
 """A whole body or frame may take this many times `receive_timeout_seconds` to arrive."""
 
+_PAUSE_ABOVE_BYTES = 1_000_000
 _CPU_SHARE = 0.25
 _CPU_BURST_SECONDS = 2
 _MAX_WAIT_SECONDS = 5
@@ -41,6 +44,7 @@ class Admission:
             limits.messages_per_minute * FRAMES_PER_MESSAGE, limits.burst * FRAMES_PER_MESSAGE, None
         )
         self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_DEBTORS, _MAX_DEBT_SECONDS)
+        self._next_passes: dict[str, deque[Callable[[], None]]] = {}
 
     def hold(self, owner: str) -> "Hold":
         return Hold(self, owner)
@@ -48,6 +52,21 @@ class Admission:
     def count_frames(self, owner: str, count: int) -> bool:
         """False if the user has sent too many. The count is this process's own, so it costs no round trip."""
         return not (self._frames and self._frames.take_here(owner, count))
+
+    def call_in_turn(self, owner: str, callback: Callable[[], None]) -> None:
+        """Run `callback` in a later pass of the event loop. Each pass runs one of a user's callbacks."""
+        loop, waiting = asyncio.get_running_loop(), self._next_passes.setdefault(owner, deque())
+
+        def call_next() -> None:
+            if len(waiting) > 1:
+                loop.call_soon(call_next)
+            else:
+                del self._next_passes[owner]
+            waiting.popleft()()
+
+        waiting.append(callback)
+        if len(waiting) == 1:
+            loop.call_soon(call_next)
 
     async def compute(self, owner: str, function: Callable[[], R], *, patient: bool = False) -> R:
         """Run work whose cost the user's input decides: in a thread, one piece at a time, within their share.
@@ -95,11 +114,18 @@ class Hold:
         self, source: str | bytes | bytearray, read: Callable[[object], R], *, patient: bool = False
     ) -> R:
         """Parse JSON, and return what `read` makes of the value. Both may run in a thread."""
-        if len(source) <= MAX_INLINE_BYTES:
+        if is_quick_to_parse(source):
             return read(parse(source).value)
+        loop = asyncio.get_running_loop()
+
+        def let_loop_run() -> None:
+            """Or the loop would wait for one long step after another, each time that it wants the GIL."""
+            if len(source) > _PAUSE_ABOVE_BYTES:
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
 
         def work() -> tuple[R, int]:
-            value, size = parse(source)
+            value, size = parse(source, let_loop_run)
+            let_loop_run()
             return read(value), size
 
         self.at_least(getsizeof(source))
@@ -130,7 +156,8 @@ class _Worker:
             async with asyncio.timeout(max_wait) as waiting, self._lock:
                 await asyncio.sleep(self._rests_until - time.monotonic())
                 waiting.reschedule(None)
-                return await run_in_thread(timed)
+                with working_on(owner=None):  # The user's own threads may all be taken by tools that hang.
+                    return await run_in_thread(timed)
         except TimeoutError:
             message = "Your requests take too much work. Wait a moment."
             raise HalError("TOO_MANY_REQUESTS", message, retry_after=_MAX_WAIT_SECONDS) from None

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import AbstractContextManager, aclosing, suppress
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -93,20 +93,27 @@ class PagedResponse(StreamingResponse):
 
     def __init__(
         self,
-        pieces: AsyncIterator[bytes],
+        pieces: AsyncGenerator[bytes, None],
         place: AbstractContextManager[object],
         send_seconds: float,
         media_type: str,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(pieces, headers=headers, media_type=media_type)
-        self._place, self._send_seconds = place, send_seconds
+        self._pieces, self._place, self._send_seconds = pieces, place, send_seconds
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def stream_response(self, send: Send) -> None:
+        """No error leaves this method: Starlette's task group would keep it, with the pages that it saw."""
+
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._send_seconds):
                 await send(message)
 
         # Once the status has gone out, only an unfinished body can tell the client of a failure.
-        with self._place, suppress(TimeoutError, HalError):
-            await super().__call__(scope, receive, send_in_time)
+        with suppress(TimeoutError, HalError):
+            async with aclosing(self._pieces):
+                await super().stream_response(send_in_time)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._place:
+            await super().__call__(scope, receive, send)

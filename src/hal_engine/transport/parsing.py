@@ -1,6 +1,7 @@
 """Parses a client's JSON. Its structure is bounded as well as its bytes, since values cost far more."""
 
 import json
+from collections.abc import Callable
 from itertools import chain
 from sys import getsizeof
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from hal_engine.core.text import MAX_JSON_DEPTH, mend_json
 
 MAX_VALUES = 100_000
 MAX_LONE_SURROGATES = 10_000
+
+_QUICK_BYTES, _QUICK_VALUES = 8 * 1024, 200
 
 # Counting is far cheaper than parsing, but it also counts what is inside strings, so these are generous.
 _MAX_COUNTS = {
@@ -25,16 +28,29 @@ class Parsed(NamedTuple):
     """The bytes of memory that the value takes."""
 
 
-def parse(source: str | bytes | bytearray) -> Parsed:
-    """No single step holds the interpreter for long, so a large source can be parsed in a thread."""
+def is_quick_to_parse(source: str | bytes | bytearray) -> bool:
+    """Whether it is so short, and has so few values, that a user's every socket may send one at once."""
+    if len(source) > _QUICK_BYTES:
+        return False
+    if isinstance(source, str):
+        return sum(map(source.count, ",[{")) <= _QUICK_VALUES
+    return sum(map(source.count, b",[{")) <= _QUICK_VALUES
+
+
+def parse(source: str | bytes | bytearray, pause: Callable[[], object] = lambda: None) -> Parsed:
+    """Each step keeps the GIL from start to end, so a caller in a thread can `pause` between them."""
     try:
         text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
         for name, (marks, limit) in _MAX_COUNTS.items():
+            pause()
             if len(text) > limit and sum(map(text.count, marks)) > limit:
                 raise _too_much(limit, name)
+        pause()
         value = json.loads(text)  # Not msgspec, which refuses the lone surrogates that JavaScript writes.
         del text
+        pause()
         size = _checked_size(value)
+        pause()
         return Parsed(mend_json(value), size)
     except RecursionError:
         cause = f"it nests deeper than {MAX_JSON_DEPTH} levels"

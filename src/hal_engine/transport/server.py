@@ -17,9 +17,8 @@ from uvicorn.loops.auto import auto_loop_factory
 
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.errors import ConfigError
-from hal_engine.diagnostics import logger
-from hal_engine.transport.admission import SILENCES_PER_INPUT
-from hal_engine.transport.connections import LimitedHttp, LimitedWebSocket
+from hal_engine.diagnostics import current_subject, logger
+from hal_engine.transport.connections import LimitedApp, LimitedHttp, LimitedWebSocket
 
 HEADER_SECONDS = 10
 """How long a connection may take to send a request's headers."""
@@ -32,6 +31,11 @@ _CROWDED_SECONDS = 1
 _CLOSE_SECONDS = 2
 _BACKLOG = 2048
 _TICKS_PER_SWEEP = 5
+_CLIENT_MISTAKES = (
+    "Invalid HTTP request received.",
+    "Invalid UTF-8 sequence received from client.",
+    "Unsupported upgrade request.",
+)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -79,7 +83,7 @@ class _Uvicorn(uvicorn.Server):
             if isinstance(connection, LimitedHttp) and connection.waiting_since:
                 waiting.append((now - connection.waiting_since, connection.transport))
             elif isinstance(connection, LimitedWebSocket):
-                connection.refuse_if_unfinished_since(now - timeout * SILENCES_PER_INPUT)
+                connection.refuse_if_late(now, timeout)
         waiting.sort(key=itemgetter(0))
         for place, (seconds, transport) in enumerate(waiting):
             if seconds > (min(timeout, HEADER_SECONDS) if place < MAX_SILENT else _CROWDED_SECONDS):
@@ -93,6 +97,16 @@ def quieten(library: str) -> None:
     """Keep a logger that shows addresses, headers or frames from inheriting a verbose level."""
     if not (logger := logging.getLogger(library)).level:
         logger.setLevel(logging.WARNING)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """False for uvicorn's records that any client can cause at will, or that repeat another."""
+    if record.exc_info and record.exc_info[0] is asyncio.CancelledError:
+        return "graceful shutdown" not in str(record.exc_info[1])  # It has logged how many it cancelled.
+    if record.msg == "ASGI callable returned without completing response.":
+        # Only the engine's routes name an owner. They break off a response when its client stops reading.
+        return not current_subject().get("owner")
+    return record.msg not in _CLIENT_MISTAKES
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -146,8 +160,9 @@ class Server:
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{self.port}{settings.base_path}"
         quieten("uvicorn.error")
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         config = uvicorn.Config(
-            app,
+            LimitedApp(app, settings.rate_limit or None),
             log_config=None,
             access_log=False,
             server_header=False,

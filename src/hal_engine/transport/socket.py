@@ -24,11 +24,21 @@ from hal_engine.transport.endings import Endings
 from hal_engine.transport.service import Service
 
 MAX_BACKLOG = 1_000
+MAX_TIMESTAMP_CHARS = 1_000
+"""A pong repeats its ping's timestamp, and is held until the client reads it."""
 
 
 class _Close(Exception):
     def __init__(self, code: int, reason: str) -> None:
         self.code, self.reason = code, reason
+
+
+def _ending_for(error: Exception) -> tuple[int, str]:
+    """The code and the reason with which to close."""
+    if isinstance(error, _Close):
+        return error.code, error.reason
+    log_failure("A socket", error)
+    return 1011, "Server error"
 
 
 class Socket:
@@ -44,28 +54,31 @@ class Socket:
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
     async def serve(self, *, resumed: bool) -> None:
+        # The exception is not kept while the socket closes, since its traceback holds what was being sent.
+        ending: tuple[int, str] | None = None
         try:
             with self._watcher:
-                try:
-                    async for page in self._service.greet(self._feed, self._watcher, resumed=resumed):
-                        await self._send(page)
-                        if self._has_left:
-                            break
-                except HalError as error:
-                    await self._close_for(error)
+                await self._greet(resumed)
                 async with asyncio.TaskGroup() as group:
                     helpers = group.create_task(self._show_feed()), group.create_task(self._guard())
                     await self._read()
                     for task in helpers:
                         task.cancel()
         except* Exception as errors:
-            close = errors.exceptions[0]
-            if not isinstance(close, _Close):
-                log_failure("A socket", close)
-                close = _Close(1011, "Server error")
+            ending = _ending_for(errors.exceptions[0])
+        if ending:
             with suppress(TimeoutError, RuntimeError, WebSocketDisconnect):
                 async with asyncio.timeout(1):
-                    await self._websocket.close(close.code, close.reason)
+                    await self._websocket.close(*ending)
+
+    async def _greet(self, resumed: bool) -> None:
+        try:
+            async for page in self._service.greet(self._feed, self._watcher, resumed=resumed):
+                await self._send(page)
+                if self._has_left:
+                    break
+        except HalError as error:
+            await self._close_for(error)
 
     async def _show_feed(self) -> None:
         watcher = self._watcher
@@ -101,6 +114,7 @@ class Socket:
 
     async def _read(self) -> None:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
+            event.pop("bytes", None)  # Or an idle socket would keep its last binary frame.
             async with self._handling:
                 try:
                     with self._admission.hold(self._caller.user.owner) as hold:
@@ -128,6 +142,8 @@ class Socket:
             return await self._accept(value)
         frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
         if isinstance(frame, requests.Ping):
+            if len(str(frame.timestamp)) > MAX_TIMESTAMP_CHARS:
+                raise HalError("INVALID_MESSAGE", f"timestamp may have {MAX_TIMESTAMP_CHARS} characters.")
             return await self._send([f.Pong(frame.timestamp)])
         await self._service.gate.count(self._caller.user, "requests")
         match frame:

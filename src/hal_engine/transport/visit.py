@@ -1,6 +1,6 @@
 """An HTTP request that the gate has let in. A route gets one by taking `visit: Admitted`."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
@@ -74,7 +74,7 @@ class Visit:
         return Response(start, headers=headers, media_type=media_type)
 
 
-async def _chain(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _chain(first: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
     yield first
     del first
     async for piece in rest:

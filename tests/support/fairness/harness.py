@@ -13,13 +13,15 @@ from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
-from websockets.exceptions import ConnectionClosed
 
 from hal_engine import MockProvider, User, create_hal_engine
 from hal_engine.testing import ChatClient
 from tests.support.process import Process
 from tests.support.vendors.openai_chat import calls, encode, says
 from tests.support.wire import dial
+
+SHRINK = 8
+"""The tests divide large inputs by this, and the limits on bytes too."""
 
 _OPEN_FILES = 8192
 _PIECE_BYTES = 256 * 1024
@@ -55,6 +57,8 @@ async def measured_server(directory, *, store="sqlite", asgi=False, **settings):
             Process("tests/support/fairness/server.py", directory, **variables) as process,
             aiohttp.ClientSession(f"http://127.0.0.1:{process.port}") as http,
         ):
+            # The first AG-UI request imports its library, which is no cost of any one input.
+            (await http.post("/hal/ag-ui", headers={"Authorization": "Bearer first"})).close()
             yield MeasuredServer(process, http, database)
     finally:
         await vendor.cleanup()
@@ -80,7 +84,7 @@ class MeasuredServer:
         """Raises if another user's turn or Markdown fails meanwhile, or if their earlier chat is lost."""
         other = uuid.uuid4().hex
         earlier_chat = await self._chat(other)
-        async with AsyncExitStack() as connections:
+        async with asyncio.timeout(300 if is_full_size else 60), AsyncExitStack() as connections:
             sender = Sender(self, connections, is_full_size)
             prepared = [await case.prepare(sender)] if case.prepare else []
             stored = self._stored_mb()
@@ -131,6 +135,9 @@ class Sender:
         """The benchmark's number, or the test's, which must still pass the limit."""
         return full if self._is_full_size else quick
 
+    def size(self, full):
+        return full if self._is_full_size else full // SHRINK
+
     async def call(self, method, path, body=None):
         return await self._server.call(method, f"/hal{path}", self._user, body)
 
@@ -148,12 +155,16 @@ class Sender:
 
     def head(self, method, path, *headers, is_signed_in=True):
         credential = [f"Authorization: Bearer {self._user}"] if is_signed_in else []
-        return "\r\n".join([f"{method} /hal{path} HTTP/1.1", "Host: x", *credential, *headers, "\r\n"]).encode()
+        return "\r\n".join(
+            [f"{method} /hal{path} HTTP/1.1", "Host: x", *credential, *headers, "\r\n"]
+        ).encode()
 
-    async def connect(self):
-        """A bare connection, of which the system buffers little."""
+    async def connect(self, *, is_narrow=False):
+        """A bare connection. The system buffers little of a narrow one, where loopback takes megabytes."""
         connection = self._connections.enter_context(socket.socket())
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        if is_narrow:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
         connection.setblocking(False)
         await asyncio.get_running_loop().sock_connect(connection, ("127.0.0.1", self._server.port))
         return connection
@@ -180,7 +191,7 @@ class Sender:
 
     async def stall(self, heads):
         """Send each request and read only its status. Returns when the server can send no more."""
-        connections = [await self.connect() for _ in heads]
+        connections = [await self.connect(is_narrow=True) for _ in heads]
         pairs = list(zip(heads, connections, strict=True))
         statuses = await asyncio.gather(*(self.send(head, connection=each) for head, each in pairs))
         ports = {c.getsockname()[1] for c, s in zip(connections, statuses, strict=True) if s < "400"}
@@ -205,7 +216,7 @@ def _hang_up(transport):
 
 async def _cancel(task):
     task.cancel()
-    await asyncio.wait([task])
+    await asyncio.gather(task, return_exceptions=True)
 
 
 def frame(payload, opcode=1, *, is_final=True):
@@ -220,11 +231,19 @@ async def exchange(websocket, data, answers=1):
     """Write raw frames. Returns the outcome of that many, or of fewer and then the close code."""
     websocket.transport.write(data)
     outcomes = []
-    try:
+
+    async def read():
         while len(outcomes) < answers:
             answer = json.loads(await websocket.recv())
             if answer["type"] in ("error", "pong", "stream_end"):
                 outcomes.append(answer.get("code") or answer.get("status") or "pong")
-    except ConnectionClosed as closed:
-        outcomes.append(str(closed.rcvd.code) if closed.rcvd else "closed")
+
+    # After a close frame, `recv` would still wait for the end of the TCP connection.
+    reading = asyncio.create_task(read())
+    while not (reading.done() or websocket.protocol.close_rcvd):
+        await asyncio.wait([reading], timeout=0.05)
+    await _cancel(reading)
+    if close := websocket.protocol.close_rcvd:
+        return [*outcomes, str(close.code)]
+    reading.result()
     return outcomes

@@ -23,7 +23,7 @@ _UPGRADE = (
     "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==",
 )
 _PING = frame(b'{"type":"ping","timestamp":0}')
-_CONTINUATION, _PROTOCOL_PING = 0, 9
+_CONTINUATION, _BINARY, _PROTOCOL_PING = 0, 2, 9
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Case:
     prepare: Callable | None = None
     """Runs before the measurement. `send` gets its result."""
     store: str = "sqlite"
-    memory_mb: float = MAX_MEMORY_MB
-    """A test's bound. It is lower where the test's smaller input would pass the usual one with no limit."""
+    memory_mb: float = 70
+    """The most that the input may add at the tests' size. So are the next two."""
     stored_mb: float = 5
     threads: int = 60
 
@@ -88,35 +88,38 @@ def completion(content):
 
 
 async def on_every_route(sender, text, more=b""):
-    """Send a message with this text and these further fields over each HTTP protocol at once."""
-    return await asyncio.gather(
-        sender.post(f"/chats/{await sender.new_chat()}/turns", message(text, more)),
-        sender.post("/ag-ui", ag_ui(text, more)),
-        sender.post("/ai-sdk", ai_sdk(b'[{"type":"text","text":"%b"%b}]' % (text, more))),
-        sender.post("/v1/chat/completions", completion(b'"%b"%b' % (text, more))),
-    )
+    """Send a message over each HTTP protocol at once, and again one by one where there was no room."""
+    requests = [
+        (f"/chats/{await sender.new_chat()}/turns", message(text, more)),
+        ("/ag-ui", ag_ui(text, more)),
+        ("/ai-sdk", ai_sdk(b'[{"type":"text","text":"%b"%b}]' % (text, more))),
+        ("/v1/chat/completions", completion(b'"%b"%b' % (text, more))),
+    ]
+    statuses = await asyncio.gather(*(sender.post(*request) for request in requests))
+    pairs = zip(requests, statuses, strict=True)
+    return [await sender.post(*request) if status == "429" else status for request, status in pairs]
 
 
 # JSON that costs far more than its bytes
 
 
-def nested_lists():
-    return repeated(b"[" * 30 + b"]" * 30, 249_000)
+def nested_lists(sender):
+    return repeated(b"[" * 30 + b"]" * 30, sender.size(249_000))
 
 
-def text_with_one_emoji():
-    return b"a" * 16_000_000 + "😀".encode()
+def text_with_one_emoji(sender):
+    return b"a" * sender.size(16_000_000) + "😀".encode()
 
 
 @case("15 MB frames of 249,000 lists, each 30 deep", "TOO_LARGE")
 async def nested_frames(sender):
     count = sender.count(10, 2)
-    return await on_sockets(sender, 1, frame(nested_lists()) * count, count)
+    return await on_sockets(sender, 1, frame(nested_lists(sender)) * count, count)
 
 
-@case("The same lists on each HTTP protocol", "413", "429")
+@case("The same lists on each HTTP protocol", "413")
 async def nested_bodies(sender):
-    return await on_every_route(sender, b"Hi", b',"more":' + nested_lists())
+    return await on_every_route(sender, b"Hi", b',"more":' + nested_lists(sender))
 
 
 @case("An AG-UI body with 240,000 empty tools", "413")
@@ -127,10 +130,13 @@ async def empty_tools(sender):
 @case("240,000 parts, to the AI SDK's route and to `/v1`", "413")
 async def too_many_parts(sender):
     parts = repeated(b"{}", 240_000)
-    return [await sender.post("/ai-sdk", ai_sdk(parts)), await sender.post("/v1/chat/completions", completion(parts))]
+    return [
+        await sender.post("/ai-sdk", ai_sdk(parts)),
+        await sender.post("/v1/chat/completions", completion(parts)),
+    ]
 
 
-@case("Bodies with as many tools or parts as are allowed", "200 400", "429")
+@case("Bodies with as many tools or parts as are allowed", "200 400")
 async def most_parts(sender):
     parts = repeated(b'{"type":"text","text":""}', 33_000)
     bodies = [
@@ -139,23 +145,23 @@ async def most_parts(sender):
         ("/ai-sdk", ai_sdk(repeated(b'{"type":"step-start"}', 49_000))),
         ("/v1/chat/completions", completion(parts)),
     ]
-    return await asyncio.gather(*(sender.post(*each) for each in bodies * sender.count(4, 1)))
+    return [await sender.post(*each) for each in bodies * sender.count(4, 1)]
 
 
-@case("16 MB of lone surrogates, on each protocol", "413 TOO_LARGE", "429")
+@case("16 MB of lone surrogates, on each protocol", "413 TOO_LARGE")
 async def lone_surrogates(sender):
-    text = rb"\ud800" * 2_700_000
+    text = rb"\ud800" * sender.size(2_700_000)
     return [*await on_sockets(sender, 1, frame(message(text))), *await on_every_route(sender, text)]
 
 
-@case("A 16 MB text with one emoji, on each HTTP protocol", "400", "429")
+@case("A 16 MB text with one emoji, on each HTTP protocol", "400")
 async def wide_bodies(sender):
-    return await on_every_route(sender, text_with_one_emoji())
+    return await on_every_route(sender, text_with_one_emoji(sender))
 
 
 @case("The same text on 8 sockets", "INVALID_MESSAGE", "1008")
 async def wide_frames(sender):
-    return await on_sockets(sender, sender.count(8, 4), frame(message(text_with_one_emoji())))
+    return await on_sockets(sender, 8, frame(message(text_with_one_emoji(sender))))
 
 
 @case("8 KB frames of 2,600 lists, on 150 sockets", "INVALID_MESSAGE")
@@ -188,10 +194,16 @@ async def empty_fragments(sender):
     return await on_sockets(sender, 1, fragments)
 
 
-@case("Pings of 15 MB on 30 sockets", "INVALID_MESSAGE", "1008")
+@case("A ping of 15 MB on each of 30 sockets", "INVALID_MESSAGE")
 async def large_pings(sender):
-    ping = frame(b'{"type":"ping","timestamp":"%b"}' % (b"0" * 15_000_000))
-    return [(await exchange(each, ping))[0] for each in await sender.sockets(sender.count(30, 1))]
+    ping = frame(b'{"type":"ping","timestamp":"%b"}' % (b"0" * sender.size(15_000_000)))
+    return [(await exchange(each, ping))[0] for each in await sender.sockets(30)]
+
+
+@case("A binary frame of 15 MB on each of 30 sockets", "INVALID_FORMAT")
+async def binary_frames(sender):
+    data = frame(bytes(sender.size(15_000_000)), _BINARY)
+    return [(await exchange(each, data))[0] for each in await sender.sockets(30)]
 
 
 @case("A 1 MB body in chunks of one byte", "400")
@@ -212,23 +224,26 @@ async def markdown_tables(sender):
 
 @case("93 uploads of 15 MB that never finish", "400 429")
 async def unfinished_uploads(sender):
+    body = b" " * sender.size(15_000_000)
     paths = f"/chats/{await sender.new_chat()}/turns", "/ag-ui", "/ai-sdk", "/v1/chat/completions"
-    heads = [sender.head("POST", paths[n % 4], "Content-Length: 15000001") for n in range(sender.count(93, 24))]
-    body = b" " * 15_000_000
+    heads = [
+        sender.head("POST", paths[n % 4], f"Content-Length: {len(body) + 1}")
+        for n in range(sender.count(93, 40))
+    ]
     return await asyncio.gather(*(sender.send(head, body) for head in heads))
 
 
 @case("The same with no Content-Length", "400 429")
 async def unfinished_chunks(sender):
-    head, body = sender.head("POST", "/ai-sdk", "Transfer-Encoding: chunked"), b" " * 15_000_000
-    return await times(sender.count(93, 24), lambda: sender.send(head, b"ffffff\r\n", body))
+    head, body = sender.head("POST", "/ai-sdk", "Transfer-Encoding: chunked"), b" " * sender.size(15_000_000)
+    return await times(sender.count(93, 40), lambda: sender.send(head, b"ffffff\r\n", body))
 
 
-@case("93 sockets, each with a 15 MB frame or message that never finishes", "1008", memory_mb=120)
+@case("93 sockets, each with a 15 MB frame or message that never finishes", "1008")
 async def unfinished_frames(sender):
-    piece = b" " * sender.count(15_000_000, 8_000_000)
-    kinds = frame(piece)[:-1], frame(piece, is_final=False)
-    sockets = await sender.sockets(sender.count(93, 24))
+    piece = b" " * sender.size(15_000_000)
+    kinds = frame(piece)[:-1000], frame(piece, is_final=False)
+    sockets = await sender.sockets(sender.count(93, 40))
     return chain(*await asyncio.gather(*(exchange(each, kinds[n % 2]) for n, each in enumerate(sockets))))
 
 
@@ -237,7 +252,7 @@ async def unfinished_frames(sender):
 
 def long_chat(sender, forks=0):
     """20 MB, all of it within the model's context."""
-    return sender.store_chat(["😀" * 50_000] * 100, forks)
+    return sender.store_chat(["😀" * 50_000] * sender.size(100), forks)
 
 
 def readers(sender, chat):
@@ -248,7 +263,11 @@ def readers(sender, chat):
     ]
 
 
-@case("90 readers of a 20 MB chat that read nothing: GET, events and socket", "101 200", prepare=long_chat, memory_mb=150)
+@case(
+    "90 readers of a 20 MB chat that read nothing: GET, events and socket",
+    "101 200",
+    prepare=long_chat,
+)
 async def stalled_readers(sender, chats):
     return await sender.stall(readers(sender, chats[0]) * sender.count(30, 5))
 
@@ -257,16 +276,16 @@ async def stalled_readers(sender, chats):
     "180 such readers of a chat with 8 messages of 400 KB",
     "101 200",
     prepare=lambda sender: sender.store_chat(["😀" * 100_000] * 8),
-    memory_mb=100,
+    memory_mb=105,
 )
 async def stalled_readers_of_large_messages(sender, chats):
-    return await sender.stall(readers(sender, chats[0]) * sender.count(60, 10))
+    return await sender.stall(readers(sender, chats[0]) * sender.count(60, 20))
 
 
 @case(
     "Sockets that read nothing, on 30 forks of a 20 MB chat",
     "101 429",
-    prepare=lambda sender: long_chat(sender, forks=sender.count(29, 7)),
+    prepare=lambda sender: long_chat(sender, forks=sender.count(29, 19)),
 )
 async def sockets_on_forks(sender, chats):
     return await sender.stall([sender.head("GET", f"/ws?sessionId={chat}", *_UPGRADE) for chat in chats])
@@ -275,16 +294,23 @@ async def sockets_on_forks(sender, chats):
 # Files
 
 
-def attachments(number):
-    """Three files of 4 MB, which in base64 nearly fill a frame. Each `number` gives other files."""
-    data = b64encode(b"%PDF-" + bytes(4_000_000))
-    return b',"attachments":[%b]' % b",".join(b'{"name":"%d-%d","data":"%b"}' % (number, n, data) for n in range(3))
+def attachments(size, number=0):
+    """Three images. At 4 MB each, their base64 nearly fills a frame. Each `number` gives other files."""
+    data = b64encode(b"\x89PNG\r\n\x1a\n" + bytes(size))
+    return b',"attachments":[%b]' % b",".join(
+        b'{"name":"%d-%d","data":"%b"}' % (number, n, data) for n in range(3)
+    )
 
 
 async def chat_with_files(sender):
-    chat, count = await sender.new_chat(), sender.count(5, 2)
-    for number in range(count):
-        assert await sender.post(f"/chats/{chat}/messages", message(more=attachments(number))) == "201"
+    chat = await sender.new_chat()
+    for number in range(5):
+        assert (
+            await sender.post(
+                f"/chats/{chat}/messages", message(more=attachments(sender.size(4_000_000), number))
+            )
+            == "201"
+        )
     return await sender.call("GET", f"/chats/{chat}")
 
 
@@ -295,38 +321,50 @@ async def forks(sender, chat):
     return await times(14, lambda: sender.post(f"/chats/{chat['id']}/fork", body))
 
 
-@case("180 downloads of a 4 MB file that read nothing", "200", prepare=chat_with_files, memory_mb=60)
+async def chat_with_large_files(sender):
+    chat = await sender.new_chat()
+    assert await sender.post(f"/chats/{chat}/messages", message(more=attachments(4_000_000))) == "201"
+    return await sender.call("GET", f"/chats/{chat}")
+
+
+@case("180 downloads of a 4 MB file that read nothing", "200", prepare=chat_with_large_files)
 async def stalled_downloads(sender, chat):
     path = f"/chats/{chat['id']}/files/{chat['entries'][0]['attachments'][0]['id']}"
     return await sender.stall([sender.head("GET", path)] * sender.count(180, 30))
 
 
-@case("10 messages with 12 MB of files, refused as `BUSY`", "409")
+@case("10 messages with 12 MB of files, refused as `BUSY`", "409", memory_mb=120)
 async def refused_attachments(sender):
     path = f"/chats/{await sender.new_chat()}/turns"
     await sender.call("POST", path, {"content": "Never answer"})
-    bodies = (message(more=b',"ifBusy":"reject"' + attachments(n)) for n in range(sender.count(10, 1)))
+    bodies = (
+        message(more=b',"ifBusy":"reject"' + attachments(4_000_000, n)) for n in range(sender.count(10, 1))
+    )
     return [await sender.post(path, body) for body in bodies]
 
 
 @case("20 turns at once, each with 12 MB of new files", "201 429", stored_mb=250)
 async def uploads_at_once(sender):
-    chats, body = await times(sender.count(20, 6), sender.new_chat), message("😀".encode(), attachments(0))
+    chats, body = (
+        await times(sender.count(20, 10), sender.new_chat),
+        message("😀".encode(), attachments(sender.size(4_000_000))),
+    )
     return await asyncio.gather(*(sender.post(f"/chats/{chat}/messages", body) for chat in chats))
 
 
 @case("The same on 20 sockets", "done", "1008", stored_mb=250)
 async def uploads_on_sockets(sender):
-    return await on_sockets(sender, sender.count(20, 6), frame(message("😀".encode(), attachments(0))))
+    return await on_sockets(
+        sender, sender.count(20, 10), frame(message("😀".encode(), attachments(sender.size(4_000_000))))
+    )
 
 
 async def forks_with_files(sender):
-    chat = await sender.new_chat()
-    assert await sender.post(f"/chats/{chat}/messages", message(more=attachments(0))) == "201"
-    return await times(9, lambda: sender.call("POST", f"/chats/{chat}/fork", {"index": 2}))
+    chat = (await chat_with_large_files(sender))["id"]
+    return await times(sender.count(9, 6), lambda: sender.call("POST", f"/chats/{chat}/fork", {"index": 2}))
 
 
-@case("9 turns at once, each with 12 MB of earlier files", "201", prepare=forks_with_files)
+@case("9 turns at once, each with 12 MB of earlier files", "201", prepare=forks_with_files, memory_mb=180)
 async def model_calls_with_files(sender, chats):
     return await asyncio.gather(*(sender.post(f"/chats/{chat['id']}/messages", message()) for chat in chats))
 
@@ -355,7 +393,7 @@ async def silent_connections(sender):
     return await times(sender.count(2_000, 600), sender.send)
 
 
-@case("1,000 uploads of 1 MB", "401", "closed", memory_mb=40, threads=260)
+@case("1,000 uploads of 1 MB", "401", "closed")
 async def anonymous_uploads(sender):
     head = sender.head("POST", "/ai-sdk", "Content-Length: 1000000", is_signed_in=False)
     body = head + bytes(1_000_000)
