@@ -24,6 +24,7 @@ QUICK = {
         "rate_limit": {"max_pending_bytes": RateLimitSettings().max_pending_bytes // SHRINK},
     },
     "orchestrator": {
+        "poll_seconds": 0.05,
         "tool_timeout_seconds": 0.3,
         "max_open_bytes_per_user": OrchestratorSettings().max_open_bytes_per_user // SHRINK,
     },

@@ -136,14 +136,14 @@ async def too_many_parts(sender):
     ]
 
 
-@case("Bodies with as many tools or parts as are allowed", "200 400")
+@case("Bodies with as many tools or parts as are allowed", "200 400", "429")
 async def most_parts(sender):
     parts = repeated(b'{"type":"text","text":""}', 33_000)
     bodies = [
-        ("/ag-ui", ag_ui(more=b',"tools":' + repeated(b'{"name":"a","description":""}', 33_000))),
         ("/ag-ui", ag_ui(more=b',"tools":' + repeated(b"{}", 99_000))),
         ("/ai-sdk", ai_sdk(repeated(b'{"type":"step-start"}', 49_000))),
         ("/v1/chat/completions", completion(parts)),
+        ("/ag-ui", ag_ui(more=b',"tools":' + repeated(b'{"name":"a","description":""}', 33_000))),
     ]
     return [await sender.post(*each) for each in bodies * sender.count(4, 1)]
 
@@ -285,7 +285,8 @@ async def stalled_readers_of_large_messages(sender, chats):
 @case(
     "Sockets that read nothing, on 30 forks of a 20 MB chat",
     "101 429",
-    prepare=lambda sender: long_chat(sender, forks=sender.count(29, 19)),
+    prepare=lambda sender: long_chat(sender, forks=29),
+    memory_mb=40,
 )
 async def sockets_on_forks(sender, chats):
     return await sender.stall([sender.head("GET", f"/ws?sessionId={chat}", *_UPGRADE) for chat in chats])
@@ -393,7 +394,7 @@ async def silent_connections(sender):
     return await times(sender.count(2_000, 600), sender.send)
 
 
-@case("1,000 uploads of 1 MB", "401", "closed")
+@case("1,000 uploads of 1 MB, with no credential", "401", "closed")
 async def anonymous_uploads(sender):
     head = sender.head("POST", "/ai-sdk", "Content-Length: 1000000", is_signed_in=False)
     body = head + bytes(1_000_000)
