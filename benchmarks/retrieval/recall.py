@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 
 from ruamel.yaml import YAML
 
-from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
 
 MODEL = EmbeddingSettings(type="fastembed", model="Xenova/all-MiniLM-L6-v2")
 HANDBOOK = YAML(typ="safe").load(Path(__file__).with_name("handbook.yaml"))

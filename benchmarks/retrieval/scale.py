@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
 
 CHUNKS_A_FILE = 100
 VOCABULARY = 50_000

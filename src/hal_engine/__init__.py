@@ -4,14 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hal_engine.config.file import load_config
-from hal_engine.config.guardrails import GuardrailSettings
-from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.config.mcp import McpSettings
-from hal_engine.config.memory import MemorySettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
-from hal_engine.config.sandbox import Sandbox, SandboxCommand
-from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
 from hal_engine.config.settings import (
     AgentSettings,
     AuthSettings,
@@ -19,9 +13,6 @@ from hal_engine.config.settings import (
     PromptSettings,
     TransportSettings,
 )
-from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
-from hal_engine.config.telemetry import TelemetrySettings
-from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
@@ -53,21 +44,30 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
-from hal_engine.core.schedule import ScheduleEvent
 from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
 from hal_engine.core.user import Fact, User
-from hal_engine.orchestrator.schedules import Schedule
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.guardrails.settings import GuardrailSettings
+from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
+from hal_engine.plugins.mcp.settings import McpSettings
+from hal_engine.plugins.memory.settings import MemorySettings
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
+from hal_engine.plugins.schedules.schedules import Schedule
+from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
+from hal_engine.plugins.schedules.state import ScheduleEvent
+from hal_engine.plugins.telemetry.settings import TelemetrySettings
+from hal_engine.plugins.toolkit.sandbox.settings import Sandbox, SandboxCommand
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.providers import MockProvider
-from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 if TYPE_CHECKING:
     from hal_engine.engine import Engine
     from hal_engine.factory import create_hal_engine
-    from hal_engine.transport.auth import bearer_token
+    from hal_engine.transport.auth.tokens import bearer_token
 else:
 
     def __getattr__(name: str) -> object:

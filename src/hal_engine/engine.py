@@ -16,19 +16,19 @@ from hal_engine.config.settings import Settings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.provider import Request
-from hal_engine.core.schedule import Timing
-from hal_engine.core.text import JsonObject, mend
+from hal_engine.core.text import JsonObject, fix_surrogates
 from hal_engine.core.user import Fact, User
 from hal_engine.diagnostics import set_subject, working_on
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.schedules import Schedule, Schedules
 from hal_engine.orchestrator.session import Session, create_session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
-from hal_engine.tasks import Life
+from hal_engine.plugins.memory.routes import Memory
+from hal_engine.plugins.schedules.schedules import Schedule, Schedules
+from hal_engine.plugins.schedules.state import Timing
+from hal_engine.tasks import BackgroundContext
 from hal_engine.transport.app import FastAPI, create_app, current_user
-from hal_engine.transport.memory import Memory
 from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner
 from hal_engine.transport.service import Service
 
@@ -57,7 +57,7 @@ class Engine:
         served = self._schedules if {"schedules", "scheduling"} & settings.model_fields_set else None
         self._app = create_app(self._service, self.lifespan, memory, served)
         self._server: Server | None = None
-        self._life: Life | None = None
+        self._life: BackgroundContext | None = None
 
     @property
     def app(self) -> FastAPI:
@@ -224,7 +224,7 @@ class Engine:
     ) -> object:
         """Ask the model for a value that fits a JSON Schema or a pydantic model. Raises ProviderError."""
         await self._open()
-        request = Request((UserMessage(mend(prompt)),), system, len(system), user=user)
+        request = Request((UserMessage(fix_surrogates(prompt)),), system, len(system), user=user)
         runtime = self._orchestrator.runtime
         with working_on(**runtime.subject(user.owner if user else None)):
             return await generate_structured(
@@ -233,7 +233,7 @@ class Engine:
 
     async def _open(self) -> None:
         if self._life is None or self._life.has_ended:
-            self._life = Life(self._running)
+            self._life = BackgroundContext(self._running)
         await self._life.begun()
 
     async def _open_memory(self) -> Memory:

@@ -54,7 +54,7 @@ class BackgroundTasks:
             log_failure(f"The background task {task.get_name()}", error)
 
 
-class Life:
+class BackgroundContext:
     """Any task may begin or end it, while the context is entered and left by one, as task groups require."""
 
     def __init__(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:

@@ -9,8 +9,8 @@ import pytest
 
 from hal_engine import ToolRegistry, User
 from hal_engine.core import records as r
+from hal_engine.orchestrator.aliases import Alias
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.orchestrator.named import Alias
 from hal_engine.stores import open_store
 from tests.support.cluster import objection
 

@@ -11,7 +11,7 @@ from hal_engine.core.errors import ConfigError
 
 CODE = """
 from fastapi import APIRouter
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 class Model:

@@ -1,11 +1,11 @@
 import pytest
 
 from hal_engine import Echo, Finish, ProviderError, Request, Text, Thinking, ToolCall, Usage, UserMessage
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 
 
 def gathered(*chunks):
-    reply = Reply()
+    reply = ReplyBuilder()
     reply.begin(Request((UserMessage("Hi"),)))
     for chunk in chunks:
         reply.add(chunk)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hal_engine.core.messages import Text, Thinking
-from hal_engine.core.thinking import ThinkingParser
+from hal_engine.providers.wrappers.thinking_tags import ThinkingParser
 
 
 def parse(chunks, **options):

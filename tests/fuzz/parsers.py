@@ -13,10 +13,11 @@ from zlib import crc32
 
 import atheris
 
-from hal_engine.core import thinking
 from hal_engine.core.messages import Text
-from hal_engine.providers import call_parser, sse
 from hal_engine.providers.bedrock import frames
+from hal_engine.providers.wire import sse
+from hal_engine.providers.wrappers import call_parser
+from hal_engine.providers.wrappers import thinking_tags as thinking
 from tests.support.vendors.bedrock import frame
 from tests.support.vendors.chunks import stored
 

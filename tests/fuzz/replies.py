@@ -11,7 +11,7 @@ import random
 import sys
 
 from hal_engine import Text, Thinking, ToolCall
-from hal_engine.providers import calls, incoming
+from hal_engine.providers.wire import calls, incoming
 from hal_engine.testing import Play
 from tests.fuzz.parsers import fuzz, instrument
 from tests.support.vendors.openai_chat import delta, fragment

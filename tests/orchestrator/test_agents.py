@@ -117,7 +117,7 @@ async def test_an_approval_inside_a_grandchild_survives_a_restart(serve):
 
 @pytest.mark.parametrize("child_does", ["stream", "ask"])
 async def test_stop_travels_down_and_erasing_deletes_the_children(serve, monkeypatch, child_does):
-    monkeypatch.setattr("hal_engine.orchestrator.log.TOMBSTONE_SECONDS", 0)
+    monkeypatch.setattr("hal_engine.orchestrator.storage.log.TOMBSTONE_SECONDS", 0)
     clerk = MockProvider([["Half", asyncio.Event()] if child_does == "stream" else ToolCall("refund")])
     store = MemoryStore()
     server = await serve(

@@ -106,7 +106,7 @@ async def test_every_client_ends_up_equal_to_a_fresh_one(seed):
             states = [
                 fold(State(), await cluster.records(log)) for log in (id, *(head.id for head in children))
             ]
-            is_busy = any(state.turn or state.queue or state.errands for state in states)
+            is_busy = any(state.turn or state.queue or state.outbox for state in states)
             return not (is_busy or any(tab.unended for tab in tabs))
 
         for tab in tabs:

@@ -15,7 +15,7 @@ def upload(name, data):
 
 
 async def test_a_file_reaches_the_model_and_its_owner_but_not_the_log(serve, monkeypatch):
-    monkeypatch.setattr("hal_engine.orchestrator.log.TOMBSTONE_SECONDS", 0)
+    monkeypatch.setattr("hal_engine.orchestrator.storage.log.TOMBSTONE_SECONDS", 0)
     server = await serve(session_store=(store := MemoryStore()))
     client, http = await server.connect(), server.http()
     await client.ask("Look", attachments=[upload('ä"\r\n.jpg', PNG), upload("r.pdf", PDF)])

@@ -7,7 +7,7 @@ import pytest
 from hal_engine import HalError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.core import records as r
 from hal_engine.core.store import Head
-from hal_engine.providers import failures
+from hal_engine.providers.wire import failures
 from hal_engine.stores import MemoryStore
 from tests.support.server import eventually
 

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from hal_engine import ConfigError, Thinking, ToolCall, ToolContext, ToolRegistry, create_hal_engine
-from hal_engine.orchestrator import link
+from hal_engine.orchestrator.live import broker_link as link
 from hal_engine.stores import MemoryStore
 from tests.support.server import eventually
 from tests.support.services import Redis

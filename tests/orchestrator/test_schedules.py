@@ -6,9 +6,11 @@ import pytest
 
 from hal_engine import ConfigError, HalError, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
 from hal_engine.core import commands
-from hal_engine.core.schedule import Timing
-from hal_engine.orchestrator import schedule_logs, schedules, sweeper
-from hal_engine.orchestrator.kinds import SCHEDULE
+from hal_engine.orchestrator import sweeper
+from hal_engine.orchestrator.storage.kinds import SCHEDULE
+from hal_engine.plugins.schedules import logs as schedule_logs
+from hal_engine.plugins.schedules import schedules
+from hal_engine.plugins.schedules.state import Timing
 from hal_engine.stores import MemoryStore
 from tests.support.cluster import Wire
 from tests.support.server import Server, eventually

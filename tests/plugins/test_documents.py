@@ -14,7 +14,7 @@ from hal_engine import ConfigError, MockProvider, ToolCall, ToolRegistry, User, 
 from hal_engine.config.file import load_config
 from hal_engine.factory import build_engine
 from hal_engine.plugins.knowledge.chunking import chunk
-from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.retrieval.retriever import Retriever
 from tests.support.browser import browser, chromium  # noqa: F401
 
 EXAMPLE = Path(__file__).parents[2] / "example" / "knowledge"
@@ -245,7 +245,7 @@ async def test_a_file_that_hangs_or_crashes_the_converter_is_skipped_and_the_nex
         "    {'hang': signal.pause, 'crash': sys.exit}.get(text, str)()\n"
         "    print(len(answer := json.dumps({'text': text})), answer, sep='\\n', end='', flush=True)\n"
     )
-    monkeypatch.setattr("hal_engine.plugins.knowledge.conversion_program.__file__", str(program))
+    monkeypatch.setattr("hal_engine.plugins.knowledge.documents.conversion_program.__file__", str(program))
     for name, text in {"a.pdf": "hang", "b.pdf": "crash", "c.pdf": "otter"}.items():
         (folder / name).write_text(text)
     [(_, sources)] = await ask({"sources": [folder], "timeout_seconds": 1.5}, "otter")

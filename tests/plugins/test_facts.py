@@ -5,7 +5,7 @@ import pytest
 
 from hal_engine import ConfigError, HalError, MockProvider, ToolCall, ToolMessage, User, create_hal_engine
 from hal_engine.cli.copy import copy_logs
-from hal_engine.plugins.knowledge.retriever import Retriever
+from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.stores import open_store
 from hal_engine.stores.memory import MemoryStore
 from tests.support.server import eventually

@@ -9,8 +9,8 @@ from typing import get_args
 import pytest
 
 from hal_engine import ConfigError, ToolCall, ToolContext, ToolResult, User
-from hal_engine.config.toolkit import FileTool, ToolkitSettings
 from hal_engine.plugins.toolkit import toolkit_plugins
+from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
 
 ALL = get_args(FileTool)
 

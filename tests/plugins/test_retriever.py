@@ -10,11 +10,12 @@ import pytest_asyncio
 from blockbuster import blockbuster_ctx
 
 from hal_engine.config.file import load_config
-from hal_engine.config.knowledge import EmbeddingSettings, index_address
 from hal_engine.core.errors import ConfigError
-from hal_engine.plugins.knowledge import embedding, index_sqlite_vectors
-from hal_engine.plugins.knowledge.retriever import Retriever
 from hal_engine.plugins.quoting import Passage, quoted
+from hal_engine.plugins.retrieval.embedding import fallback as embedding
+from hal_engine.plugins.retrieval.index import sqlite_vectors as index_sqlite_vectors
+from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
 from tests.support.retrieval import MINILM, Embeddings, minilm, pgvector
 from tests.support.services import free_port
 
@@ -151,7 +152,7 @@ async def test_replicas_that_start_together_index_the_same_files_once(index, end
 async def test_processes_share_a_file(file):
     program = """if True:
         import asyncio, sys
-        from hal_engine.plugins.knowledge.retriever import Retriever
+        from hal_engine.plugins.retrieval.retriever import Retriever
         from hal_engine.plugins.quoting import Passage
         async def main():
             async with Retriever(None, sys.argv[1]) as found:

@@ -15,7 +15,7 @@ from hal_engine import (
     create_hal_engine,
 )
 from hal_engine.core.window import request_tokens
-from hal_engine.plugins.knowledge.transcript import Cursor, pieces
+from hal_engine.plugins.memory.transcript import Cursor, pieces
 
 ADA = User("ada")
 CODE = re.compile(r"code-\d+")

@@ -14,7 +14,7 @@ from hal_engine import (
     User,
     create_hal_engine,
 )
-from hal_engine.orchestrator.kinds import KINDS
+from hal_engine.orchestrator.storage.kinds import KINDS
 from hal_engine.stores import MemoryStore
 from tests.support.process import ROOT
 from tests.support.retrieval import Embeddings, pgvector

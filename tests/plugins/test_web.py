@@ -18,7 +18,7 @@ from ddgs.engines import ENGINES
 from ddgs.exceptions import DDGSException
 
 from hal_engine import ConfigError, MockProvider, ToolCall, User, create_hal_engine
-from hal_engine.plugins.toolkit.addresses import is_public, literal
+from hal_engine.plugins.toolkit.web.addresses import is_public, literal
 
 KEY = "key-7f3a9c"
 NOT_PUBLIC = "names a host that is unknown or not public"
@@ -220,7 +220,7 @@ async def test_size_and_redirects_are_capped_and_each_failure_is_explained(site)
 
 async def test_a_silent_server_and_an_endless_conversion_are_stopped(site, monkeypatch, tmp_path):
     (program := tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setattr("hal_engine.plugins.toolkit.fetch_text.__file__", str(program))
+    monkeypatch.setattr("hal_engine.plugins.toolkit.web.fetch_text.__file__", str(program))
     site.pages = {"/silent": lambda request: asyncio.Event().wait(), "/page": page(b"<p>Hi")}
     calls = await fetch(f"{site.url}/silent", f"{site.url}/page", timeout_seconds=0.3)
     assert [call.result for call in calls] == ["Stopped after 0.3 seconds. Try another source."] * 2

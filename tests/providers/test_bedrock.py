@@ -13,7 +13,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.messages import AssistantMessage, Attachment, ToolMessage, ToolOutput, Usage, UserMessage
 from hal_engine.core.provider import Request, ToolSpec
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 from hal_engine.providers import build_provider
 from hal_engine.providers.bedrock.adapter import Bedrock
 from hal_engine.testing import PROVIDER_CHECKS, Play
@@ -58,7 +58,7 @@ def vendor_type():
 
 
 async def ask(provider, *messages, **options):
-    reply, request = Reply(), Request(messages or (HI,), **options)
+    reply, request = ReplyBuilder(), Request(messages or (HI,), **options)
     reply.begin(request)
     async with provider.stream(request) as chunks:
         async for chunk in chunks:

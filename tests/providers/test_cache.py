@@ -26,8 +26,9 @@ from hal_engine import (
 )
 from hal_engine.config.provider import CacheSettings
 from hal_engine.core.attachments import file_of
-from hal_engine.providers import build_provider, cache
-from hal_engine.providers.cache import Cached
+from hal_engine.providers import build_provider
+from hal_engine.providers.wrappers import cache
+from hal_engine.providers.wrappers.cache import Cached
 from tests.support.services import Redis
 from tests.support.vendors.chunks import asking, collect, joined
 from tests.support.vendors.openai_chat import OpenAIChatServer

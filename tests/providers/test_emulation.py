@@ -21,10 +21,10 @@ from hal_engine import (
     UserMessage,
     create_hal_engine,
 )
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 from hal_engine.providers import build_provider
-from hal_engine.providers.call_parser import MAX_HIDDEN_CHARS, CallParser
-from hal_engine.providers.emulation import EmulatedTools
+from hal_engine.providers.wrappers.call_parser import MAX_HIDDEN_CHARS, CallParser
+from hal_engine.providers.wrappers.emulation import EmulatedTools
 from tests.support.vendors.chunks import asking, collect, joined, only
 from tests.support.vendors.openai_chat import OpenAIChatServer
 
@@ -37,7 +37,7 @@ def written(name="f", **arguments):
 
 
 def parsed(chunks):
-    parser, reply = CallParser(), Reply()
+    parser, reply = CallParser(), ReplyBuilder()
     for piece in [*(piece for chunk in chunks for piece in parser.feed(chunk)), *parser.finish()]:
         reply.add(piece)
     return reply.parts()

@@ -14,7 +14,7 @@ from hal_engine import (
     create_hal_engine,
 )
 from hal_engine.core.errors import ProviderError
-from hal_engine.providers import failover
+from hal_engine.providers.wrappers import failover
 from hal_engine.testing import Play
 from tests.support.vendors.openai_chat import OpenAIChatServer, delta, ending, fragment
 

@@ -19,10 +19,10 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.provider import Finish, ToolSpec
-from hal_engine.core.text import mend
+from hal_engine.core.text import fix_surrogates
 from hal_engine.core.user import User
 from hal_engine.providers import build_provider
-from hal_engine.providers.openai.chat_request import chat_body
+from hal_engine.providers.openai.chat.request import chat_body
 from hal_engine.testing import PROVIDER_CHECKS
 from tests.support.vendors.chunks import asking, collect, joined, only
 from tests.support.vendors.loopback import recordings
@@ -186,7 +186,7 @@ async def test_a_refusal_is_told_in_our_words_and_not_retried(connect, status, s
 
 @pytest.mark.parametrize("start", [[], [delta(content="a")]])
 async def test_a_silent_server_is_a_timeout(connect, monkeypatch, start):
-    monkeypatch.setattr("hal_engine.providers.sdk._TIMEOUT", Timeout(0.05))
+    monkeypatch.setattr("hal_engine.providers.wire.sdk._TIMEOUT", Timeout(0.05))
     provider, _ = await connect([*start, asyncio.Event()])
     assert (await failure(provider)).code == "TIMEOUT"
 
@@ -271,7 +271,7 @@ async def test_a_surrogate_pair_split_across_events_survives(connect):
         [*halves, fragment(0, "x", "f", '{"a":"\ud83d'), fragment(arguments='\ude00"}'), *ending()]
     )
     chunks = await collect(provider)
-    assert mend(joined(chunks)) == only(ToolCall, chunks)[0].arguments["a"] == "😀"
+    assert fix_surrogates(joined(chunks)) == only(ToolCall, chunks)[0].arguments["a"] == "😀"
 
 
 async def test_a_forced_tool_is_forced_only_on_the_first_call_of_a_turn(connect):

@@ -19,9 +19,9 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.provider import Finish, ToolSpec
 from hal_engine.providers import build_provider
-from hal_engine.providers.openai.chat_request import chat_body
-from hal_engine.providers.openai.responses_request import responses_body
-from hal_engine.providers.sdk import SdkClient
+from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.responses.request import responses_body
+from hal_engine.providers.wire.sdk import SdkClient
 from hal_engine.testing import PROVIDER_CHECKS, Play
 from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import recordings

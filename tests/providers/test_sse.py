@@ -1,7 +1,7 @@
 import pytest
 
 from hal_engine.core.errors import ProviderError
-from hal_engine.providers.sse import MAX_EVENT_BYTES, EventDecoder
+from hal_engine.providers.wire.sse import MAX_EVENT_BYTES, EventDecoder
 
 STREAM = "\ufeffdata: é\n\n: comment\n\n\nevent: x\ndata:a\ndata: b\n\ndata: c\n\ndata: unfinished".encode()
 

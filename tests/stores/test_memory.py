@@ -3,7 +3,7 @@ from itertools import cycle
 import pytest
 
 from hal_engine.core.errors import HalError
-from hal_engine.orchestrator.kinds import DEPENDANTS, FILE, FILE_LINK, FILE_USE
+from hal_engine.orchestrator.storage.kinds import DEPENDANTS, FILE, FILE_LINK, FILE_USE
 from hal_engine.stores import open_store
 from tests.support.logs import put, stored_ids
 

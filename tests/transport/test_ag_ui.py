@@ -162,7 +162,7 @@ async def test_a_refusal_is_a_run_error_that_names_the_cause(serve, monkeypatch)
         assert refusal.startswith("400 INVALID_MESSAGE")
         assert cause in refusal
 
-    monkeypatch.delitem(sys.modules, "hal_engine.transport.protocols.ag_ui_run")
+    monkeypatch.delitem(sys.modules, "hal_engine.transport.protocols.ag_ui.run")
     monkeypatch.setitem(sys.modules, "ag_ui", None)
     assert "pip install 'hal-engine[ag-ui]'" in await refused(json=RUN)
 

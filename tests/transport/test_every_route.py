@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hal_engine.transport.gate import Gate
+from hal_engine.transport.auth.gate import Gate
 from tests.compatibility.surface import WITH_EVERY_ROUTE, wire
 from tests.support.wire import handshake, routes
 

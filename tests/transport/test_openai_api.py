@@ -9,9 +9,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from hal_engine import ProviderError, Thinking, ToolCall, ToolRegistry, User, bearer_token
 from hal_engine.core.messages import AssistantMessage, Text, Usage, UserMessage
 from hal_engine.core.provider import Finish
-from hal_engine.orchestrator import log, named
-from hal_engine.orchestrator.kinds import ALIAS, ERASED, SCRATCH
-from hal_engine.transport.protocols import openai_retries
+from hal_engine.orchestrator import aliases as named
+from hal_engine.orchestrator.storage import log
+from hal_engine.orchestrator.storage.kinds import ALIAS, ERASED, SCRATCH
+from hal_engine.transport.protocols.openai import retries as openai_retries
 from tests.support.server import eventually
 
 PATH = "/v1/chat/completions"

@@ -10,10 +10,10 @@ from hal_engine.core import commands
 from hal_engine.core.errors import ConfigError, HalError, StoreFull
 from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.user import User
-from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.guarded_store import GuardedStore, from_store
-from hal_engine.orchestrator.kinds import ERASED, SESSION
-from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, SessionLog, Storage
+from hal_engine.orchestrator.storage.files import purge
+from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_store
+from hal_engine.orchestrator.storage.kinds import ERASED, SESSION
+from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, SessionLog, Storage
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
 
 _PAGE = 256

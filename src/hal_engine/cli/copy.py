@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Literal
 
 from hal_engine.core.store import Head, SessionStore
-from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.guarded_store import GuardedStore, from_store
-from hal_engine.orchestrator.kinds import KINDS
+from hal_engine.orchestrator.storage.files import purge
+from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_store
+from hal_engine.orchestrator.storage.kinds import KINDS
 
 Outcome = Literal["copied", "continued", "unchanged", "gone", "refused"]
 

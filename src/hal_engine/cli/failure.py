@@ -9,7 +9,7 @@ from hal_engine.core.errors import ConfigError, HalError
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """End the process with status 1 on a failure that the user can mend. A bug keeps its traceback."""
+    """End the process with status 1 on a failure that the user can fix. A bug keeps its traceback."""
     try:
         yield
     except (ConfigError, HalError) as error:

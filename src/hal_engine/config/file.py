@@ -10,13 +10,13 @@ from typing import Any
 from hal_engine.config.annotations import Expected
 from hal_engine.config.formats import Unquoted, read_document
 from hal_engine.config.imports import REFERENCE, import_reference, is_beside
-from hal_engine.config.knowledge import index_address
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import AuthSettings, Settings
-from hal_engine.config.sources import names_a_path
 from hal_engine.core.errors import ConfigError
-from hal_engine.core.text import mend
+from hal_engine.core.text import fix_surrogates
+from hal_engine.plugins.knowledge.settings import names_a_path
+from hal_engine.plugins.retrieval.settings import index_address
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
@@ -51,7 +51,7 @@ def _resolve(directory: Path, value: object, expected: Expected) -> object:
         value = value.text
     if not isinstance(value, str):
         return value
-    text = mend(_VARIABLE.sub(_substitute, value))
+    text = fix_surrogates(_VARIABLE.sub(_substitute, value))
     if Any in expected and _VARIABLE.fullmatch(value) and _JSON_SCALAR.fullmatch(text):
         # No field type says what the vendor expects, and the text "false" would read as true.
         return json.loads(text)

@@ -12,7 +12,6 @@ from pydantic.alias_generators import to_camel
 
 from hal_engine.config.annotations import Expected
 from hal_engine.config.explain import invalid, join, unknown_key
-from hal_engine.config.sandbox import Sandbox
 from hal_engine.config.section import Section
 from hal_engine.config.settings import Settings
 from hal_engine.config.shorthands import expand
@@ -21,6 +20,7 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Hooks
 from hal_engine.core.provider import Provider
 from hal_engine.core.store import SessionStore
+from hal_engine.plugins.toolkit.sandbox.settings import Sandbox
 
 S = TypeVar("S", bound=Section)
 Resolver = Callable[[object, Expected], object]

@@ -21,7 +21,7 @@ from hal_engine.config.section import Section
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.provider import Provider
-from hal_engine.core.text import JsonObject, mend_json
+from hal_engine.core.text import JsonObject, clean_json
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -122,7 +122,7 @@ class ProviderSettings(Section):
             json.dumps(extra)
         except TypeError:
             raise ValueError("must hold only JSON values") from None
-        return mend_json(extra)
+        return clean_json(extra)
 
     @field_validator("routes")
     @classmethod

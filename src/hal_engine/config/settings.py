@@ -12,25 +12,25 @@ from pydantic import (
 )
 
 from hal_engine.config.auth import Authenticator, AuthSettings, JwtSettings, TokenSettings
-from hal_engine.config.guardrails import GuardrailSettings
-from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.config.mcp import McpSettings
-from hal_engine.config.memory import MemorySettings
 from hal_engine.config.orchestrator import BudgetSettings, ContextSettings, OrchestratorSettings
 from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
-from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
 from hal_engine.config.section import Section
-from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
-from hal_engine.config.telemetry import TelemetrySettings
-from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.config.transport import RateLimitSettings, TransportSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent
 from hal_engine.core.provider import Provider
 from hal_engine.core.store import SessionStore
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.guardrails.settings import GuardrailSettings
+from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
+from hal_engine.plugins.mcp.settings import McpSettings
+from hal_engine.plugins.memory.settings import MemorySettings
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
+from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
+from hal_engine.plugins.telemetry.settings import TelemetrySettings
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.tools.registry import ToolRegistry
 
 __all__ = [

@@ -4,15 +4,15 @@ import re
 from dataclasses import asdict
 
 from hal_engine.config.auth import AuthSettings
-from hal_engine.config.guardrails import PatternSettings
-from hal_engine.config.knowledge import EmbeddingSettings
 from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.section import Section
-from hal_engine.config.sources import expand_sources
 from hal_engine.config.user import UserSettings
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.user import User
+from hal_engine.plugins.guardrails.settings import PatternSettings
+from hal_engine.plugins.knowledge.settings import expand_sources
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
 
 
 def expand(section: type[Section], value: object) -> object:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment, Message, UserMessage
-from hal_engine.core.text import mend, one_line
+from hal_engine.core.text import fix_surrogates, one_line
 
 PDF = "application/pdf"
 _SIGNATURES = {
@@ -24,8 +24,8 @@ _NAME_CHARS = 200
 
 def file_of(name: str, media_type: str, data: bytes) -> Attachment:
     return Attachment(
-        hashlib.sha256(hashlib.sha256(data).digest() + mend(name).encode()).hexdigest()[:32],
-        one_line(mend(name), _NAME_CHARS) or "file",
+        hashlib.sha256(hashlib.sha256(data).digest() + fix_surrogates(name).encode()).hexdigest()[:32],
+        one_line(fix_surrogates(name), _NAME_CHARS) or "file",
         media_type,
         len(data),
         data,
@@ -34,7 +34,7 @@ def file_of(name: str, media_type: str, data: bytes) -> Attachment:
 
 def attachment_of(name: str, data: bytes, max_bytes: int) -> Attachment:
     """Its type is read from its content, since vendors refuse a PNG that is labelled as a JPEG."""
-    label = one_line(mend(name), _NAME_CHARS)
+    label = one_line(fix_surrogates(name), _NAME_CHARS)
     if len(data) > max_bytes:
         raise HalError(
             "TOO_LARGE", f"The attachment {label} has {len(data)} bytes, and the limit is {max_bytes}."

@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
-from hal_engine.core.errands import Report
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import AssistantMessage, UserMessage, Value
+from hal_engine.core.outbox import Report
 from hal_engine.core.state import PERFORMED_KEPT, State
 from hal_engine.core.steps import end_turn, withdraw
 

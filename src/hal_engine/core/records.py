@@ -56,7 +56,7 @@ class Parent(Value, frozen=True):
     """Those of all its ancestors, each of which narrows what it may do."""
     tokens: int | None = None
     performed: tuple[str, ...] = ()
-    """The parent's `Facts.performed`, which hold for its children too."""
+    """The parent's `Snapshot.performed`, which hold for its children too."""
 
 
 class Child(Value, frozen=True, rename="camel"):
@@ -65,7 +65,7 @@ class Child(Value, frozen=True, rename="camel"):
     agent: str
 
 
-class Order(Value, frozen=True):
+class ChildSpec(Value, frozen=True):
     """All that any process needs to start a child."""
 
     child: Child
@@ -98,7 +98,7 @@ class Ending(Value, frozen=True):
     failure: Failure | None = None
 
 
-class Facts(Value, frozen=True):
+class Snapshot(Value, frozen=True):
     """All that an idle session knows, apart from its history."""
 
     created_at: float = 0
@@ -123,40 +123,40 @@ class Facts(Value, frozen=True):
     """Position and message count of each checkpoint that the history reaches back to."""
 
 
-class _Record(Value, frozen=True, tag_field="kind", tag=str.lower):
+class _Record(Value, frozen=True, tag_field="kind"):
     at: float
 
 
-class Created(_Record, frozen=True):
+class Created(_Record, frozen=True, tag="created"):
     format: int
     keep_seconds: float | None = None
     """Makes it a scratch session, which is deleted once it has been idle for this long."""
     parent: Parent | None = None
 
 
-class Seeded(_Record, frozen=True):
+class Seeded(_Record, frozen=True, tag="seeded"):
     """History that a stateless caller brought. The model reads it, and it has no entries."""
 
     messages: tuple[Message, ...]
 
 
-class Queued(_Record, frozen=True):
+class Queued(_Record, frozen=True, tag="queued"):
     input: Input
 
 
-class Started(_Record, frozen=True):
+class Started(_Record, frozen=True, tag="started"):
     index: int
     input: Input
 
 
-class Joined(_Record, frozen=True):
+class Joined(_Record, frozen=True, tag="joined"):
     """A message becomes part of the running turn."""
 
     index: int
     input: Input
 
 
-class Retried(_Record, frozen=True):
+class Retried(_Record, frozen=True, tag="retried"):
     """A new turn goes on from where the last one failed. It adds no entry.
 
     `index` is that of the user entry that began the failed turn, and `input` has no content.
@@ -172,7 +172,7 @@ class Retried(_Record, frozen=True):
     """Fingerprints of the failed turn's side effects. Repeating one in this turn needs approval."""
 
 
-class Authorized(_Record, frozen=True):
+class Authorized(_Record, frozen=True, tag="authorized"):
     """The owner resumed the turn, which from here on acts with the credentials of that request."""
 
     credentials_id: str
@@ -180,21 +180,21 @@ class Authorized(_Record, frozen=True):
     scopes: tuple[str, ...] = ()
 
 
-class Forked(_Record, frozen=True):
+class Forked(_Record, frozen=True, tag="forked"):
     """Ends the part of a log that was copied from another session."""
 
     performed: tuple[str, ...] = ()
     """Fingerprints of the side effects in the part that was not copied."""
 
 
-class Screened(_Record, frozen=True):
+class Screened(_Record, frozen=True, tag="screened"):
     """The input hooks have seen a message. `content` is what the model reads instead, if they changed it."""
 
     message_id: str
     content: str | None = None
 
 
-class Claimed(_Record, frozen=True):
+class Claimed(_Record, frozen=True, tag="claimed"):
     """A runner takes the session, or with the same number renews its hold."""
 
     number: int
@@ -202,17 +202,17 @@ class Claimed(_Record, frozen=True):
     until: float
 
 
-class Released(_Record, frozen=True):
+class Released(_Record, frozen=True, tag="released"):
     pass
 
 
-class Reserved(_Record, frozen=True):
+class Reserved(_Record, frozen=True, tag="reserved"):
     """Clients may have seen a draft at any index below `slots`, so each must be filled."""
 
     slots: int
 
 
-class Replied(_Record, frozen=True):
+class Replied(_Record, frozen=True, tag="replied"):
     turn_id: str
     claim: int
     index: int
@@ -229,7 +229,7 @@ class _CallRecord(_Record, frozen=True):
     index: int
 
 
-class Judged(_CallRecord, frozen=True):
+class Judged(_CallRecord, frozen=True, tag="judged"):
     """What the policies made of a call, and which of them said so."""
 
     verdict: Verdict
@@ -237,20 +237,20 @@ class Judged(_CallRecord, frozen=True):
     reason: str = ""
 
 
-class Parked(_CallRecord, frozen=True):
+class Parked(_CallRecord, frozen=True, tag="parked"):
     """A call waits for the answer to `question`, for the child of `order`, or else for approval."""
 
     arguments: JsonObject
     until: float
     question: Question | None = None
-    order: Order | None = None
+    order: ChildSpec | None = None
     reason: str = ""
     """Why approval is needed, if that is because the call may already have run."""
     repeats: tuple[str, ...] = ()
     """The fingerprints among `performed` that the call matches. Approval clears them."""
 
 
-class Decided(_CallRecord, frozen=True):
+class Decided(_CallRecord, frozen=True, tag="decided"):
     verdict: Decision
     reason: str = ""
 
@@ -270,13 +270,13 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     usage: Usage = Usage()
 
 
-class Shown(_Record, frozen=True):
+class Shown(_Record, frozen=True, tag="shown"):
     """Adds or replaces entries: a tool's own answer, or blanks in place of withdrawn text."""
 
     lines: tuple[Line, ...]
 
 
-class Noted(_Record, frozen=True):
+class Noted(_Record, frozen=True, tag="noted"):
     """A plugin's own data. `index` is that of the user entry that began the turn."""
 
     index: int
@@ -286,8 +286,8 @@ class Noted(_Record, frozen=True):
     usage: Usage = Usage()
 
 
-class Delivered(_Record, frozen=True):
-    """The oldest errand is done. If it was for a child, `index` is that of the call's entry."""
+class Delivered(_Record, frozen=True, tag="delivered"):
+    """The oldest item is done. If it was for a child, `index` is that of the call's entry."""
 
     index: int = 0
     child: Child | None = None
@@ -297,7 +297,7 @@ class StopAsked(_Record, frozen=True, tag="stop_asked"):
     pass
 
 
-class Finished(_Record, frozen=True):
+class Finished(_Record, frozen=True, tag="finished"):
     turn_id: str
     message_ids: tuple[str, ...]
     status: TurnStatus
@@ -305,16 +305,16 @@ class Finished(_Record, frozen=True):
     failure: Failure | None = None
 
 
-class Renamed(_Record, frozen=True):
+class Renamed(_Record, frozen=True, tag="renamed"):
     title: str
 
 
-class Erased(_Record, frozen=True):
+class Erased(_Record, frozen=True, tag="erased"):
     pass
 
 
-class Checkpoint(_Record, frozen=True):
-    facts: Facts
+class Checkpoint(_Record, frozen=True, tag="checkpoint"):
+    facts: Snapshot
 
 
 class Unknown(Value, frozen=True):

@@ -10,7 +10,7 @@ from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage, checked
 from hal_engine.core.provider import Chunk, Finish, Request
 from hal_engine.core.redaction import RedactedChunks, Redactor
-from hal_engine.core.text import mend, mend_json, one_line
+from hal_engine.core.text import clean_json, fix_surrogates, one_line
 from hal_engine.core.view import Draft
 from hal_engine.core.window import part_tokens, request_tokens
 
@@ -19,18 +19,24 @@ MAX_REPLY_PARTS = 1_000
 
 
 def _mended_echo(echo: Echo | None) -> Echo | None:
-    return echo and replace(echo, data=mend_json(echo.data))
+    return echo and replace(echo, data=clean_json(echo.data))
 
 
 def _mended(call: ToolCall) -> ToolCall:
     try:
-        arguments, problem = mend_json(call.arguments), call.problem and mend(call.problem)
+        arguments, problem = clean_json(call.arguments), call.problem and fix_surrogates(call.problem)
     except ValueError as error:
         arguments, problem = {}, f"they are not valid JSON ({error})"
-    return ToolCall(one_line(mend(call.name), 64), arguments, mend(call.id), problem, _mended_echo(call.echo))
+    return ToolCall(
+        one_line(fix_surrogates(call.name), 64),
+        arguments,
+        fix_surrogates(call.id),
+        problem,
+        _mended_echo(call.echo),
+    )
 
 
-class Reply:
+class ReplyBuilder:
     """Its drafts are what clients see live, and each is the start of the entry that is stored later.
 
     Whatever wrote a chunk, be it a model, a wrapper or a hook, it is redacted here before anyone sees it.
@@ -111,7 +117,7 @@ class Reply:
             text, self._half = self._half + text, ""
             if "\ud800" <= text[-1] <= "\udbff":
                 text, self._half = text[:-1], text[-1]
-            text = mend(text)
+            text = fix_surrogates(text)
         self._write(text)
         if chunk.echo:
             self._close(chunk)
@@ -126,7 +132,7 @@ class Reply:
     def _close(self, last: Text | Thinking | None = None) -> None:
         if kind := self._kind:
             self._kind = None
-            self._write(mend(self._half))
+            self._write(fix_surrogates(self._half))
             self._half = ""
             self._parts.append(kind(self._open.read(), _mended_echo(last.echo) if last else None))
 

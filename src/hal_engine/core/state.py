@@ -10,7 +10,6 @@ from msgspec.structs import asdict, replace
 from hal_engine.core import records as r
 from hal_engine.core.attachments import with_files
 from hal_engine.core.entries import call_id, layout
-from hal_engine.core.errands import Errand, StartChild, StopChild, report_of
 from hal_engine.core.messages import (
     AssistantMessage,
     Message,
@@ -21,6 +20,7 @@ from hal_engine.core.messages import (
     UserMessage,
     Value,
 )
+from hal_engine.core.outbox import OutboxItem, StartChild, StopChild, report_of
 from hal_engine.core.text import JsonObject, one_line
 
 LABEL_CHARS = 120
@@ -51,7 +51,7 @@ class Call(Value, frozen=True):
         return fingerprint(self.request.name, self.request.arguments)
 
 
-class Turn(Value, frozen=True):
+class TurnState(Value, frozen=True):
     id: str
     position: int
     index: int
@@ -106,22 +106,22 @@ class Turn(Value, frozen=True):
 class FailedTurn(Value, frozen=True):
     """What a retry goes on from."""
 
-    turn: Turn
+    turn: TurnState
     history: tuple[Message, ...]
     """The history as the turn left it, with all its attachments."""
 
 
-class State(r.Facts, frozen=True):
+class State(r.Snapshot, frozen=True):
     length: int = 0
     updated_at: float = 0
     history: tuple[Message, ...] = ()
-    turn: Turn | None = None
+    turn: TurnState | None = None
     failed: FailedTurn | None = None
     """The last turn, if it failed and no other has started since."""
     queue: tuple[r.Input, ...] = ()
     claim: r.Claimed | None = None
     reserved: int = 0
-    errands: tuple[Errand, ...] = ()
+    outbox: tuple[OutboxItem, ...] = ()
     erased: bool = False
 
     def held_by(self, claim: int) -> bool:
@@ -130,7 +130,7 @@ class State(r.Facts, frozen=True):
     @property
     def is_waiting(self) -> bool:
         """Nothing will happen until a person or a child acts, or their time runs out."""
-        return self.claim is None and not self.errands and self.turn is not None and bool(self.turn.parked)
+        return self.claim is None and not self.outbox and self.turn is not None and bool(self.turn.parked)
 
 
 def fold(state: State, records: Iterable[r.Record]) -> State:
@@ -168,7 +168,7 @@ def _change(state: State, record: r.Record) -> State:
                 state, created_at=at, keep_seconds=keep_seconds, parent=parent, performed=performed
             )
         case r.Delivered():
-            return replace(state, errands=state.errands[1:])
+            return replace(state, outbox=state.outbox[1:])
         case r.Seeded(_, messages):
             return replace(state, history=messages, message_count=len(messages))
         case r.Renamed(_, title):
@@ -181,7 +181,7 @@ def _change(state: State, record: r.Record) -> State:
     return _change_turn(state, state.turn, record) if state.turn else state
 
 
-def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
+def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
     match record:
         case r.Replied():
             return _reply(state, turn, record)
@@ -222,8 +222,8 @@ def _change_turn(state: State, turn: Turn, record: r.Record) -> State:
     return state
 
 
-def _new_turn(state: State, at: float, index: int, message: r.Input) -> Turn:
-    return Turn(
+def _new_turn(state: State, at: float, index: int, message: r.Input) -> TurnState:
+    return TurnState(
         id=message.turn_id,
         position=state.length,
         index=index,
@@ -275,7 +275,7 @@ def _remember(state: State, message: Message) -> State:
     return replace(state, history=(*state.history, message), message_count=state.message_count + 1)
 
 
-def _reply(state: State, turn: Turn, reply: r.Replied) -> State:
+def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
     texts, requests = layout(reply)
     calls = tuple(
         Call(call_id(reply.turn_id, index), index, number, request, request.arguments)
@@ -299,14 +299,14 @@ def _reply(state: State, turn: Turn, reply: r.Replied) -> State:
 
 
 def _change_call(
-    state: State, turn: Turn, record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished
+    state: State, turn: TurnState, record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished
 ) -> State:
     call = next(call for call in turn.calls if call.id == record.call_id)
     match record:
         case r.Parked():
             call = replace(call, status="parked", parked=record, arguments=record.arguments)
             if record.order:
-                state = replace(state, errands=(*state.errands, StartChild(call.index, record.order)))
+                state = replace(state, outbox=(*state.outbox, StartChild(call.index, record.order)))
                 turn = replace(turn, delegations=turn.delegations + 1)
         case r.Decided(verdict="deny"):
             return state  # Its result is the next record.
@@ -327,7 +327,7 @@ def _change_call(
             if record.child:
                 turn = replace(turn, usage=turn.usage + record.usage)
             elif call.parked and call.parked.order:
-                state = replace(state, errands=(*state.errands, StopChild(call.index, call.parked.order)))
+                state = replace(state, outbox=(*state.outbox, StopChild(call.index, call.parked.order)))
             output = ToolOutput(call.request.id, call.request.name, record.content, record.status != "done")
             call = replace(call, status="finished", parked=None, output=output)
             if record.suppress:
@@ -354,7 +354,7 @@ def _finish(state: State, end: r.Finished) -> State:
     )
     if ran and state.parent:
         said = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")
-        state = replace(state, errands=(*state.errands, report_of(state.parent, end, said)))
+        state = replace(state, outbox=(*state.outbox, report_of(state.parent, end, said)))
     history = state.history
     if ran and end.failure and end.failure.code == "UPSTREAM_ERROR" and not ran.usage.total_tokens:
         # The vendor may have refused a damaged file, which must not fail every later turn too.

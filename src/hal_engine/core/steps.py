@@ -5,10 +5,10 @@ import sys
 from msgspec.structs import replace
 
 from hal_engine.core import records as r
-from hal_engine.core.errands import Errand
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Value
-from hal_engine.core.state import Call, State, Turn, fold
+from hal_engine.core.outbox import OutboxItem
+from hal_engine.core.state import Call, State, TurnState, fold
 
 CHECKPOINT_EVERY = 200
 
@@ -43,34 +43,34 @@ class Write(Value, frozen=True):
 
 
 class Screen(Value, frozen=True):
-    turn: Turn
+    turn: TurnState
     message: r.Input
 
 
 class CallModel(Value, frozen=True):
-    turn: Turn
+    turn: TurnState
     must_answer: bool
 
 
 class RunTools(Value, frozen=True):
-    turn: Turn
+    turn: TurnState
     calls: list[Call]
 
 
-class RunErrand(Value, frozen=True):
-    errand: Errand
+class Deliver(Value, frozen=True):
+    item: OutboxItem
 
 
 class Rest(Value, frozen=True):
     """There is no turn, or it waits for a person or a child."""
 
 
-Step = Write | Screen | CallModel | RunTools | RunErrand | Rest
+Step = Write | Screen | CallModel | RunTools | Deliver | Rest
 
 
 def next_step(state: State, limits: Limits, now: float) -> Step:
-    if state.errands:
-        return RunErrand(state.errands[0])
+    if state.outbox:
+        return Deliver(state.outbox[0])
     turn = state.turn
     if turn is None:
         if state.queue and limits.starts_turns:
@@ -119,7 +119,7 @@ def token_limit(state: State, limits: Limits) -> int | None:
     return state.parent.tokens if state.parent else limits.turn_tokens
 
 
-def deadline(turn: Turn, limits: Limits) -> float | None:
+def deadline(turn: TurnState, limits: Limits) -> float | None:
     return limits.turn_seconds and turn.clock_started + limits.turn_seconds
 
 
@@ -129,7 +129,7 @@ def wake_at(state: State) -> float | None:
         return state.claim.until
     if state.turn and isinstance(next_step(state, _NO_LIMITS, state.updated_at), Rest):
         return min(parked.until for parked in state.turn.parked)
-    return state.updated_at if state.turn or state.queue or state.errands else None
+    return state.updated_at if state.turn or state.queue or state.outbox else None
 
 
 _NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, None, None, False)
@@ -177,5 +177,5 @@ def checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
     marks = (*state.marks, (state.length, state.message_count))
     while len(marks) > 1 and state.message_count - marks[1][1] >= max_messages:
         marks = marks[1:]
-    facts = {name: getattr(state, name) for name in r.Facts.__struct_fields__}
-    return r.Checkpoint(now, replace(r.Facts(**facts), marks=marks))
+    facts = {name: getattr(state, name) for name in r.Snapshot.__struct_fields__}
+    return r.Checkpoint(now, replace(r.Snapshot(**facts), marks=marks))

@@ -10,7 +10,7 @@ T = TypeVar("T")
 MAX_JSON_DEPTH = 64
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Join surrogate pairs, and replace a lone half with U+FFFD, which UTF-8 cannot hold otherwise."""
     try:
         if not text.isascii():
@@ -20,10 +20,10 @@ def mend(text: str) -> str:
     return text
 
 
-def mend_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
+def clean_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
     """Mend every string in a JSON value. Raises ValueError if it nests too deep or is not finite."""
     if isinstance(value, str):
-        return cast(T, mend(value))
+        return cast(T, fix_surrogates(value))
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("a number is not finite")
     if not isinstance(value, dict | list | tuple):
@@ -31,14 +31,14 @@ def mend_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
     if depth == 0:
         raise ValueError(f"it nests deeper than {MAX_JSON_DEPTH} levels")
     if isinstance(value, dict):
-        return cast(T, {mend_json(key): mend_json(item, depth - 1) for key, item in value.items()})
-    return cast(T, [mend_json(item, depth - 1) for item in value])
+        return cast(T, {clean_json(key): clean_json(item, depth - 1) for key, item in value.items()})
+    return cast(T, [clean_json(item, depth - 1) for item in value])
 
 
 def parse_json(source: str | bytes) -> object:
-    """Parse and mend untrusted JSON. Raises ValueError with a cause that is safe to show."""
+    """Parse and clean untrusted JSON. Raises ValueError with a cause that is safe to show."""
     try:
-        return mend_json(json.loads(source))
+        return clean_json(json.loads(source))
     except RecursionError:
         raise ValueError(f"it nests deeper than {MAX_JSON_DEPTH} levels") from None
 

@@ -8,17 +8,9 @@ from typing import Any, TypedDict, Unpack, cast
 
 from hal_engine.brokers import is_redis, open_broker
 from hal_engine.config import settings as s
-from hal_engine.config.guardrails import GuardrailSettings
-from hal_engine.config.knowledge import EmbeddingSettings
-from hal_engine.config.mcp import McpSettings
-from hal_engine.config.memory import MemorySettings
 from hal_engine.config.parse import parse_settings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
-from hal_engine.config.schedules import ScheduleSettings, SchedulingSettings
-from hal_engine.config.sources import DocumentsSettings, RulesSettings, SkillsSettings
-from hal_engine.config.telemetry import TelemetrySettings
-from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.hooks import Callback, ConnectionEvent
 from hal_engine.core.provider import Provider
@@ -28,13 +20,21 @@ from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine, Resource
 from hal_engine.factory.agents import build_agents
 from hal_engine.factory.features import Features
-from hal_engine.orchestrator.budget import DailyBudget
 from hal_engine.orchestrator.credentials import Credentials
-from hal_engine.orchestrator.log import Storage
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.run import Runtime
+from hal_engine.orchestrator.runner.lease import Runtime
+from hal_engine.orchestrator.storage.budget import DailyBudget
+from hal_engine.orchestrator.storage.log import Storage
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.guardrails.settings import GuardrailSettings
+from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
+from hal_engine.plugins.mcp.settings import McpSettings
+from hal_engine.plugins.memory.settings import MemorySettings
+from hal_engine.plugins.retrieval.settings import EmbeddingSettings
+from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
+from hal_engine.plugins.telemetry.settings import TelemetrySettings
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.stores import open_store
-from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.registry import ToolRegistry
 
 _Dict = Mapping[str, object]

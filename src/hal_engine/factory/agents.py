@@ -6,7 +6,7 @@ from hal_engine.core.provider import Provider
 from hal_engine.core.redaction import Redactor
 from hal_engine.factory.features import Features
 from hal_engine.orchestrator.agent import Agent
-from hal_engine.providers.redacted import Redacted
+from hal_engine.providers.wrappers.redacted import Redacted
 
 
 def build_agents(

@@ -11,18 +11,18 @@ from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.extras import needs
 from hal_engine.orchestrator.agent import Agent
-from hal_engine.orchestrator.guarded_store import from_store
-from hal_engine.orchestrator.kinds import FACT, SCRATCH
-from hal_engine.plugins.delegate import delegate_plugin
-from hal_engine.plugins.guardrails import guardrails_plugin
-from hal_engine.plugins.toolkit import toolkit_plugins
+from hal_engine.orchestrator.delegate_tool import delegate_plugin
+from hal_engine.orchestrator.storage.guarded_store import from_store
+from hal_engine.orchestrator.storage.kinds import FACT, SCRATCH
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.guardrails.plugin import guardrails_plugin
+from hal_engine.plugins.toolkit.plugin import toolkit_plugins
 from hal_engine.providers import build_provider, smallest_room
-from hal_engine.providers.routes import Routed
-from hal_engine.tools.plugin import Plugin
+from hal_engine.providers.wrappers.routes import Routed
 from hal_engine.tools.registry import Tool, ToolRegistry
 
 if TYPE_CHECKING:
-    from hal_engine.plugins.knowledge.facts import Facts
+    from hal_engine.plugins.memory.facts import Facts
     from hal_engine.plugins.telemetry.metrics import Metrics
     from hal_engine.plugins.telemetry.traces import Traces
 
@@ -64,20 +64,20 @@ class Features:
     def add_routes(self, engine: Engine) -> None:
         settings = self._settings
         if self._metrics and settings.telemetry.metrics and settings.auth:
-            from hal_engine.transport.metrics import serve_metrics
+            from hal_engine.plugins.telemetry.routes import serve_metrics
 
             serve_metrics(
                 engine.app, settings.transport.base_path, self._metrics, settings.telemetry.metrics.token
             )
 
     def _knowledge(self) -> list[Plugin]:
-        from hal_engine.plugins.knowledge import knowledge_plugins, new_retriever
+        from hal_engine.plugins.knowledge.plugin import knowledge_plugins, new_retriever
 
         settings, retriever = self._settings, new_retriever(self._settings)
         plugins = knowledge_plugins(settings, retriever)
         if settings.memory:
-            from hal_engine.plugins.knowledge.facts import FactLogs, Facts
-            from hal_engine.plugins.knowledge.memory import memory_plugins
+            from hal_engine.plugins.memory.facts import FactLogs, Facts
+            from hal_engine.plugins.memory.plugin import memory_plugins
 
             if wanted := settings.memory.facts:
                 self.facts = Facts(wanted, FactLogs(self._store, FACT, from_store), retriever)
@@ -96,7 +96,7 @@ class Features:
 
     def _mcp(self) -> Plugin:
         with needs("mcp", "mcp.servers"):
-            from hal_engine.plugins.mcp import mcp_plugin
+            from hal_engine.plugins.mcp.plugin import mcp_plugin
         plugins = [*self.plugins, *(p for agent in self._settings.agents.values() for p in agent.plugins)]
         return mcp_plugin(self._settings.mcp, [self.registry, *(p.tools for p in plugins if p.tools)])
 

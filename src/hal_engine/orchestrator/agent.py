@@ -13,7 +13,7 @@ from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Note
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from cachetools import TTLCache
 
 from hal_engine.core.errors import ContractError, HalError, OutcomeUnknown
-from hal_engine.core.state import State, Turn
+from hal_engine.core.state import State, TurnState
 from hal_engine.core.user import User
-from hal_engine.orchestrator.log import SessionLog
+from hal_engine.orchestrator.storage.log import SessionLog
 
 _MAX_BYTES = 64_000_000
 _USER_BYTES = 2_000
@@ -39,7 +39,7 @@ class Credentials:
         """A caller is dropped when its turn ends, or after `seconds` if that happens in another process."""
         self._callers: TTLCache[str, Caller] = TTLCache(_MAX_BYTES, seconds, getsizeof=_size)
 
-    def of(self, turn: Turn, owner: str) -> Caller:
+    def of(self, turn: TurnState, owner: str) -> Caller:
         """Whom the turn acts for. If another process took the request, there are no headers and no claims."""
         caller = self._callers.get(turn.credentials_id) or Caller(User.from_owner(owner))
         if tuple(caller.user.scopes) == turn.scopes:
@@ -59,7 +59,7 @@ class Credentials:
         if id not in _ids_in(log.state):
             self._callers.pop(id, None)
 
-    def pass_on(self, turn: Turn, child_turn_id: str) -> None:
+    def pass_on(self, turn: TurnState, child_turn_id: str) -> None:
         if caller := self._callers.get(turn.credentials_id):
             self._callers[child_turn_id] = caller
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from hal_engine.core import records as r
 from hal_engine.core.fork import Fork, files_of
-from hal_engine.orchestrator.feed import Feed
-from hal_engine.orchestrator.run import Runtime
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.runner.lease import Runtime
 from hal_engine.orchestrator.side_effects import side_effects
 
 

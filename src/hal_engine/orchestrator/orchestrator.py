@@ -19,14 +19,14 @@ from hal_engine.core.store import Head
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure, set_subject, working_on
 from hal_engine.orchestrator.agent import Agent
-from hal_engine.orchestrator.feed import Feed, Feeds
-from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.guarded_store import unavailable
-from hal_engine.orchestrator.kinds import CHILD, SESSION
-from hal_engine.orchestrator.log import TOMBSTONE_SECONDS, Decide, Storage, not_found
-from hal_engine.orchestrator.relay import Relay
-from hal_engine.orchestrator.run import Run, Runtime
-from hal_engine.orchestrator.runner import Runner
+from hal_engine.orchestrator.live.feed import Feed, Feeds
+from hal_engine.orchestrator.live.relay import Relay
+from hal_engine.orchestrator.runner.lease import Run, Runtime
+from hal_engine.orchestrator.runner.loop import Runner
+from hal_engine.orchestrator.storage.files import purge
+from hal_engine.orchestrator.storage.guarded_store import unavailable
+from hal_engine.orchestrator.storage.kinds import CHILD, SESSION
+from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, Decide, Storage, not_found
 from hal_engine.tasks import cancel_all
 
 MAX_ID_CHARS = 128

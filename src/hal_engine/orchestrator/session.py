@@ -19,18 +19,18 @@ from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment
 from hal_engine.core.state import LABEL_CHARS, State
-from hal_engine.core.text import JsonObject, mend, mend_json, one_line
+from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.orchestrator.errands import descendants
-from hal_engine.orchestrator.feed import Feed
-from hal_engine.orchestrator.files import MAX_REQUEST_BYTES, no_such_file
 from hal_engine.orchestrator.forking import copy_session
-from hal_engine.orchestrator.log import Decide
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import entry_pages
 from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS, Orchestrator
+from hal_engine.orchestrator.runner.children import descendants
 from hal_engine.orchestrator.side_effects import side_effects
+from hal_engine.orchestrator.storage.files import MAX_REQUEST_BYTES, no_such_file
+from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.orchestrator.turn import Turn, TurnResult
-from hal_engine.orchestrator.watcher import entry_pages
 
 T = TypeVar("T")
 PromptOverride = PromptSettings | Mapping[str, object]
@@ -99,7 +99,7 @@ class Session:
                 )
             files = await asyncio.to_thread(self._checked_files, attachments) if attachments else ()
             message = r.Input(
-                id=mend(id or turn_id),
+                id=fix_surrogates(id or turn_id),
                 turn_id=turn_id,
                 content=self._text("content", content),
                 scopes=tuple(user.scopes),
@@ -135,7 +135,7 @@ class Session:
         """
         _check_id(id)
         user, turn_id = self._caller.user, uuid.uuid4().hex
-        request = r.Input(mend(id or turn_id), turn_id, "", tuple(user.scopes))
+        request = r.Input(fix_surrogates(id or turn_id), turn_id, "", tuple(user.scopes))
         async with self._orchestrator.open(user, self.id, refresh=True) as feed:
             failed = feed.log.state.failed
             performed: tuple[str, ...] = ()
@@ -167,7 +167,7 @@ class Session:
 
     async def answer(self, tool_call_id: str, content: str | Sequence[str]) -> Turn:
         """Answer a question, with a list if it allows several choices. Returns its turn, which goes on."""
-        choices = mend_json([content] if isinstance(content, str) else content)
+        choices = clean_json([content] if isinstance(content, str) else content)
         self._text("content", "".join(choices))
         return await self._resume(
             tool_call_id, lambda state, now: commands.answer(state, now, tool_call_id, choices)
@@ -316,7 +316,7 @@ class Session:
     def _redacted(self, value: T) -> T:
         """Refuses what cannot be searched, of which the log would keep only a notice."""
         redactor = self._orchestrator.runtime.redactor
-        return redactor.hide_json(mend_json(value)) if redactor else mend_json(value)
+        return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
 
 
 async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Session, float]:
@@ -331,7 +331,7 @@ def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
     given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
     changes = {to_snake(key): value for key, value in given.items()}
     try:
-        return mend_json(agent.prompt_with(mend_json(changes)).model_dump(include=set(changes)))
+        return clean_json(agent.prompt_with(clean_json(changes)).model_dump(include=set(changes)))
     except ValueError as error:
         raise _invalid(str(error)) from None
 

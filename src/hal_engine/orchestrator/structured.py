@@ -10,8 +10,8 @@ from hal_engine.core.errors import ConfigError, ProviderError, cut_short
 from hal_engine.core.messages import AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.redaction import Redactor
-from hal_engine.core.reply import Reply
-from hal_engine.core.text import JsonObject, mend, parse_json
+from hal_engine.core.reply import ReplyBuilder
+from hal_engine.core.text import JsonObject, fix_surrogates, parse_json
 from hal_engine.core.window import FOLLOW_UP
 from hal_engine.tools.schema import describe, schema_check
 
@@ -30,7 +30,7 @@ async def generate_structured(
         raise ConfigError("retries must be 0 or more.")
     parse = _parser(schema)
     output_schema = schema if isinstance(schema, dict) else schema.model_json_schema()
-    request = replace(request, system=mend(request.system), output_schema=output_schema)
+    request = replace(request, system=fix_surrogates(request.system), output_schema=output_schema)
     for _ in range(retries + 1):
         text = await _complete(provider, request, redactor)
         try:
@@ -68,7 +68,7 @@ def _unfenced(text: str) -> str:
 
 
 async def _complete(provider: Provider, request: Request, redactor: Redactor | None) -> str:
-    reply = Reply(redactor=redactor)
+    reply = ReplyBuilder(redactor=redactor)
     async with provider.stream(request) as chunks:
         async for chunk in chunks:
             reply.add(chunk)

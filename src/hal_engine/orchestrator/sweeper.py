@@ -13,11 +13,19 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
 from hal_engine.diagnostics import log_failure, set_subject
-from hal_engine.orchestrator.files import purge
-from hal_engine.orchestrator.kinds import CHILD, CONVERSATIONS, ERASED, KINDS, SCHEDULE, SCRATCH, SESSION
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.run import ClaimLost, Run
-from hal_engine.orchestrator.schedules import Schedules
+from hal_engine.orchestrator.runner.lease import ClaimLost, Run
+from hal_engine.orchestrator.storage.files import purge
+from hal_engine.orchestrator.storage.kinds import (
+    CHILD,
+    CONVERSATIONS,
+    ERASED,
+    KINDS,
+    SCHEDULE,
+    SCRATCH,
+    SESSION,
+)
+from hal_engine.plugins.schedules.schedules import Schedules
 from hal_engine.tasks import BackgroundTasks
 
 _BATCH = 100

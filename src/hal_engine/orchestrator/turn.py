@@ -14,9 +14,9 @@ from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question
 from hal_engine.core.user import User
-from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Update, Watcher
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.watcher import Update, Watcher
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,12 +3,12 @@
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
 from hal_engine.extras import needs
-from hal_engine.providers.cache import Cached
-from hal_engine.providers.emulation import INSTRUCTION_TOKENS, EmulatedTools
-from hal_engine.providers.failover import Fallbacks, Retried, Timed
-from hal_engine.providers.mock import MockProvider
-from hal_engine.providers.routes import Routed
-from hal_engine.providers.wrappers import Fitted, TagThinking, room_in
+from hal_engine.providers.mock.provider import MockProvider
+from hal_engine.providers.wrappers.basic import Fitted, TagThinking, room_in
+from hal_engine.providers.wrappers.cache import Cached
+from hal_engine.providers.wrappers.emulation import INSTRUCTION_TOKENS, EmulatedTools
+from hal_engine.providers.wrappers.failover import Fallbacks, Retried, Timed
+from hal_engine.providers.wrappers.routes import Routed
 
 __all__ = ["MockProvider", "build_provider", "smallest_room"]
 

@@ -27,7 +27,7 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.provider import Provider, Request, ToolSpec
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 from hal_engine.testing.expect import expect
 
 
@@ -69,8 +69,8 @@ _TOOLS = (ToolSpec("weather", "The weather.", _CITY), ToolSpec("clock", "The tim
 _CALLS = (ToolCall("weather", {"city": "Z\u00fcrich \U0001f327"}), ToolCall("clock"))
 
 
-async def _ask(provider: Provider, request: Request, reply: Reply | None = None) -> Reply:
-    reply = reply or Reply()
+async def _ask(provider: Provider, request: Request, reply: ReplyBuilder | None = None) -> ReplyBuilder:
+    reply = reply or ReplyBuilder()
     reply.begin(request)
     async with asyncio.timeout(10), provider.stream(request) as chunks:
         async for chunk in chunks:
@@ -80,7 +80,7 @@ async def _ask(provider: Provider, request: Request, reply: Reply | None = None)
     return reply
 
 
-async def _failure(provider: Provider, reply: Reply | None = None) -> ProviderError:
+async def _failure(provider: Provider, reply: ReplyBuilder | None = None) -> ProviderError:
     try:
         await _ask(provider, Request((_HI,)), reply)
     except ProviderError as error:
@@ -89,7 +89,7 @@ async def _failure(provider: Provider, reply: Reply | None = None) -> ProviderEr
     raise AssertionError("The call must fail with ProviderError, but it succeeded.")
 
 
-def _said(reply: Reply) -> AssistantMessage:
+def _said(reply: ReplyBuilder) -> AssistantMessage:
     return AssistantMessage(reply.finish((), keep_calls=True))
 
 
@@ -197,7 +197,7 @@ async def a_refusal_has_the_protocols_code_and_is_not_retried(provider: Provider
 async def a_stream_without_its_end_fails_and_keeps_its_text(provider: Provider, vendor: Vendor) -> None:
     for play in Play(ending="early"), Play(ending="dropped"), Play(ending="overloaded"):
         vendor.play(play)
-        error = await _failure(provider, reply := Reply())
+        error = await _failure(provider, reply := ReplyBuilder())
         expect(error.retryable, True, f"A stream that ends {play.ending} may be tried again")
         expect(_said(reply).text, "Hello there", "The text before a failure is kept")
 

@@ -8,7 +8,7 @@ from hal_engine.core.errors import ContractError
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.tool import Ruling, Verdict
 from hal_engine.diagnostics import log_failure
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
 from hal_engine.tools.registry import Tool
 
 _BY_STRENGTH: tuple[Verdict, ...] = ("allow", "ask", "deny")

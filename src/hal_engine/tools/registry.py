@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, ToolCallEvent
 from hal_engine.core.provider import ToolSpec
-from hal_engine.core.text import JsonObject, mend, mend_json
+from hal_engine.core.text import JsonObject, clean_json, fix_surrogates
 from hal_engine.core.tool import ToolContext
 from hal_engine.tools.schema import Signature, describe, schema_check, with_schema_defaults
 
@@ -138,5 +138,5 @@ class ToolRegistry:
             _OPTIONS.validate_python(options, strict=True, extra="forbid")
         except ValidationError as error:
             raise ConfigError(f"Tool {spec.name}: {describe(error)}") from None
-        spec = ToolSpec(spec.name, mend(spec.description), mend_json(spec.input_schema))
+        spec = ToolSpec(spec.name, fix_surrogates(spec.description), clean_json(spec.input_schema))
         self._tools[spec.name] = replace(tool, spec=spec, **options)

@@ -12,7 +12,7 @@ from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.messages import checked
 from hal_engine.core.records import Noted
 from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
-from hal_engine.core.text import JsonObject, cap, mend, parse_json
+from hal_engine.core.text import JsonObject, cap, fix_surrogates, parse_json
 from hal_engine.core.tool import Note, ToolResult
 from hal_engine.diagnostics import log_failure, logger
 
@@ -75,8 +75,8 @@ def _fit(text: str, limit: int, redactor: Redactor | None) -> str:
             head, end = redactor.release(text[:searched], 0, min(limit, len(text)))
         except HalError as error:
             return error.message
-        return mend(cap(head + " " * (len(text) - end), len(head)))
-    return mend(cap(text, limit))
+        return fix_surrogates(cap(head + " " * (len(text) - end), len(head)))
+    return fix_surrogates(cap(text, limit))
 
 
 def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
@@ -92,7 +92,7 @@ def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
                 )
             else:
                 records.append(
-                    checked(Noted(now, index, mend(note.name), data, bool(note.shown), note.usage))
+                    checked(Noted(now, index, fix_surrogates(note.name), data, bool(note.shown), note.usage))
                 )
         except Exception as error:
             log_failure("Writing a note as JSON", error)

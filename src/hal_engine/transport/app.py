@@ -17,18 +17,20 @@ from starlette.requests import HTTPConnection
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.user import User
-from hal_engine.orchestrator.schedules import Schedules
-from hal_engine.transport import chats
-from hal_engine.transport.handshake import connect
-from hal_engine.transport.http import ErrorBody, error_response, respond, server_fault
-from hal_engine.transport.memory import Memory, memory_routes
-from hal_engine.transport.openapi import documented
-from hal_engine.transport.protocols import ag_ui, ai_sdk, openai
-from hal_engine.transport.protocols.openai_reply import error_body
-from hal_engine.transport.proxy import BehindProxy
-from hal_engine.transport.schedules import schedule_routes
+from hal_engine.plugins.memory.routes import Memory, memory_routes
+from hal_engine.plugins.schedules.routes import schedule_routes
+from hal_engine.plugins.schedules.schedules import Schedules
+from hal_engine.transport.http import chats
+from hal_engine.transport.http.openapi import documented
+from hal_engine.transport.http.proxy import BehindProxy
+from hal_engine.transport.http.responses import ErrorBody, error_response, respond, server_fault
+from hal_engine.transport.protocols import ai_sdk
+from hal_engine.transport.protocols.ag_ui import routes as ag_ui
+from hal_engine.transport.protocols.openai import routes as openai
+from hal_engine.transport.protocols.openai.reply import error_body
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
+from hal_engine.transport.socket.handshake import connect
 from hal_engine.transport.ui.files import file_routes
 from hal_engine.transport.ui.routes import page_routes
 

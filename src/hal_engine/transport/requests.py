@@ -10,7 +10,7 @@ from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
-from hal_engine.core.text import mend, one_line
+from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.turn import Turn
 
@@ -61,7 +61,7 @@ class Cursor(Wire, frozen=True):
 
     def key(self) -> tuple[float, str]:
         time = self.updated_at.replace(tzinfo=self.updated_at.tzinfo or UTC)
-        return round(time.timestamp(), 3), one_line(mend(self.session_id), 128)
+        return round(time.timestamp(), 3), one_line(fix_surrogates(self.session_id), 128)
 
 
 class ListConversations(_Request, frozen=True, tag="list_conversations"):

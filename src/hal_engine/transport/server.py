@@ -18,7 +18,7 @@ from uvicorn.loops.auto import auto_loop_factory
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.diagnostics import current_subject, logger
-from hal_engine.transport.connections import LimitedApp, LimitedHttp, LimitedWebSocket
+from hal_engine.transport.limits.connections import LimitedApp, LimitedHttp, LimitedWebSocket
 
 HEADER_SECONDS = 10
 """How long a connection may take to send a request's headers."""

@@ -14,11 +14,11 @@ from hal_engine.core.records import Ending
 from hal_engine.core.user import User
 from hal_engine.diagnostics import logger, set_subject
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.orchestrator.feed import Feed
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Watcher
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.watcher import Watcher
 from hal_engine.tasks import BackgroundTasks, cancel_all
-from hal_engine.transport.gate import Gate, Rate
+from hal_engine.transport.auth.gate import Gate, Rate
 from hal_engine.transport.requests import DEFAULT_PAGE, ListConversations
 
 _MAX_CALLBACKS = 10_000

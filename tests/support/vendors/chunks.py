@@ -4,7 +4,7 @@ import msgspec
 
 from hal_engine.core.messages import Part, Text, UserMessage
 from hal_engine.core.provider import Request
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 
 
 def asking(text="Hi", *later, **fields):
@@ -21,7 +21,7 @@ async def collect(provider, request=None, into=None):
 
 
 def reply_of(chunks):
-    reply = Reply()
+    reply = ReplyBuilder()
     for chunk in chunks:
         reply.add(chunk)
     return reply

@@ -8,12 +8,12 @@ from hal_engine.core.provider import Finish
 from hal_engine.providers.anthropic.reply import MessageReply
 from hal_engine.providers.bedrock.frames import FrameDecoder
 from hal_engine.providers.bedrock.reply import ConverseReply
-from hal_engine.providers.claude import Prefix
-from hal_engine.providers.openai.chat_reply import ChatReply
-from hal_engine.providers.openai.responses_reply import ResponsesReply
-from hal_engine.providers.sse import EventDecoder
-from hal_engine.providers.stream import read_chunks
+from hal_engine.providers.openai.chat.reply import ChatReply
+from hal_engine.providers.openai.responses.reply import ResponsesReply
 from hal_engine.providers.vertex.reply import GeminiReply
+from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.sse import EventDecoder
+from hal_engine.providers.wire.stream import read_chunks
 from tests.support.vendors.anthropic import AnthropicServer
 from tests.support.vendors.bedrock import BedrockServer
 from tests.support.vendors.chunks import only, stored

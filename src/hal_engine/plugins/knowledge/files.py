@@ -9,7 +9,7 @@ from pathlib import Path
 from bs4 import UnicodeDammit
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.core.text import mend
+from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import logger
 
 MARKDOWN = (".md", ".markdown")
@@ -79,4 +79,4 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def _name(relative: Path) -> str:
-    return unicodedata.normalize("NFC", mend(relative.as_posix()))
+    return unicodedata.normalize("NFC", fix_surrogates(relative.as_posix()))

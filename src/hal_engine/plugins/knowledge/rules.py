@@ -6,24 +6,24 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from hal_engine.config.redact import RedactSettings, hider
-from hal_engine.config.sources import RuleSource, RulesSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import cap
 from hal_engine.core.tool import Note
+from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.knowledge.collection import Collection, digest
 from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, files_under, read_text
-from hal_engine.plugins.knowledge.retriever import Retriever
-from hal_engine.plugins.knowledge.shelf import Shelf, digest
+from hal_engine.plugins.knowledge.settings import RuleSource, RulesSettings
 from hal_engine.plugins.quoting import Passage
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugins.retrieval.retriever import Retriever
 
 
 def rules_plugin(settings: RulesSettings, retriever: Retriever, redact: RedactSettings | None) -> Plugin:
     on_demand = [source for source in settings.sources if source.when == "relevant"]
     identity = digest([source.path.absolute() if source.path else source.text for source in on_demand])
-    shelf = Shelf(retriever, "rules", identity, settings.top_k, settings.max_chars)
+    collection = Collection(retriever, "rules", identity, settings.top_k, settings.max_chars)
     standing: list[Overlay] = []
 
     @asynccontextmanager
@@ -31,17 +31,19 @@ def rules_plugin(settings: RulesSettings, retriever: Retriever, redact: RedactSe
         always = await asyncio.to_thread(_always, settings)
         standing[:] = [Overlay(f"Follow these rules.\n\n{always}")] if always else []
         if on_demand:
-            await shelf.stock(
+            await collection.stock(
                 await asyncio.to_thread(_passages, on_demand, settings.max_chars, hider(redact))
             )
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
-        passages, notes = await shelf.consult(event) if on_demand else ([], [])
+        passages, notes = await collection.consult(event) if on_demand else ([], [])
         if not passages:
             return [*standing, *notes]
         # Not quoted as data: these are the host's own words, and the model is to obey them.
-        found = cap("\n\n".join(f"{each.heading}\n{each.text}".strip() for each in passages), shelf.max_chars)
+        found = cap(
+            "\n\n".join(f"{each.heading}\n{each.text}".strip() for each in passages), collection.max_chars
+        )
         return [*standing, Overlay(f"Follow these rules where they apply.\n\n{found}", stable=False), *notes]
 
     return Plugin("rules", lifespan=lifespan, prompt=prompt)

@@ -13,11 +13,11 @@ from mcp.shared._middleware import MCPMessage, SendNext
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
-from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject, cap
 from hal_engine.core.tool import ToolContext, ToolResult, is_among
 from hal_engine.diagnostics import logger
+from hal_engine.plugins.mcp.settings import McpServerSettings
 from hal_engine.tools.registry import ToolRegistry
 
 MAX_TOOLS = 500

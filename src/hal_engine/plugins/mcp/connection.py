@@ -10,10 +10,10 @@ from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import RequestTimeoutError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.text import JsonObject
 from hal_engine.plugins.mcp.catalog import skipping_malformed_tools
 from hal_engine.plugins.mcp.results import progress_line
+from hal_engine.plugins.mcp.settings import McpServerSettings
 from hal_engine.plugins.mcp.transports import open_transport
 
 PROBE_SECONDS = 5

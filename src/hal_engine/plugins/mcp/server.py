@@ -8,7 +8,6 @@ import anyio
 import mcp_types as types
 from mcp import MCPError
 
-from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.errors import OutcomeUnknown
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolContext, ToolResult
@@ -16,6 +15,7 @@ from hal_engine.diagnostics import log_failure, logger
 from hal_engine.plugins.mcp.catalog import list_tools, register_tools
 from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection
 from hal_engine.plugins.mcp.results import as_tool_result
+from hal_engine.plugins.mcp.settings import McpServerSettings
 from hal_engine.tools.registry import ToolRegistry
 
 CONNECT_SECONDS = 120  # A launcher such as npx may first have to download the server.

@@ -17,9 +17,9 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from hal_engine.config.mcp import McpServerSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.diagnostics import logger
+from hal_engine.plugins.mcp.settings import McpServerSettings
 
 MAX_EVENT_BYTES = 16 * 1024 * 1024
 

@@ -13,7 +13,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.hooks import FallbackEvent
 from hal_engine.core.messages import FinishReason, Text, ToolCall, Usage
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
-from hal_engine.core.reply import Reply
+from hal_engine.core.reply import ReplyBuilder
 from hal_engine.plugins.telemetry import attributes
 from hal_engine.plugins.telemetry.attributes import Attributes, Source
 from hal_engine.plugins.telemetry.spans import fail, running
@@ -42,7 +42,7 @@ class TracedModel:
         # A span cannot lose an attribute, so it starts only with those that every fallback overwrites.
         known = {name: value for name, value in first.items() if all(name in m for m in self._models)}
         with running(self._start(request, _name(first), known)) as span:
-            chat = _Chat(span, Reply() if self._with_content and span.is_recording() else None)
+            chat = _Chat(span, ReplyBuilder() if self._with_content and span.is_recording() else None)
             token = context.attach(context.set_value(self._key, chat))
             try:
                 async with self._inner.stream(request) as chunks, aclosing(chat.watch(chunks)) as watched:
@@ -63,7 +63,7 @@ class TracedModel:
 
 
 class _Chat:
-    def __init__(self, span: Span, reply: Reply | None) -> None:
+    def __init__(self, span: Span, reply: ReplyBuilder | None) -> None:
         self.span, self.fallbacks = span, 0
         self._reply, self._started = reply, time.perf_counter()
         self._usage: Usage | None = None

@@ -16,8 +16,8 @@ from hal_engine.core.hooks import Hooks, RecoveryEvent, ToolCallEvent
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question, ToolResult
-from hal_engine.plugins.telemetry.stretches import End, Start, Stretches
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.telemetry.run_segments import End, RunSegments, Start
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
@@ -45,7 +45,7 @@ class Metrics:
         ):
             for value in values:
                 metric.labels(value)
-        self._stretches = Stretches[Start](lambda start: start, self._time_turn)
+        self._segments = RunSegments[Start](lambda start: start, self._time_turn)
         self.plugin = Plugin("metrics", lifespan=self._lifespan, wrap_tool=self._tool, observe=self._observe)
 
     def counting_recoveries(self, hooks: Hooks) -> Hooks:
@@ -80,10 +80,10 @@ class Metrics:
         try:
             yield
         finally:
-            self._stretches.close()
+            self._segments.close()
 
     def _observe(self, session_id: str, record: JsonObject) -> None:
-        self._stretches.observe(session_id, record)
+        self._segments.observe(session_id, record)
         if record["kind"] == "finished":
             self._turns.labels(record["status"]).inc()
         elif record["kind"] in ("replied", "noted") and "usage" in record:
@@ -91,7 +91,7 @@ class Metrics:
             for kind in _TOKEN_KINDS:
                 self._tokens.labels(kind).inc(getattr(usage, f"{kind}_tokens"))
         if record["kind"] == "replied":
-            self._stretches.current(session_id, record["turn_id"])
+            self._segments.current(session_id, record["turn_id"])
             if first_chunk_at := record.get("first_chunk_at"):
                 self._first_token_time.observe(first_chunk_at - record["started_at"])
 
@@ -100,7 +100,7 @@ class Metrics:
 
     async def _tool(self, event: ToolCallEvent, proceed: Callable[[], Awaitable[ToolResult]]) -> ToolResult:
         """Only a tool that exists gets this far, so a model cannot invent a label."""
-        self._stretches.current(event.session_id, event.turn_id)
+        self._segments.current(event.session_id, event.turn_id)
         started, status = time.perf_counter(), "failed"
         try:
             result = await proceed()

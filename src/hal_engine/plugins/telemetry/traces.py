@@ -8,17 +8,17 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, TracerProvider, get_tracer, set_span_in_context
 
 from hal_engine.callbacks import call
-from hal_engine.config.telemetry import TraceSettings
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.tool import Question, ToolResult
 from hal_engine.diagnostics import logger
+from hal_engine.plugin import Plugin
 from hal_engine.plugins.telemetry import attributes, otlp
 from hal_engine.plugins.telemetry.attributes import Attributes, Source
 from hal_engine.plugins.telemetry.chat import TracedModel
+from hal_engine.plugins.telemetry.run_segments import End, RunSegments, Start
+from hal_engine.plugins.telemetry.settings import TraceSettings
 from hal_engine.plugins.telemetry.spans import fail, running
-from hal_engine.plugins.telemetry.stretches import End, Start, Stretches
-from hal_engine.tools.plugin import Plugin
 from hal_engine.tools.results import render
 
 
@@ -29,7 +29,7 @@ class Traces:
         self._tracer = get_tracer("hal_engine", tracer_provider=self._provider)
         self._install = None if self._provider else otlp.exporter_from_environment()
         self._flush: otlp.Flush | None = None
-        self._turns = Stretches(self._begin_turn, _end_turn)
+        self._turns = RunSegments(self._begin_turn, _end_turn)
         self.plugin = Plugin(
             "traces", lifespan=self._lifespan, wrap_tool=self._tool, observe=self._turns.observe
         )

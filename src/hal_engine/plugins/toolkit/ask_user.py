@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.tool import Question
-from hal_engine.tools.plugin import Plugin
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.tools.registry import ToolRegistry
 
 _Option = Annotated[str, Field(min_length=1, max_length=500)]

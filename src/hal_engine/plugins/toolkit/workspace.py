@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from hal_engine.config.toolkit import ToolkitSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.user import User
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
 
 
 class Workspaces:

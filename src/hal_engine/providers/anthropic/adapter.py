@@ -10,14 +10,14 @@ import anthropic
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Chunk, Request
-from hal_engine.providers import failures
 from hal_engine.providers.anthropic.model import Model
 from hal_engine.providers.anthropic.reply import MessageReply
 from hal_engine.providers.anthropic.request import message_body
-from hal_engine.providers.keys import KEY_PER_REQUEST
-from hal_engine.providers.sdk import SdkClient
-from hal_engine.providers.sse import EventDecoder
-from hal_engine.providers.stream import read_chunks
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.keys import KEY_PER_REQUEST
+from hal_engine.providers.wire.sdk import SdkClient
+from hal_engine.providers.wire.sse import EventDecoder
+from hal_engine.providers.wire.stream import read_chunks
 
 
 class Anthropic:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.incoming import decoder
+from hal_engine.providers.wire.incoming import decoder
 
 
 class Content(Struct, gc=False):

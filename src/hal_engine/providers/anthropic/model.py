@@ -6,8 +6,8 @@ from typing import Self
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.claude import Claude, thinking_budget
-from hal_engine.providers.wrappers import reply_tokens
+from hal_engine.providers.wire.claude import Claude, thinking_budget
+from hal_engine.providers.wrappers.basic import reply_tokens
 
 
 @dataclass(frozen=True, slots=True)

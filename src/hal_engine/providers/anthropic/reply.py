@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, ToolCall, Usage
 from hal_engine.core.reply import MAX_REPLY_CHARS, MAX_REPLY_PARTS
-from hal_engine.core.text import mend, mend_json
-from hal_engine.providers import failures
+from hal_engine.core.text import clean_json, fix_surrogates
 from hal_engine.providers.anthropic.events import Content, decode
 from hal_engine.providers.anthropic.request import blocks_of
-from hal_engine.providers.calls import CUT_OFF, as_text
-from hal_engine.providers.claude import Prefix
-from hal_engine.providers.incoming import Batch
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.calls import CUT_OFF, as_text
+from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.incoming import Batch
 
 _REASONS: Mapping[str, FinishReason] = {
     "max_tokens": "length",
@@ -89,24 +89,24 @@ class MessageReply:
     def _close_blocks(self) -> None:
         blocks, self._blocks = list(self._blocks.values()), {}
         for block in blocks:
-            start, text = block.start, mend("".join(block.pieces))
+            start, text = block.start, fix_surrogates("".join(block.pieces))
             if start.type == "tool_use":
                 call = _call(block, text, cut_off=self.reason == "length" and block is blocks[-1])
                 self.batch.add(call)
                 written = blocks_of(call, self._vendor)
             elif block.signature or start.data:
                 proof = {"redacted": start.data} if start.data else {"signature": block.signature}
-                echo = Echo(self._vendor, mend_json(proof) | {"prefix": self._prefix.digest})
+                echo = Echo(self._vendor, clean_json(proof) | {"prefix": self._prefix.digest})
                 self.batch.add(Thinking("", echo))
                 written = blocks_of(Thinking(text, echo), self._vendor)
             else:
                 # Also a block that we never send back, for the thinking after it cannot go back either.
-                written = [{"type": mend(start.type), "text": text}]
+                written = [{"type": fix_surrogates(start.type), "text": text}]
             self._prefix.add("assistant", written)
 
 
 def _call(block: _Block, arguments: str, cut_off: bool) -> ToolCall:
-    name, id = mend(block.start.name), mend(block.start.id)
+    name, id = fix_surrogates(block.start.name), fix_surrogates(block.start.id)
     if cut_off and not arguments:
         return ToolCall(name, {}, id, CUT_OFF)
     return ToolCall.parse(name, arguments or block.given, id)

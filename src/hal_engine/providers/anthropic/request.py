@@ -20,8 +20,8 @@ from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.anthropic.model import Model
 from hal_engine.providers.anthropic.schema import enforceable
-from hal_engine.providers.claude import Prefix, choice_field
-from hal_engine.providers.outgoing import echoed, plain_id, plain_name, tool_choice
+from hal_engine.providers.wire.claude import Prefix, choice_field
+from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name, tool_choice
 
 
 def message_body(

@@ -11,7 +11,7 @@ from hal_engine.providers.bedrock.frames import FrameDecoder
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.bedrock.reply import ConverseReply
 from hal_engine.providers.bedrock.request import converse_call
-from hal_engine.providers.stream import read_chunks
+from hal_engine.providers.wire.stream import read_chunks
 
 
 class Bedrock:

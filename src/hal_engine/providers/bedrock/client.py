@@ -13,10 +13,10 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
-from hal_engine.providers import failures
 from hal_engine.providers.bedrock.signer import Signer
-from hal_engine.providers.http import HttpClient
-from hal_engine.providers.keys import key_for
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.http import HttpClient
+from hal_engine.providers.wire.keys import key_for
 
 _SIGNING_THREADS = 4
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from hal_engine.core.messages import Usage
-from hal_engine.providers.incoming import decoder
+from hal_engine.providers.wire.incoming import decoder
 
 
 class _Shape(Struct, rename="camel", gc=False):

@@ -8,7 +8,7 @@ from zlib import crc32
 from botocore.eventstream import EventStreamHeaderParser, ParserError
 
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.sse import MAX_EVENT_BYTES
+from hal_engine.providers.wire.sse import MAX_EVENT_BYTES
 
 _PRELUDE = struct.Struct(">III")
 """The frame's length, its headers' length, and the checksum of both."""

@@ -20,8 +20,8 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.model import Model
-from hal_engine.providers.claude import Prefix
-from hal_engine.providers.outgoing import echoed, plain_id, plain_name
+from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name
 
 _MAX_FILES = {"image": 20, "pdf": 5}
 _MAX_FILE_BYTES = {"image": 3_750_000, "pdf": 4_500_000}

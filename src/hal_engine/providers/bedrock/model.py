@@ -5,7 +5,7 @@ import re
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.claude import Claude, thinking_budget
+from hal_engine.providers.wire.claude import Claude, thinking_budget
 
 _NOVA = re.compile(r"amazon\.nova-")
 _WITHOUT_STOP = re.compile(r"\b(openai|xai|qwen|google|zai|moonshot(ai)?|minimax|nvidia)\.")

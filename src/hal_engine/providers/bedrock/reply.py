@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from hal_engine.core.errors import cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking
 from hal_engine.core.text import JsonObject
-from hal_engine.providers import failures
 from hal_engine.providers.bedrock.events import Block, Reasoning, decode
 from hal_engine.providers.bedrock.frames import Frame
-from hal_engine.providers.calls import Calls
-from hal_engine.providers.incoming import Batch
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.calls import Calls
+from hal_engine.providers.wire.incoming import Batch
 
 _MAX_SEAL_BYTES = 32_000_000
 _STATUS_OF_EXCEPTION = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}

@@ -7,8 +7,8 @@ from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.history import History
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.bedrock.schema import enforceable
-from hal_engine.providers.claude import choice_field
-from hal_engine.providers.outgoing import tool_choice, with_extra
+from hal_engine.providers.wire.claude import choice_field
+from hal_engine.providers.wire.outgoing import tool_choice, with_extra
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 

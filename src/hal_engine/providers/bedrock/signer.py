@@ -19,7 +19,7 @@ from botocore.utils import get_environ_proxies, validate_region_name
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.text import JsonObject
-from hal_engine.providers import failures
+from hal_engine.providers.wire import failures
 
 _SERVICE = "bedrock-runtime"
 

@@ -10,15 +10,15 @@ import openai
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Chunk, Request
-from hal_engine.providers.keys import KEY_PER_REQUEST
 from hal_engine.providers.openai.body import check_settings
-from hal_engine.providers.openai.chat_reply import ChatReply
-from hal_engine.providers.openai.chat_request import chat_body
-from hal_engine.providers.openai.responses_reply import ResponsesReply
-from hal_engine.providers.openai.responses_request import responses_body
-from hal_engine.providers.sdk import SdkClient
-from hal_engine.providers.sse import EventDecoder
-from hal_engine.providers.stream import Reader, read_chunks
+from hal_engine.providers.openai.chat.reply import ChatReply
+from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.responses.reply import ResponsesReply
+from hal_engine.providers.openai.responses.request import responses_body
+from hal_engine.providers.wire.keys import KEY_PER_REQUEST
+from hal_engine.providers.wire.sdk import SdkClient
+from hal_engine.providers.wire.sse import EventDecoder
+from hal_engine.providers.wire.stream import Reader, read_chunks
 
 
 class OpenAI:

@@ -10,7 +10,7 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import Attachment, ToolCall
 from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.outgoing import plain_name
+from hal_engine.providers.wire.outgoing import plain_name
 
 _OPENAI_HOSTS = (".openai.com", ".openai.azure.com")
 _MAX_STOPS = 4

@@ -5,13 +5,13 @@ from contextlib import aclosing, asynccontextmanager
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Chunk, Request
-from hal_engine.providers.sse import EventDecoder
-from hal_engine.providers.stream import read_chunks
 from hal_engine.providers.vertex.client import Client
 from hal_engine.providers.vertex.contents import function_name
 from hal_engine.providers.vertex.generation import generation_config
 from hal_engine.providers.vertex.reply import GeminiReply
 from hal_engine.providers.vertex.request import gemini_body
+from hal_engine.providers.wire.sse import EventDecoder
+from hal_engine.providers.wire.stream import read_chunks
 
 
 class Vertex:

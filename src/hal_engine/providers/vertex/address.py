@@ -17,7 +17,7 @@ from google.oauth2.credentials import Credentials
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.user import User
-from hal_engine.providers.keys import KEY_PER_REQUEST, key_for
+from hal_engine.providers.wire.keys import KEY_PER_REQUEST, key_for
 
 _NAME = re.compile(r"[\w@:-]+([./][\w@:-]+)*", re.ASCII)
 _SET_BY_SENDER = ("host", "content-length", "accept-encoding", "connection")

@@ -12,9 +12,9 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
-from hal_engine.providers.http import MAX_ERROR_BYTES, HttpClient
 from hal_engine.providers.vertex.address import Address
 from hal_engine.providers.vertex.events import Fault
+from hal_engine.providers.wire.http import MAX_ERROR_BYTES, HttpClient
 
 _BARE_ERROR = re.compile(rb'^\{\s*"error".*', re.MULTILINE | re.DOTALL)
 

@@ -13,7 +13,7 @@ from hal_engine.core.messages import (
     UserMessage,
 )
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.outgoing import echoed, plain_name
+from hal_engine.providers.wire.outgoing import echoed, plain_name
 
 # Google's stand-in for the signature of a call that the model did not make itself.
 _UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()

@@ -9,7 +9,7 @@ from msgspec import Struct
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
-from hal_engine.providers import failures
+from hal_engine.providers.wire import failures
 
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)s")
 

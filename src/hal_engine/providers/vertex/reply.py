@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from hal_engine.core.errors import cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, ToolCall
-from hal_engine.providers import failures
-from hal_engine.providers.calls import as_text
-from hal_engine.providers.incoming import Batch
 from hal_engine.providers.vertex.events import FunctionCall, Part, decode
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.calls import as_text
+from hal_engine.providers.wire.incoming import Batch
 
 _MAX_SIGNATURE_CHARS = 32_000_000
 _CUT_OFF = ("MAX_TOKENS", "CONTINUATION")

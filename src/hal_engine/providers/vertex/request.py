@@ -5,9 +5,9 @@ import json
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.outgoing import tool_choice, with_extra
 from hal_engine.providers.vertex.contents import contents, function_name
 from hal_engine.providers.vertex.generation import version
+from hal_engine.providers.wire.outgoing import tool_choice, with_extra
 
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 

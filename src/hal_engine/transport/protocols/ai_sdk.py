@@ -9,14 +9,14 @@ from fastapi import Response
 from hal_engine.core.entries import ToolEntry, Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
-from hal_engine.transport.http import error_response
+from hal_engine.transport.http.event_stream import DONE, event
+from hal_engine.transport.http.request import Admitted
+from hal_engine.transport.http.responses import error_response
 from hal_engine.transport.protocols import parts as p
 from hal_engine.transport.protocols.router import protocol_router
 from hal_engine.transport.protocols.thread import Bookmark, NewMessage, Reaction, Thread
 from hal_engine.transport.protocols.uploads import from_data_url
 from hal_engine.transport.requests import validate
-from hal_engine.transport.streaming import DONE, event
-from hal_engine.transport.visit import Admitted
 
 _PROTOCOL = "ai-sdk"
 

@@ -15,8 +15,8 @@ from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.feed import Feed
-from hal_engine.orchestrator.watcher import Watcher
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Watcher
 
 
 @dataclass(slots=True)

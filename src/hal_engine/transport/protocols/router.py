@@ -7,7 +7,7 @@ from fastapi.routing import APIRoute
 
 from hal_engine.core.errors import HalError
 from hal_engine.diagnostics import log_failure
-from hal_engine.transport.http import server_fault
+from hal_engine.transport.http.responses import server_fault
 
 
 def protocol_router(name: str, refusal: Callable[[HalError], Response]) -> APIRouter:

@@ -12,14 +12,14 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.errands import descendants
-from hal_engine.orchestrator.named import Alias
+from hal_engine.orchestrator.aliases import Alias
+from hal_engine.orchestrator.live.watcher import entry_pages
+from hal_engine.orchestrator.runner.children import descendants
 from hal_engine.orchestrator.session import Session
-from hal_engine.orchestrator.watcher import entry_pages
-from hal_engine.transport.http import respond
+from hal_engine.transport.http.event_stream import EventStream
+from hal_engine.transport.http.request import AuthenticatedRequest
+from hal_engine.transport.http.responses import respond
 from hal_engine.transport.protocols.parts import Change, Ticket, changes
-from hal_engine.transport.streaming import EventStream
-from hal_engine.transport.visit import Visit
 
 MAX_NAME_CHARS = 256
 
@@ -53,7 +53,7 @@ class Bookmark(NamedTuple):
 class Thread:
     """Each protocol has its own names, and so has each user."""
 
-    def __init__(self, visit: Visit, protocol: str, name: str) -> None:
+    def __init__(self, visit: AuthenticatedRequest, protocol: str, name: str) -> None:
         if not 0 < len(name) <= MAX_NAME_CHARS:
             raise HalError("INVALID_MESSAGE", f"A chat's id must have 1 to {MAX_NAME_CHARS} characters.")
         self._visit, self._service, self._user = visit, visit.service, visit.user

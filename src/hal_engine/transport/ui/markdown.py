@@ -14,7 +14,7 @@ from markdown_it.token import Token
 
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
-from hal_engine.core.text import mend
+from hal_engine.core.text import fix_surrogates
 from hal_engine.transport.ui.highlight import highlight
 
 _OPEN_CODE_LINES = 20
@@ -75,7 +75,7 @@ class _Renderer:
         finished, reopen = self._finished(source.text) if source.streaming else (source.text, "")
         rest = source.text[len(finished) :]
         consumed = len(finished.encode("utf-16-le", "surrogatepass")) // 2
-        return Rendered(self._html(finished), consumed, self._html(reopen + rest), mend(reopen))
+        return Rendered(self._html(finished), consumed, self._html(reopen + rest), fix_surrogates(reopen))
 
     def _finished(self, text: str) -> tuple[str, str]:
         """Only whole lines are judged, since `2` may yet become `2. item`."""
@@ -90,7 +90,7 @@ class _Renderer:
         return "".join(lines[:start]), ""
 
     def _html(self, text: str) -> str:
-        return str(self._parser.render(mend(text), {"deadline": self._deadline}))
+        return str(self._parser.render(fix_surrogates(text), {"deadline": self._deadline}))
 
     def _check_limits(self, state: StateBlock | StateInline, *_: object) -> bool:
         if len(state.tokens) > _MAX_TOKENS or time.monotonic() > self._deadline:

@@ -9,10 +9,10 @@ from starlette.responses import RedirectResponse
 from hal_engine.config.settings import TransportSettings
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
-from hal_engine.transport.http import respond
+from hal_engine.transport.http.request import admitted
+from hal_engine.transport.http.responses import respond
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.markdown import Source, render_all
-from hal_engine.transport.visit import admitted
 
 _MAX_CHARS = 200_000
 _MAX_BODY_BYTES = 6 * _MAX_CHARS + 10_000

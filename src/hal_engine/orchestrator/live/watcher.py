@@ -1,0 +1,214 @@
+"""One client's place in a feed. It holds a position and no queue, so a slow client costs no memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from hal_engine.core import frames as f
+from hal_engine.core import records as r
+from hal_engine.core.entries import Entry, ToolEntry, transcribe
+from hal_engine.core.errors import HalError
+from hal_engine.core.view import View, waiting_frame
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.storage.log import SessionLog
+
+
+class Update(NamedTuple):
+    frames: list[f.TurnFrame]
+    record: r.Record | None = None
+    """The record that the frames show. None if they show drafts, progress or a child."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Child:
+    index: int
+    watcher: "Watcher"
+    hold: ExitStack
+
+
+class Watcher:
+    def __init__(self, feed: Feed, position: int = 0, on_wake: Callable[[], None] | None = None) -> None:
+        self.position = position
+        """How many of the log's records the client has been shown."""
+        self._feed, self._on_wake = feed, on_wake
+        self._view = View()
+        self._page: list[r.Record] = []
+        self._progress: dict[str, str] = {}
+        self._children: dict[r.Child, _Child] = {}
+        """Those that are still at work, each with a watcher of its own."""
+        self._shown_children: set[r.Child] = set()
+        self._waiter: asyncio.Future[None] | None = None
+        self._has_news = True
+
+    def __enter__(self) -> Self:
+        self._feed.watch(self.wake)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._feed.unwatch(self.wake)
+        while self._children:
+            self._children.popitem()[1].hold.close()
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self.position == self._feed.log.state.length
+
+    @property
+    def is_waiting(self) -> bool:
+        """All has been shown, and nothing more will happen, here or in a child, until a person acts."""
+        state = self._feed.log.state
+        if not (self.is_caught_up and state.turn and state.is_waiting):
+            return False
+        return all(c in self._children and self._children[c].watcher.is_waiting for c in state.turn.children)
+
+    def asked(self) -> Iterator[tuple[str, r.Parked]]:
+        """Each call that waits for a person, with its tool's name. Those of children are included."""
+        turn = self._feed.log.state.turn
+        for call in turn.calls if turn else ():
+            if call.parked and not call.parked.order:
+                yield call.request.name, call.parked
+        for child in self._children.values():
+            yield from child.watcher.asked()
+
+    def wake(self) -> None:
+        """Make `next` return, even with nothing to show."""
+        self._has_news = True
+        if self._on_wake:
+            self._on_wake()
+        elif self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def rejoin(self) -> AsyncIterator[list[f.TurnFrame]]:
+        """The session as it stands at this call: each entry once, what waits for the user, then the children.
+
+        It comes a page at a time, so a reader that takes nothing holds only one page of a long chat.
+        """
+        state = self._feed.log.state
+        self.position = state.length
+        live: list[f.TurnFrame] = [
+            *self._view.of_drafts(self._feed.drafts, whole=True),
+            *map(waiting_frame, state.turn.asked if state.turn else ()),
+        ]
+        return self._replay(state.length, live)
+
+    async def _replay(self, length: int, live: list[f.TurnFrame]) -> AsyncIterator[list[f.TurnFrame]]:
+        children: list[tuple[int, r.Child]] = []
+        async for entries in entry_pages(self._feed.log, length):
+            children += [(i, e.child) for i, e in entries.items() if isinstance(e, ToolEntry) and e.child]
+            yield [f.EntryUpsert(i, entry) if entry else f.EntrySkip(i) for i, entry in entries.items()]
+        yield live
+        for index, child in children:
+            yield await self._show_child(index, child)
+
+    async def next(self) -> Update:
+        """Wait for news. Raises a NOT_FOUND error once the session is erased, and another at shutdown."""
+        while not self._is_ready:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        for child, watched in self._children.items():
+            if watched.watcher._is_ready:
+                return Update(await self._follow_child(child, watched))
+        if not self.is_caught_up:
+            return await self._next_record()
+        state = self._feed.log.state
+        if state.erased:
+            raise self._feed.log.gone()
+        if self._feed.is_closed:
+            raise HalError("SERVICE_UNAVAILABLE", "The server is restarting. The turn goes on afterwards.")
+        self._has_news = False
+        frames = list(self._view.of_drafts(self._feed.drafts))
+        if self._feed.progress != self._progress:
+            frames += self._progress_frames()
+        for parked in state.turn.parked if state.turn else ():
+            if parked.order:  # For a client that resumed after the record that started it.
+                frames += await self._show_child(parked.index, parked.order.child)
+        return Update(frames)
+
+    @property
+    def _is_ready(self) -> bool:
+        return (
+            self._has_news
+            or not self.is_caught_up
+            or any(c.watcher._is_ready for c in self._children.values())
+        )
+
+    async def _next_record(self) -> Update:
+        if not self._page:
+            self._page = [*reversed(await self._feed.log.read(self.position, self._feed.log.state.length))]
+        record = self._page.pop()
+        self.position += 1
+        frames = list(self._view.of_record(record))
+        if isinstance(record, r.ToolFinished) and record.child:
+            frames = await self._rest_of(record.child) + frames
+        if isinstance(record, r.Delivered | r.ToolFinished) and record.child:
+            frames += await self._show_child(record.index, record.child)
+        return Update(frames, record)
+
+    async def _rest_of(self, child: r.Child) -> list[f.TurnFrame]:
+        """News of a child that ran elsewhere may come after its report, when a turn's stream has ended."""
+        frames: list[f.TurnFrame] = []
+        if watched := self._children.get(child):
+            await watched.watcher._feed.log.refresh()
+            while child in self._children and watched.watcher._is_ready:
+                frames += await self._follow_child(child, watched)
+        return frames
+
+    async def _show_child(self, index: int, child: r.Child) -> list[f.TurnFrame]:
+        """The child as it stands, unless it has not begun or has been shown. It is followed from there."""
+        if child in self._shown_children:
+            return []
+        with ExitStack() as hold:
+            feed = hold.enter_context(self._feed.feeds.hold(child.session_id))
+            await feed.log.refresh()
+            if not feed.log.state.length or feed.log.is_damaged or feed.log.owner != self._feed.log.owner:
+                return []
+            self._shown_children.add(child)
+            watcher = hold.enter_context(Watcher(feed, on_wake=self.wake))
+            frames = [frame async for page in watcher.rejoin() for frame in page]
+            if not watcher._is_over:
+                self._children[child] = _Child(index, watcher, hold.pop_all())
+        return _marked(index, child, frames)
+
+    async def _follow_child(self, child: r.Child, watched: _Child) -> list[f.TurnFrame]:
+        frames = [] if watched.watcher._feed.log.state.erased else (await watched.watcher.next()).frames
+        if watched.watcher._is_over:
+            self._children.pop(child).hold.close()
+        return _marked(watched.index, child, frames)
+
+    @property
+    def _is_over(self) -> bool:
+        state = self._feed.log.state
+        return state.erased or (self.is_caught_up and not state.turn and not self._children)
+
+    def _progress_frames(self) -> Sequence[f.TurnFrame]:
+        shown, self._progress = self._progress, dict(self._feed.progress)
+        turn = self._feed.log.state.turn
+        return [
+            f.ToolStatus(call.index, call.id, "running", progress=text)
+            for call in (turn.calls if turn else ())
+            if (text := self._progress.get(call.id))
+            and text != shown.get(call.id)
+            and call.status == "started"
+        ]
+
+
+def _marked(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> list[f.TurnFrame]:
+    return [f.ChildFrame(index, child.agent, child.turn_id, frame) for frame in frames]
+
+
+async def entry_pages(log: SessionLog, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
+    """Every entry of the log's first `length` records, by index and in order, a few turns at a time."""
+    entries: dict[int, Entry | None] = {}
+    async for page in log.pages(0, length):
+        final: dict[int, Entry | None] = {}
+        for record in page:
+            if isinstance(record, r.Started):  # No later record changes an entry of an earlier turn.
+                final.update(entries)
+                entries = {}
+            transcribe(entries, record)
+        if final:
+            yield final
+    if entries:
+        yield entries

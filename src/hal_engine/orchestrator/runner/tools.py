@@ -1,0 +1,364 @@
+"""One step of a turn: take each call of the model's last reply through its checks to its result."""
+
+import asyncio
+import mimetypes
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import tenacity
+from msgspec.structs import replace
+
+from hal_engine.callbacks import call
+from hal_engine.core import records as r
+from hal_engine.core.attachments import file_of
+from hal_engine.core.errors import ContractError, OutcomeUnknown
+from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
+from hal_engine.core.messages import Attachment
+from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
+from hal_engine.core.state import Call, State, TurnState
+from hal_engine.core.steps import UNKNOWN_OUTCOME, Deliver, RunTools, abandon, next_step
+from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
+from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult
+from hal_engine.diagnostics import log_failure, logger, set_subject
+from hal_engine.orchestrator.live.feed import MAX_PROGRESS_CHARS
+from hal_engine.orchestrator.runner.children import delegate, deliver_item
+from hal_engine.orchestrator.runner.lease import Interrupted, Run
+from hal_engine.orchestrator.side_effects import fingerprints
+from hal_engine.orchestrator.storage.log import Decide
+from hal_engine.tools.policy import judge
+from hal_engine.tools.registry import Tool
+from hal_engine.tools.results import render, render_json, render_notes
+
+_REASON_CHARS = 1_000
+_ALREADY_RAN = "This call already ran once. Allowing it repeats its effect."
+_MAY_HAVE_RUN = "This call was interrupted earlier, and may already have run."
+MAX_FILES = 100
+
+
+async def run_tools(run: Run) -> None:
+    """Until each call has finished or waits for a person. One that is approved meanwhile starts at once."""
+    running: set[str] = set()
+    changed = asyncio.Event()
+
+    async def run_one(turn: TurnState, call: Call) -> None:
+        set_subject(tool=call.request.name)
+        try:
+            with suppress(Interrupted):  # The turn's ending gives the call its result.
+                await ToolCallRun(run, turn, call).advance()
+        finally:
+            running.discard(call.id)
+            changed.set()
+
+    with run.feed.listening(changed.set):
+        async with asyncio.TaskGroup() as group:
+            while True:
+                step = next_step(run.state, run.runtime.limits, time.time())
+                if isinstance(step, Deliver):  # A child does not wait for the calls beside it.
+                    await deliver_item(run, step.item)
+                    continue
+                if isinstance(step, RunTools) and not run.must_stop:
+                    for ready in step.calls:
+                        if ready.id not in running:
+                            running.add(ready.id)
+                            group.create_task(run_one(step.turn, ready))
+                if not running:
+                    return
+                await changed.wait()
+                changed.clear()
+
+
+class _Settled(Exception):
+    """The call has its result without running."""
+
+    def __init__(self, result: ToolResult, status: r.Outcome | None = None) -> None:
+        self.result, self.status = result, status
+
+
+class _TimedOut(TimeoutError):
+    """The limit that we set has passed, as opposed to one inside the tool."""
+
+
+def _error(text: str) -> ToolResult:
+    return ToolResult(text, is_error=True)
+
+
+def _as_result(value: object) -> ToolResult:
+    return value if isinstance(value, ToolResult) else ToolResult(value)
+
+
+async def _wrapped(wrap_tool: Callable[..., object], *arguments: object) -> ToolResult:
+    if (value := await call(wrap_tool, *arguments)) is None:
+        raise ContractError("A plugin's wrap_tool must return a result, such as `await proceed()`, not None.")
+    return _as_result(value)
+
+
+class ToolCallRun:
+    def __init__(self, run: Run, turn: TurnState, call: Call) -> None:
+        self._run, self._turn, self._call = run, turn, call
+        self._caller, self._who = run.caller(turn), run.who(turn)
+        self._arguments = call.arguments
+        self._verdict: list[r.Record] = []
+        self._repeats: tuple[str, ...] = ()
+        self._why_ask = ""
+
+    @property
+    def _event(self) -> ToolCallEvent:
+        # A copy of the arguments, so that no callback can change the history by changing its own.
+        return ToolCallEvent(*self._who, self._call.id, self._call.request.name, clean_json(self._arguments))
+
+    async def advance(self) -> None:
+        """Ends with the call finished or parked, or raises Interrupted."""
+        run, call = self._run, self._call
+        known = run.agent.tools().get(call.request.name)
+        if call.status == "started" and not (known and known.idempotent):
+            await run.write(lambda state, now: [abandon(call, now)])
+            return None
+        try:
+            async with run.interruptible(self._turn), asyncio.timeout(run.settings.tool_timeout_seconds):
+                tool = await self._validate(known)
+                if must_ask := await self._must_ask(tool):
+                    self._add_defaults(tool)
+        except _Settled as settled:
+            return await self._finish(settled.result, settled.status)
+        except Interrupted:
+            raise
+        except Exception as error:
+            log_failure(f"A check before tool {call.request.name}", error)
+            return await self._finish(_error("The call could not be checked, and was not made."), error=error)
+        if must_ask:
+            return await self._park(None)
+        if await self._write(self._start):
+            await self._execute(tool)
+
+    async def _validate(self, tool: Tool | None) -> Tool:
+        request, run = self._call.request, self._run
+        if self._call.number > run.settings.max_tool_calls:
+            raise _Settled(_error("This turn may make no more tool calls. Answer with what you have."))
+        if tool is None:
+            raise _Settled(
+                _error(f"There is no tool {request.name!r}. The tools are: {[*run.agent.tools()]}.")
+            )
+        if request.problem is None and self._call.status == "new" and run.hooks.before_tool_call:
+            change = await call(run.hooks.before_tool_call, self._event)
+            if isinstance(change, ToolResult):
+                raise _Settled(change, "denied" if change.is_error else "done")
+            if change is not None:
+                self._arguments = render_json(dict(change))
+        if problem := request.problem or tool.check(self._arguments):
+            raise _Settled(
+                _error(f"Invalid arguments: {problem}. Correct them and call {request.name} again.")
+            )
+        try:
+            self._restored(tool)
+        except CannotRestore as error:
+            logger.error(
+                "A placeholder of %s cannot be restored. Is a key missing from redact.old_keys?", error
+            )
+            raise _Settled(
+                _error(f"The value of [[{error}]] cannot be restored, so the call was not made.")
+            ) from None
+        return tool
+
+    def _restored(self, tool: Tool) -> JsonObject:
+        """The arguments as the tool gets them, with the secrets that it may have."""
+        redactor, arguments = self._run.runtime.redactor, self._event.arguments
+        return redactor.restore(tool.spec.name, arguments) if redactor else arguments
+
+    def _add_defaults(self, tool: Tool) -> None:
+        """The user approves the whole call, so a deploy that changes a default must not change what runs."""
+        completed = render_json(tool.with_defaults(self._arguments))
+        if (
+            redactor := self._run.runtime.redactor
+        ):  # The tool would get a placeholder in place of its default.
+            completed = {
+                name: value for name, value in completed.items() if redactor.hide_json(value) == value
+            }
+        self._arguments = self._arguments | completed
+
+    async def _must_ask(self, tool: Tool) -> bool:
+        state = self._run.state
+        by, ruling = await judge(tool, self._run.agent.plugins, self._event)
+        verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
+        self._verdict = [r.Judged(time.time(), self._call.id, self._call.index, verdict, by, reason)]
+        if verdict == "deny":
+            raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
+        if self._call.status != "new":
+            return False  # Approved, or permitted once before a crash.
+        # Recovery finds a delegation's child again, but a new call starts one that would redo its work.
+        is_harmless = tool.idempotent and tool.spec.name != DELEGATE
+        if tool.has_side_effects and (performed := {*state.performed, *self._turn.performed}):
+            self._repeats = tuple(sorted(fingerprints(self._call.request, tool) & performed))
+        if not is_harmless and self._call.fingerprint in state.interrupted:
+            self._why_ask = _MAY_HAVE_RUN
+        elif self._repeats:
+            self._why_ask = _ALREADY_RAN
+        return bool(self._why_ask) or (verdict == "ask" and tool.spec.name not in state.allowed)
+
+    def _start(self, state: State, now: float) -> list[r.Record]:
+        return (
+            []
+            if self._run.must_stop
+            else [r.ToolStarted(now, self._call.id, self._call.index, self._arguments)]
+        )
+
+    async def _execute(self, tool: Tool) -> None:
+        timeout = tool.timeout_seconds or self._run.settings.tool_timeout_seconds
+        proceed = partial(self._attempts, tool, timeout)
+        for plugin in reversed(self._run.agent.plugins):
+            if plugin.wrap_tool:
+                proceed = partial(_wrapped, plugin.wrap_tool, self._event, proceed)
+        try:
+            async with self._run.interruptible(self._turn):
+                result = await proceed()
+        except Interrupted:
+            raise
+        except OutcomeUnknown:
+            return await self._finish(_error(UNKNOWN_OUTCOME), "interrupted")
+        except _TimedOut:
+            doubt = "" if tool.idempotent else " It may still take effect."
+            return await self._finish(_error(f"The tool did not answer within {timeout:g} seconds.{doubt}"))
+        except Exception as error:
+            log_failure(f"Tool {tool.spec.name}", error)
+            return await self._finish(_error("The tool failed. Try again, or tell the user."), error=error)
+        match result.result:
+            case Question() as question:
+                await self._park(question)
+            case Delegation() as task:
+                await self._write(partial(delegate, self._run, self._call, self._arguments, task))
+            case _:
+                await self._finish(result)
+
+    async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
+        async def attempt() -> ToolResult:
+            scope, arguments = asyncio.timeout(seconds), self._restored(tool)
+            try:
+                async with scope:
+                    return _as_result(await call(tool.bind(arguments, self._context())))
+            except TimeoutError:
+                if scope.expired():
+                    raise _TimedOut from None
+                raise
+
+        def is_safe(error: BaseException) -> bool:
+            return (
+                tool.idempotent
+                if isinstance(error, _TimedOut | OutcomeUnknown)
+                else isinstance(error, Exception)
+            )
+
+        if not tool.retries:
+            return await attempt()
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(is_safe),
+            stop=tenacity.stop_after_attempt(tool.retries + 1),
+            wait=tenacity.wait_exponential(multiplier=0.2, max=10) + tenacity.wait_random(0, 0.1),
+            reraise=True,
+        )
+        return await retrying(attempt)
+
+    def _context(self) -> ToolContext:
+        run = self._run
+        return ToolContext(
+            self._who[0],
+            run.feed.id,
+            self._call.id,
+            self._caller.headers,
+            run.runtime.host_state,
+            self._progress(),
+            clean_json(run.state.notes),
+            run.runtime.redactor.hide_long if run.runtime.redactor else str,
+        )
+
+    def _progress(self) -> Callable[[str], None]:
+        feed, loop = self._run.feed, asyncio.get_running_loop()
+        latest, scheduled = "", threading.Lock()
+
+        def show() -> None:
+            scheduled.release()  # Before the text is read, so that a later one schedules its own showing.
+            feed.show_progress(self._call.id, fix_surrogates(latest))
+
+        def report(text: str) -> None:
+            nonlocal latest
+            latest = str(text)[: MAX_PROGRESS_CHARS + MAX_HELD_CHARS]
+            if scheduled.acquire(blocking=False):
+                with suppress(RuntimeError):  # A thread may outlive the loop.
+                    loop.call_soon_threadsafe(show)
+
+        return report
+
+    async def _park(self, question: Question | None) -> None:
+        if self._turn.inputs[-1].unattended:
+            needed = "an answer" if question else "approval"
+            return await self._finish(
+                _error(f"This call needs {needed}, and nobody is there to give it."), "denied"
+            )
+        call, wait = self._call, self._run.settings.wait_timeout_seconds
+        if question:
+            options = [fix_surrogates(str(option)) for option in question.options or ()]
+            question = Question(fix_surrogates(str(question.text)), options, bool(question.multiple))
+
+        def parked(state: State, now: float) -> list[r.Record]:
+            waiting = r.Parked(now, call.id, call.index, self._arguments, now + wait, question)
+            return [replace(waiting, reason=self._why_ask, repeats=self._repeats)]
+
+        await self._write(parked)
+
+    async def _finish(
+        self, result: ToolResult, status: r.Outcome | None = None, error: Exception | None = None
+    ) -> None:
+        run, call = self._run, self._call
+        await self._write(await result_records(run, call, result, status))
+        await run.spend(self._turn, sum(note.usage.total_tokens for note in result.notes))
+        if hook := run.hooks.after_tool_call:
+            event = ToolResultEvent(
+                *self._who, call.id, call.request.name, self._event.arguments, result, error
+            )
+            await run.notify("after_tool_call", hook, event)
+
+    async def _write(self, decide: Decide) -> Sequence[r.Record]:
+        """A verdict is stored together with what comes of it."""
+        verdict, self._verdict = self._verdict, []
+        return await self._run.write(
+            lambda state, now: (records := decide(state, now)) and [*verdict, *records]
+        )
+
+
+async def result_records(run: Run, call: Call, result: ToolResult, status: r.Outcome | None) -> Decide:
+    """Stores the result's files, which must be there before any entry refers to them."""
+    rendered = render(call.request.name, result, run.settings.max_tool_result_chars, run.runtime.redactor)
+    outcome, suppresses = status or ("failed" if result.is_error else "done"), bool(result.suppress_response)
+    files, problem = await _keep(run, result.files) if result.files else ((), "")
+    content = rendered.content + (problem and f"\n[The user did not get the files: {problem}.]")
+
+    def records(state: State, now: float) -> list[r.Record]:
+        assert state.turn is not None
+        lines = [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
+        lines += state.turn.spoken if suppresses else ()
+        return [
+            *render_notes(result.notes, state.turn.index, now),
+            r.ToolFinished(now, call.id, call.index, outcome, content, suppresses, rendered.frames, files),
+            *([r.Shown(now, tuple(lines))] if lines else []),
+        ]
+
+    return records
+
+
+async def _keep(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Attachment, ...], str]:
+    """The references, or else what went wrong."""
+    limit = run.settings.max_tool_file_bytes
+    try:
+        if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:
+            return (), f"there may be {MAX_FILES}, with {limit} bytes in all"
+        typed = await asyncio.to_thread(lambda: [_typed(run, name, data) for name, data in files])
+        return tuple([await run.feed.files.put(file) for file in typed]), ""
+    except Exception as error:
+        log_failure("Storing a tool's files", error)
+        return (), "they could not be stored"
+
+
+def _typed(run: Run, name: str, data: bytes) -> Attachment:
+    media_type = mimetypes.guess_type(name)[0] or "application/octet-stream"
+    return file_of(run.runtime.redacted(name), media_type, data)

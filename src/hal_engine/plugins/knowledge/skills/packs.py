@@ -1,0 +1,104 @@
+"""Reads skill packs: folders that hold a SKILL.md. It blocks, so call it in a thread."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from hal_engine.config.imports import import_file
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import fix_surrogates, one_line
+from hal_engine.diagnostics import logger
+from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, skipped
+from hal_engine.plugins.knowledge.settings import SkillSource, SkillsSettings
+from hal_engine.plugins.knowledge.skills.checkout import check_out, without_credentials
+from hal_engine.tools.registry import Tool, ToolRegistry
+
+MAX_DESCRIPTION_CHARS = 1_024
+
+_NAME = re.compile(r"\w[\w .-]{0,63}")
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    name: str
+    description: str
+    instructions: str
+    folder: Path
+    files: Mapping[str, Path]
+    """All that the model may read, by relative name."""
+    tools: Sequence[Tool]
+
+    def read(self, name: str) -> str:
+        """Raises Unreadable."""
+        path = self.files.get(name.replace("\\", "/").removeprefix("./"))
+        if path is None or not _is_inside(path, self.folder):
+            raise Unreadable("the skill has no such file")
+        return read_text(path)
+
+
+def read_skills(settings: SkillsSettings) -> dict[str, Skill]:
+    """A pack that cannot be read is named and skipped. A source that gives none raises ConfigError."""
+    skills: dict[str, Skill] = {}
+    for source in settings.sources:
+        root = source.path or check_out(source.git or "", source.ref, settings.cache) / source.folder
+        if not (found := list(_packs(root, source))):
+            place = source.path or without_credentials(source.git or "")
+            raise ConfigError(f"skills.sources: {place} holds no SKILL.md that can be read.")
+        for skill in found:
+            if (other := skills.setdefault(skill.name, skill)).folder != skill.folder:
+                raise ConfigError(f"skills: {other.folder} and {skill.folder} are both named {skill.name}.")
+    return skills
+
+
+def _packs(root: Path, source: SkillSource) -> Iterator[Skill]:
+    for path in files_under(root, "skills.sources").values():
+        if path.name.lower() == "skill.md":
+            try:
+                yield _pack(path, source)
+            except Unreadable as cause:
+                skipped(path, cause)
+
+
+def _pack(path: Path, source: SkillSource) -> Skill:
+    folder, text = path.parent.resolve(), read_text(path)
+    if not (front := FRONT_MATTER.match(text)):
+        raise Unreadable("it must start with a name and a description between two lines of ---")
+    try:
+        fields = YAML(typ="base").load(front[1])  # Every value stays text, so a skill can be named 404.
+    except (YAMLError, RecursionError):
+        raise Unreadable("its front matter is not valid YAML. Quote text that holds a colon") from None
+    match fields:
+        case {"name": str(name), "description": str(description)} if description.strip():
+            if not _NAME.fullmatch(name):
+                raise Unreadable("its name must be up to 64 letters, digits, spaces, dots, _ and -")
+        case _:
+            raise Unreadable("its front matter needs a name and a description")
+    files = {
+        relative: file
+        for relative, file in files_under(folder, "skills.sources").items()
+        if relative != path.name and _is_inside(file, folder)
+    }
+    tools = _tools(files.pop("tools.py"), name, source) if "tools.py" in files else []
+    description = one_line(fix_surrogates(description), MAX_DESCRIPTION_CHARS)
+    return Skill(name, description, text[front.end() :].strip(), folder, files, tools)
+
+
+def _tools(path: Path, skill: str, source: SkillSource) -> list[Tool]:
+    if source.run_code is None and source.git:
+        logger.warning("Skill %s comes without its tools. If you trust its code, set run_code: true.", skill)
+        return []
+    if source.run_code is False:
+        return []
+    registries = {each for each in vars(import_file(path)).values() if isinstance(each, ToolRegistry)}
+    if len(registries) != 1:
+        raise ConfigError(f"skills: {path} must make one ToolRegistry. To ignore it, set run_code: false.")
+    return list(registries.pop())
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(folder)

@@ -1,0 +1,51 @@
+"""The tools of MCP servers, as a plugin."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from hal_engine.core.errors import ConfigError
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.mcp.catalog import prefix
+from hal_engine.plugins.mcp.server import Server
+from hal_engine.plugins.mcp.settings import McpSettings
+from hal_engine.plugins.mcp.transports import check_command
+from hal_engine.tools.registry import Tool, ToolRegistry
+
+
+def mcp_plugin(settings: McpSettings, others: Sequence[ToolRegistry]) -> Plugin:
+    """`others` hold the rest of the engine's tools, whose names no server can take."""
+    servers = [Server(each, settings.wait_seconds) for each in settings.servers]
+    for server in settings.servers:
+        if taken := [name for name in _names(others) if name.startswith(prefix(server))]:
+            raise ConfigError(f"Tool {min(taken)} has the prefix of MCP server {server.name}. Rename either.")
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        for each in settings.servers:
+            await asyncio.to_thread(check_command, each)
+        async with AsyncExitStack() as stack:
+            for server in servers:
+                stack.push_async_callback(asyncio.wait, [server.start()])
+            for server in servers:  # All are told before any is awaited, so that they close together.
+                stack.callback(server.stop)
+            await asyncio.gather(*(server.wait_for_attempt() for server in servers))
+            yield
+
+    return Plugin("mcp", lifespan=lifespan, tools=_LiveTools(servers, others))
+
+
+class _LiveTools(ToolRegistry):
+    """What the servers offer now, less any name that the host has registered since start-up."""
+
+    def __init__(self, servers: Sequence[Server], others: Sequence[ToolRegistry]) -> None:
+        super().__init__()
+        self._servers, self._others = servers, others
+
+    def __iter__(self) -> Iterator[Tool]:
+        taken = _names(self._others)
+        return (tool for server in self._servers for tool in server.tools if tool.spec.name not in taken)
+
+
+def _names(registries: Sequence[ToolRegistry]) -> set[str]:
+    return {tool.spec.name for registry in registries for tool in registry}

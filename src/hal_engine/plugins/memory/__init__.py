@@ -1,0 +1,1 @@
+"""A summary of long chats, and facts about each user. See docs/knowledge/memory.md."""

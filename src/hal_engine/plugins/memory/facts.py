@@ -1,0 +1,128 @@
+"""What is known of each user. A fact is a log of its own, so that erasing it is one atomic delete.
+
+The store is the truth. The index only ranks ids, and is brought in line with the store before each search.
+"""
+
+import asyncio
+import hashlib
+import secrets
+import time
+import unicodedata
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.text import fix_surrogates
+from hal_engine.core.user import Fact, User
+from hal_engine.diagnostics import log_failure
+from hal_engine.plugins.memory.settings import FactSettings
+from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.retriever import Retriever
+
+T = TypeVar("T")
+
+_ALL = 10_000
+_INDEXED_USERS = "memory-users"
+"""A collection without passages, whose sources are the owners that have facts in this index."""
+
+
+class Guard(Protocol):
+    """Awaits a store's answer, and turns any failure into an error that is safe to show."""
+
+    async def __call__(self, operation: Awaitable[T], /) -> T: ...
+
+
+@dataclass(frozen=True, slots=True)
+class FactLogs:
+    """A head holds the fact's id as its title and its text as its preview, so one query reads them all."""
+
+    store: SessionStore
+    kind: str
+    guard: Guard
+
+    async def of(self, user: User) -> Sequence[Head]:
+        return await self.guard(self.store.find(self.kind, user.owner, None, _ALL))
+
+    async def create(self, id: str, user: User, text: str) -> None:
+        """Does nothing if there is such a log."""
+        now = time.time()
+        # The id that sessions keep is random: a hash would let their reader confirm a guess at erased text.
+        head = Head(id, self.kind, user.owner, 1, now, now, secrets.token_hex(6), text)
+        await self.guard(self.store.append(id, 0, [text.encode()], head))
+
+    async def delete(self, id: str) -> None:
+        await self.guard(self.store.delete(id))
+
+
+class Facts:
+    def __init__(self, settings: FactSettings, logs: FactLogs, retriever: Retriever) -> None:
+        self.settings, self._logs, self._retriever = settings, logs, retriever
+
+    async def of(self, user: User) -> list[Fact]:
+        """Newest first."""
+        return [Fact(head.title, head.preview, head.created_at) for head in await self._logs.of(user)]
+
+    async def add(self, user: User, text: str) -> str | None:
+        """Takes one line. Gives its id, which is the old one if it was known, or None if there is no room."""
+        text = fix_surrogates(text)
+        wording = unicodedata.normalize("NFKC", text).casefold().rstrip(".!。 ")
+        log_id = f"fact-{_digest(user.owner + wording)}"
+        heads, limit = await self._logs.of(user), self.settings.max_facts
+        if len(heads) < limit and all(head.id != log_id for head in heads):
+            await self._logs.create(log_id, user, text)
+            heads = await self._logs.of(user)
+            if len(heads) > limit:  # Another writer took the last place.
+                await self._logs.delete(log_id)
+                return None
+        return next((head.title for head in heads if head.id == log_id), None)
+
+    async def erase(self, user: User, id: str | None = None) -> int:
+        """One fact, or all. Returns how many there were."""
+        heads = [head for head in await self._logs.of(user) if id in (None, head.title)]
+        for head in heads:
+            await self._logs.delete(head.id)
+        try:
+            await self._prune(user)
+        except Exception as error:
+            log_failure("Erasing facts from the index", error)
+            message = "The memory is erased, but the search index still holds a copy. Try again shortly."
+            raise HalError("SERVICE_UNAVAILABLE", message, retry_after=1) from error
+        return len(heads)
+
+    async def search(self, user: User, facts: Sequence[Fact], query: str) -> list[str]:
+        """The ids of those that bear on the query, best first."""
+        retriever, collection = self._retriever, _collection(user)
+        indexed = await retriever.fingerprints(collection)
+        if indexed != {fact.id: fact.id for fact in facts}:
+            await retriever.put(_INDEXED_USERS, user.owner, "", [])
+            for fact in facts:
+                if indexed.get(fact.id) != fact.id:
+                    await retriever.put(collection, fact.id, fact.id, [Passage(fact.id, fact.text)])
+            await self._prune(user)  # One may have been erased meanwhile.
+        return [found.source for found in await retriever.search(collection, query, self.settings.top_k)]
+
+    async def sweep_every(self, seconds: float) -> None:
+        """Removes what a crash left in the index, and what was erased through a replica with its own."""
+        while True:
+            try:
+                for owner in await self._retriever.fingerprints(_INDEXED_USERS):
+                    await self._prune(User.from_owner(owner))
+            except Exception as error:
+                log_failure("Sweeping erased facts from the index", error)
+            await asyncio.sleep(seconds)
+
+    async def _prune(self, user: User) -> None:
+        # The index is read first, so that a fact which is added meanwhile is not taken for an erased one.
+        indexed = {*await self._retriever.fingerprints(_collection(user))}
+        if indexed and (gone := indexed - {fact.id for fact in await self.of(user)}):
+            await self._retriever.remove(_collection(user), gone)
+
+
+def _collection(user: User) -> str:
+    return f"memory-{_digest(user.owner)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,53 @@
+"""The routes with which users see and erase what is remembered of them."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from fastapi import APIRouter, Response
+
+from hal_engine.core.entries import Wire, iso
+from hal_engine.core.errors import HalError
+from hal_engine.core.user import Fact, User
+from hal_engine.transport.http.openapi import documented
+from hal_engine.transport.http.request import Admitted, guarded_router
+from hal_engine.transport.http.responses import respond
+
+
+class Memory(Protocol):
+    async def of(self, user: User) -> list[Fact]: ...
+
+    async def erase(self, user: User, id: str | None = None) -> int: ...
+
+
+class KnownFact(Wire, frozen=True):
+    id: str
+    text: str
+    created_at: str
+
+
+class KnownFacts(Wire, frozen=True):
+    facts: Sequence[KnownFact]
+
+
+def memory_routes(memory: Memory) -> APIRouter:
+    router = guarded_router("memory")
+
+    @router.get("", **documented({200: KnownFacts}))
+    async def list_facts(visit: Admitted) -> Response:
+        """Newest first."""
+        facts = await memory.of(visit.user)
+        return respond(KnownFacts([KnownFact(fact.id, fact.text, iso(fact.created_at)) for fact in facts]))
+
+    @router.delete("", **documented({204: None}))
+    async def erase_facts(visit: Admitted) -> Response:
+        await memory.erase(visit.user)
+        return Response(status_code=204)
+
+    # As a path, so that an empty id is refused here and not redirected to the route that erases all.
+    @router.delete("/{id:path}", **documented({204: None}))
+    async def erase_fact(id: str, visit: Admitted) -> Response:
+        if not await memory.erase(visit.user, id):
+            raise HalError("NOT_FOUND", "You have no such fact.")
+        return Response(status_code=204)
+
+    return router

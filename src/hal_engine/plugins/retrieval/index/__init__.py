@@ -1,0 +1,1 @@
+"""Where passages are kept and searched: SQLite or PostgreSQL."""

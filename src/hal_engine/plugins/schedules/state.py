@@ -1,0 +1,153 @@
+"""When a schedule fires, and all that is stored of it."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import pairwise
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+from msgspec.structs import replace
+
+from hal_engine.core.hooks import TurnEndEvent
+from hal_engine.core.messages import Value
+
+DAY = 86_400
+MAX_SECONDS = 3660 * DAY
+_MAX_CRON_CHARS = 500
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleEvent(TurnEndEvent):
+    """A scheduled turn has ended. `text` is what the assistant said."""
+
+    name: str
+    text: str
+
+
+class Timing(Value, frozen=True):
+    cron: str | None = None
+    every_seconds: float | None = None
+    timezone: str = "UTC"
+
+    def check(self, now: float) -> None:
+        """Raises ValueError with the cause."""
+        if (self.cron is None) == (self.every_seconds is None):
+            raise ValueError("give either cron or every_seconds")
+        try:
+            ZoneInfo(self.timezone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("timezone is unknown: give an IANA name, such as Europe/Oslo") from None
+        if self.every_seconds is not None and not 0.01 <= self.every_seconds <= MAX_SECONDS:
+            raise ValueError("every_seconds must be from 0.01 to ten years")
+        if self.cron is not None and (len(self.cron) > _MAX_CRON_CHARS or len(self.cron.split()) != 5):
+            raise ValueError("cron must have five fields: minute, hour, day of month, month and day of week")
+        try:
+            if self.after(now, now) is None:
+                raise ValueError("cron never fires")
+        except CronSimError as error:
+            raise ValueError(f"cron is invalid or never fires: {str(error).lower()}") from None
+
+    def after(self, moment: float, origin: float) -> float | None:
+        """The first time that is later than `moment`. Intervals count from `origin`, so they never drift."""
+        if step := self.every_seconds:
+            count = (moment - origin) // step + 1
+            return origin + (count + (origin + count * step <= moment)) * step
+        assert self.cron is not None
+        start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
+        # In an hour that the clocks repeat, the first match may be the one that has already passed.
+        return next((at for match in CronSim(self.cron, start) if (at := match.timestamp()) > moment), None)
+
+    @property
+    def shortest_gap(self) -> float:
+        """For cron, as if it fired on every day."""
+        if self.cron is None:
+            return self.every_seconds or 0
+        fields = CronSim(self.cron, datetime.fromtimestamp(0, UTC))
+        times = sorted(hour * 3600 + minute * 60 for hour in fields.hours for minute in fields.minutes)
+        return min(later - earlier for earlier, later in pairwise([*times, times[0] + DAY]))
+
+
+class Job(Value, frozen=True):
+    """What a schedule sends, and when."""
+
+    name: str
+    message: str
+    timing: Timing
+    agent: str = ""
+    scopes: tuple[str, ...] = ()
+
+    def check(self, now: float) -> None:
+        """Raises ValueError with the cause."""
+        if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
+            raise ValueError("name must have 1 to 64 letters, digits, spaces, dots, _ and -")
+        if not self.message.strip():
+            raise ValueError("message must not be blank")
+        self.timing.check(now)
+
+
+class ScheduleState(Value, frozen=True):
+    """Where a schedule stands. Each record of its log is a whole one, so only the last is read."""
+
+    id: str
+    owner: str
+    job: Job
+    session_id: str
+    created_at: float
+    due_at: float | None
+    from_config: bool = False
+    version: int = 0
+    asked_at: float | None = None
+    """The time of an extra firing."""
+    paused: bool = False
+    firings: int = 0
+    last_at: float | None = None
+    error: str | None = None
+    unhandled: str | None = None
+    """The id of the message whose outcome the handler has yet to see."""
+    not_before: float = 0
+    """It waits for a turn or a handler, and is left alone until then."""
+    is_retired: bool = False
+    """Deleted, or in the config of no running process."""
+
+    @property
+    def next_at(self) -> float | None:
+        times = (self.asked_at, None if self.paused else self.due_at)
+        return min((at for at in times if at is not None), default=None)
+
+    @property
+    def wake_at(self) -> float | None:
+        if self.is_retired:
+            return None if self.from_config else self.not_before
+        if self.unhandled:
+            return self.not_before
+        return self.next_at and max(self.next_at, self.not_before)
+
+    def fired(self, now: float, error: str | None = None) -> "ScheduleState":
+        """One firing stands for all that were due by now."""
+        is_early = self.due_at is not None and self.due_at > now
+        return replace(
+            self,
+            due_at=self.due_at if is_early else self._after(now),
+            asked_at=self.asked_at if self.asked_at and self.asked_at > now else None,
+            firings=self.firings + 1,
+            last_at=now,
+            error=error,
+        )
+
+    def asked(self, at: float) -> "ScheduleState":
+        """With an extra firing, unless one comes by then anyway."""
+        return self if self.next_at is not None and self.next_at <= at else replace(self, asked_at=at)
+
+    def resumed(self, now: float) -> "ScheduleState":
+        return replace(self, paused=False, due_at=self._after(now)) if self.paused else self
+
+    def configured(self, job: Job, now: float) -> "ScheduleState":
+        """Only a new timing moves the next firing, and never one that is already owed."""
+        changed = replace(self, job=job, is_retired=False)
+        if job.timing == self.job.timing or (self.due_at is not None and self.due_at <= now):
+            return changed
+        return replace(changed, due_at=changed._after(now))
+
+    def _after(self, now: float) -> float | None:
+        return self.job.timing.after(now, self.created_at)

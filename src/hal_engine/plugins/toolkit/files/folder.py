@@ -1,0 +1,207 @@
+"""Reaches the files of a workspace, and no others.
+
+A command may rearrange the workspace at any moment, so no path is checked first and opened later. The system
+is only ever asked for one name inside a folder that is already open, and never to follow a link or `..`.
+"""
+
+import errno
+import fcntl
+import os
+import secrets
+import stat
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from hal_engine.plugins.toolkit.settings import FileSettings
+
+MAX_DEPTH = 64
+_MAX_LINKS = 40
+_MOUNT = "workspace"
+"""Where commands see the workspace, so models and links use it as an absolute path."""
+_OUTSIDE = "That leads outside the workspace. Use a relative path inside it, such as notes/todo.md."
+
+
+class Refused(Exception):
+    """Tells the model what is wrong, and names no path of the host."""
+
+
+class Place(NamedTuple):
+    """A name in an open folder. Nothing need be there."""
+
+    folder: int
+    name: str
+    path: str
+    """From the top of the workspace."""
+
+    def stat(self) -> os.stat_result:
+        return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+
+    def exists(self) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.stat())
+        return False
+
+    @contextmanager
+    def opened(self, flags: int) -> Iterator[int]:
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        descriptor = os.open(self.name, flags, 0o666, dir_fd=self.folder)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+class Folder:
+    """A workspace, open for one tool call."""
+
+    def __init__(self, path: Path, limits: FileSettings) -> None:
+        self._limits = limits
+        self._open = ExitStack()
+        self._top = os.open(path, os.O_DIRECTORY)
+        self._open.callback(os.close, self._top)
+        self.is_partly_walked = False
+
+    def close(self) -> None:
+        self._open.close()
+
+    def lock(self) -> None:
+        """Until closed, keeps out other calls that change files, so that no edit undoes another."""
+        fcntl.flock(self._top, fcntl.LOCK_EX)
+
+    def find(self, path: str, *, follow: bool = True, make_folders: bool = False) -> Place:
+        """Follows links that stay inside. Without `follow`, a link at the end is itself the place."""
+        trail, ahead, links = [Place(self._top, "", "")], deque(_names(path)), 0
+        with ExitStack() as passed:
+            while ahead:
+                if (name := ahead.popleft()) in ("..", "/"):
+                    if name == ".." and len(trail) == 1:
+                        raise Refused(_OUTSIDE)
+                    del trail[-1 if name == ".." else 1 :]
+                    continue
+                if len(trail) + len(ahead) > 2 * MAX_DEPTH or len(trail) > MAX_DEPTH:
+                    raise Refused(f"A path may be {MAX_DEPTH} names deep. Use a shorter one.")
+                place = Place(trail[-1].folder, name, trail[-1].path + name)
+                if (ahead or follow) and (target := _link(place)):
+                    if (links := links + 1) > _MAX_LINKS:
+                        raise OSError(errno.ELOOP, "")
+                    ahead.extendleft(reversed(_names(target)))
+                elif not ahead:
+                    break
+                else:
+                    if make_folders and ".." not in ahead:
+                        with suppress(FileExistsError):
+                            os.mkdir(name, dir_fd=place.folder)
+                    trail.append(
+                        Place(passed.enter_context(place.opened(os.O_DIRECTORY)), "", f"{place.path}/")
+                    )
+            else:
+                place = Place(trail[-1].folder, ".", trail[-1].path.rstrip("/"))
+            kept = os.dup(place.folder)
+        self._open.callback(os.close, kept)
+        return place._replace(folder=kept)
+
+    def read(self, place: Place) -> bytes:
+        self._check_file(place.stat())  # Merely opening a device or a pipe can have effects.
+        with place.opened(os.O_RDONLY) as descriptor:
+            self._check_file(status := os.fstat(descriptor))
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(status.st_size)
+
+    def write(self, path: str, data: bytes) -> None:
+        """Readers see the old bytes or the new, and a failure keeps the old."""
+        self.check_size(len(data))
+        old = None
+        with suppress(FileNotFoundError):
+            _check_kind(old := self.find(path).stat())
+        if old is None or len(data) > old.st_size:
+            self._check_room(len(data) - (old.st_size if old else 0), is_new=old is None)
+        place = self.find(path, make_folders=True)
+        draft = place._replace(name=f".hal-{secrets.token_hex(8)}")
+        try:
+            with draft.opened(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                if old:
+                    os.fchmod(descriptor, old.st_mode & 0o777)
+                with open(descriptor, "wb", closefd=False) as file:
+                    file.write(data)
+                os.fsync(descriptor)
+            rename(draft, place)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(draft.name, dir_fd=draft.folder)
+
+    def children(self, place: Place) -> Iterator[tuple[Place, os.stat_result]]:
+        """In order of name. Each place is good until the next is taken."""
+        with place.opened(os.O_DIRECTORY) as descriptor:
+            with os.scandir(descriptor) as entries:
+                names = sorted(entry.name for entry in islice(entries, self._limits.max_entries + 1))
+            for name in names:
+                child = Place(descriptor, name, f"{place.path}/{name}".lstrip("/"))
+                with suppress(FileNotFoundError):
+                    yield child, child.stat()
+
+    def walk(self, place: Place, skip: str = "") -> Iterator[tuple[Place, os.stat_result]]:
+        """All below a folder, through no link. What cannot be entered sets `is_partly_walked`."""
+        for child, status in self.children(place):
+            yield child, status
+            if stat.S_ISDIR(status.st_mode) and child.name != skip:
+                try:
+                    if child.path.count("/") >= MAX_DEPTH:
+                        raise OSError(errno.ELOOP, "")
+                    yield from self.walk(child, skip)
+                except OSError:
+                    self.is_partly_walked = True
+
+    def check_size(self, size: int) -> None:
+        if size > (limit := self._limits.max_file_bytes):
+            raise Refused(f"The file tools take files of up to {limit} bytes. Use smaller files.")
+
+    def _check_file(self, status: os.stat_result) -> None:
+        _check_kind(status)
+        self.check_size(status.st_size)
+
+    def _check_room(self, growth: int, is_new: bool) -> None:
+        limits = self._limits
+        walked = islice(self.walk(self.find(".")), limits.max_entries)
+        sizes = [status.st_size if stat.S_ISREG(status.st_mode) else 0 for _, status in walked]
+        if is_new and len(sizes) >= limits.max_entries:
+            raise Refused(
+                f"The workspace may hold {limits.max_entries} files and folders. Delete some first."
+            )
+        if sum(sizes) + growth > limits.max_workspace_bytes:
+            raise Refused(
+                f"The workspace may hold {limits.max_workspace_bytes} bytes. Delete some files first."
+            )
+
+
+def rename(source: Place, target: Place) -> None:
+    os.rename(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder)
+
+
+def _names(path: str) -> list[str]:
+    """The steps of a path, where `/` is a step to the top of the workspace."""
+    if "\0" in path:
+        raise Refused("A path cannot hold U+0000. Remove it.")
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if not path.startswith("/"):
+        return names
+    if names[:1] != [_MOUNT]:
+        raise Refused(_OUTSIDE)
+    return ["/", *names[1:]]
+
+
+def _link(place: Place) -> str | None:
+    try:
+        return os.readlink(place.name, dir_fd=place.folder)
+    except OSError:  # It is no link. Anything else that is wrong shows when it is used.
+        return None
+
+
+def _check_kind(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise Refused("That is a folder. Name a file.")
+    if not stat.S_ISREG(status.st_mode):
+        raise Refused("That is not a regular file. Pipes, sockets and devices cannot be read or written.")

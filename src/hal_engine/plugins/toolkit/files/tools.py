@@ -1,0 +1,201 @@
+"""The tools that read, change and search the files of a user's workspace."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from contextlib import closing
+from functools import wraps
+from typing import Annotated, ParamSpec
+
+from pydantic import Field, PositiveInt
+
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import fix_surrogates
+from hal_engine.core.tool import ToolContext, ToolResult
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.toolkit.files.folder import Folder, Refused, rename
+from hal_engine.plugins.toolkit.files.search import Search
+from hal_engine.plugins.toolkit.files.text import edit, excerpt, text_of
+from hal_engine.plugins.toolkit.settings import ToolkitSettings
+from hal_engine.plugins.toolkit.workspace import Workspaces
+from hal_engine.tools.registry import ToolRegistry
+
+P = ParamSpec("P")
+_Path = Annotated[str, Field(max_length=4096)]
+_Pattern = Annotated[str, Field(min_length=1, max_length=1000)]
+
+_CAUSES = {
+    errno.ENOENT: "There is no such file or folder. Check the path, which starts at the workspace.",
+    errno.ENOTDIR: "A part of the path is not a folder. Check the path.",
+    errno.ENOTEMPTY: "The folder is not empty. Delete what is in it first.",
+    errno.ELOOP: "The path's links form a loop, or changed during the call. Use the file's own path.",
+    errno.ENAMETOOLONG: "A name in the path is too long. Use a shorter one.",
+    errno.EINVAL: "That is not possible. A folder cannot be moved into itself, for one.",
+}
+
+
+def files_plugin(settings: ToolkitSettings) -> Plugin:
+    files, tools = _Files(settings), ToolRegistry()
+    for reader in (files.read_file, files.list_dir, files.glob, files.grep, files.send_file):
+        tools.tool(danger="read", idempotent=True)(reader)
+    for writer in (files.write_file, files.edit_file, files.delete_file, files.move_file):
+        tools.tool(danger="write")(writer)
+    return Plugin("files", lifespan=Workspaces(settings).lifespan, tools=tools)
+
+
+def _explained(tool: Callable[P, object]) -> Callable[P, object]:
+    """Makes a failure a result. An OSError's own text is left out, because it may name a path of the host."""
+
+    @wraps(tool)
+    def run(*arguments: P.args, **named: P.kwargs) -> object:
+        try:
+            return tool(*arguments, **named)
+        except Refused as refusal:
+            return ToolResult(str(refusal), is_error=True)
+        except HalError as withheld:
+            return ToolResult(withheld.message, is_error=True)
+        except OSError as error:
+            code = error.errno or errno.EIO
+            return ToolResult(_CAUSES.get(code, f"{os.strerror(code)}. Tell the user."), is_error=True)
+
+    return run
+
+
+class _Files:
+    def __init__(self, settings: ToolkitSettings) -> None:
+        self._workspaces, self._limits = Workspaces(settings), settings.files
+
+    def _folder(self, context: ToolContext) -> closing[Folder]:
+        return closing(Folder(self._workspaces.of(context.user), self._limits))
+
+    @_explained
+    def read_file(
+        self,
+        context: ToolContext,
+        path: _Path,
+        start_line: PositiveInt = 1,
+        end_line: PositiveInt | None = None,
+    ) -> str:
+        """Read a text file in the workspace.
+
+        Args:
+            path: Relative to the workspace, such as notes/todo.md.
+            start_line: The first line to read, counted from 1.
+            end_line: The last line to read.
+        """
+        with self._folder(context) as folder:
+            # Whole, because the part of a secret that an excerpt holds would not be recognised.
+            text = context.redact(text_of(folder.read(folder.find(path))))
+        return excerpt(text, start_line, end_line, self._limits.max_output_chars)
+
+    @_explained
+    def write_file(self, context: ToolContext, path: _Path, content: str) -> str:
+        """Create or replace a text file in the workspace. Missing folders are made."""
+        if path.endswith("/"):
+            raise Refused("A path that ends in / is a folder. Name a file.")
+        with self._folder(context) as folder:
+            folder.lock()
+            folder.write(path, data := content.encode())
+        return f"Wrote {len(data)} bytes to {path}."
+
+    @_explained
+    def edit_file(
+        self,
+        context: ToolContext,
+        path: _Path,
+        old_text: Annotated[str, Field(min_length=1)],
+        new_text: str,
+        replace_all: bool = False,
+    ) -> str:
+        """Replace a piece of text in a file of the workspace.
+
+        Args:
+            old_text: Exactly as it is in the file. It must occur once, unless replace_all is set.
+        """
+        with self._folder(context) as folder:
+            folder.lock()
+            data, count = edit(
+                folder.read(folder.find(path)), old_text, new_text, replace_all, folder.check_size
+            )
+            folder.write(path, data)
+        return f"Replaced {count} {'match' if count == 1 else 'matches'} in {path}."
+
+    @_explained
+    def delete_file(self, context: ToolContext, path: _Path) -> str:
+        """Delete a file, a link or an empty folder in the workspace."""
+        with self._folder(context) as folder:
+            folder.lock()
+            place = folder.find(path, follow=False)
+            _check_is_named(place.name)
+            (os.rmdir if stat.S_ISDIR(place.stat().st_mode) else os.unlink)(place.name, dir_fd=place.folder)
+        return f"Deleted {path}."
+
+    @_explained
+    def move_file(self, context: ToolContext, source: _Path, destination: _Path) -> str:
+        """Move or rename a file or folder in the workspace. Nothing is overwritten.
+
+        Args:
+            destination: The whole new path, with the name.
+        """
+        with self._folder(context) as folder:
+            folder.lock()
+            origin = folder.find(source, follow=False)
+            _check_is_named(origin.name)
+            origin.stat()  # So that no folders are made for a source that is missing.
+            destination += origin.name if destination.endswith("/") else ""
+            target = folder.find(destination, follow=False, make_folders=True)
+            if target.exists():
+                raise Refused(
+                    "The destination exists. Give a new path with the name, or delete that one first."
+                )
+            rename(origin, target)
+        return f"Moved {source} to {destination}."
+
+    @_explained
+    def list_dir(self, context: ToolContext, path: _Path = ".") -> str:
+        """List a folder of the workspace."""
+        with self._folder(context) as folder:
+            return Search(folder, self._limits, context.redact).list_dir(path)
+
+    @_explained
+    def glob(self, context: ToolContext, pattern: _Pattern, path: _Path = ".") -> str:
+        """Find files in the workspace by name.
+
+        Args:
+            pattern: Such as src/**/*.{py,md}, where ** stands for any number of folders.
+            path: The folder at which the pattern starts.
+        """
+        with self._folder(context) as folder:
+            return Search(folder, self._limits, context.redact).glob(pattern, path)
+
+    @_explained
+    def grep(
+        self,
+        context: ToolContext,
+        pattern: _Pattern,
+        path: _Path = ".",
+        include: _Pattern = "*",
+        ignore_case: bool = False,
+    ) -> str:
+        """Find lines in the workspace's text files. Gives path:number: line.
+
+        Args:
+            pattern: A regular expression.
+            path: A folder or a file.
+            include: Which files of the folder to search, such as *.py.
+        """
+        with self._folder(context) as folder:
+            return Search(folder, self._limits, context.redact).grep(pattern, path, include, ignore_case)
+
+    @_explained
+    def send_file(self, context: ToolContext, path: _Path) -> ToolResult:
+        """Give the user a file of the workspace to download. It may be of any type."""
+        with self._folder(context) as folder:
+            data = folder.read(place := folder.find(path))
+        return ToolResult(f"Sent {path} ({len(data)} bytes).", files=[(fix_surrogates(place.name), data)])
+
+
+def _check_is_named(name: str) -> None:
+    if name == ".":
+        raise Refused("Name a file or folder inside the workspace, with no '..' at the end.")

@@ -1,0 +1,37 @@
+"""The built-in tools. A model sees only those that `toolkit.allow` names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pkgutil import resolve_name
+from typing import get_args
+
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
+from hal_engine.tools.registry import Tool, ToolRegistry
+
+# Each is a function from ToolkitSettings to a Plugin, imported only if one of its tools is allowed.
+_GROUPS: dict[str, tuple[str, ...]] = {
+    "files.tools:files_plugin": get_args(FileTool),
+    "ask_user:ask_user_plugin": ("ask_user",),
+    "web.tools:fetch_plugin": ("web_fetch",),
+    "web.tools:search_plugin": ("web_search",),
+    "plan.tool:plan_plugin": ("plan",),
+    "sandbox.tools:shell_plugin": ("bash", "git"),
+}
+
+
+def toolkit_plugins(settings: ToolkitSettings) -> list[Plugin]:
+    plugins: list[Plugin] = [
+        resolve_name(f"{__package__}.{group}")(settings)
+        for group, names in _GROUPS.items()
+        if any(name in settings.allow for name in names)
+    ]
+    return [replace(plugin, tools=ToolRegistry(_allowed(plugin, settings))) for plugin in plugins]
+
+
+def _allowed(plugin: Plugin, settings: ToolkitSettings) -> Iterator[Tool]:
+    """`toolkit.ask` decides on approval for every tool that does not decide for itself."""
+    for tool in plugin.tools or ():
+        if tool.spec.name in settings.allow:
+            asks = tool.danger in settings.ask if tool.needs_approval is None else tool.needs_approval
+            yield replace(tool, needs_approval=asks)

@@ -1,0 +1,1 @@
+"""The tools `bash` and `git`, and the sandboxes in which they run."""

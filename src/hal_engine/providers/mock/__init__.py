@@ -1,0 +1,1 @@
+"""A model that needs no network."""

@@ -1,0 +1,113 @@
+"""What the mock says when it has no script."""
+
+import json
+import re
+
+from hal_engine.core.messages import Part, Text, Thinking, ToolCall, ToolMessage, UserMessage
+from hal_engine.core.provider import Request, ToolSpec
+from hal_engine.core.text import JsonObject, one_line
+from hal_engine.core.tool import DELEGATE
+from hal_engine.providers.mock.sample import sample
+
+_MAX_ECHO_CHARS = 500
+_SUMMARY_CHARS = 200
+_ADVICE = (
+    "I am the mock model. For a real one, run `hal serve --model openai:MODEL`, "
+    "or set `provider` in your code or config file."
+)
+_SHOWCASE = """## A little Markdown
+
+Answers stream in as **Markdown**, with lists, `code` and tables:
+
+| Provider | Setting | Streams |
+|---|---|:-:|
+| OpenAI, or a compatible server | `openai:MODEL` | yes |
+| Anthropic | `anthropic:MODEL` | yes |
+
+A tool is a plain function:
+
+```python
+@tools.tool
+async def get_weather(city: str) -> str:
+    # The schema comes from the annotations.
+    return f"It is sunny in {city}."
+```"""
+_VAGUE_WORDS = frozenset(
+    {"get", "fetch", "look", "lookup", "up", "do", "run", "current", "a", "the", "to", "by"}
+)
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_NUMBER = re.compile(r"(?<![\w-])-?\d{1,15}(?:\.\d+)?")
+_QUOTED_OR_ID = re.compile(r'"([^"]+)"|\b([^\W\d_]+-?\d[\w-]*)')
+
+
+def improvise(request: Request) -> list[Part]:
+    if request.output_schema is not None:
+        return [Text(json.dumps(sample(request.output_schema)))]
+    last = request.messages[-1]
+    if isinstance(last, ToolMessage):
+        results = [
+            f"`{out.name}` {'failed' if out.is_error else 'says'}: {one_line(out.content, _MAX_ECHO_CHARS)}"
+            for out in last.outputs
+        ]
+        return [Text("\n\n".join(results))]
+    said = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
+    if said.startswith("Summarise: "):
+        return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", said), _SUMMARY_CHARS))]
+    if not request.must_answer and (calls := _delegations(request.tools, said)):
+        return [Thinking("Another agent should do this."), *calls]
+    if not request.must_answer and (tool := _named_tool(request.tools, said)):
+        return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, said))]
+    if "markdown" in said.lower():
+        return [Thinking("A table and some code will show it."), Text(_SHOWCASE)]
+    return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {said}\n\n{_ADVICE}")]
+
+
+def _delegations(tools: tuple[ToolSpec, ...], said: str) -> list[ToolCall]:
+    """One for each "ask AGENT to TASK". The first begins the message, and others follow "and"."""
+    schema = next((tool.input_schema for tool in tools if tool.name == DELEGATE), {})
+    agents = schema.get("properties", {}).get("agent", {}).get("enum", ())
+    names = "|".join(re.escape(str(name)) for name in agents)
+    _, *found = re.split(rf"(?:^|,? and )[Aa]sk (?:the )?({names}) to ", said) if names else [said]
+    pairs = zip(found[::2], found[1::2], strict=True)
+    return [ToolCall(DELEGATE, {"agent": agent, "task": task}) for agent, task in pairs]
+
+
+def _named_tool(tools: tuple[ToolSpec, ...], said: str) -> ToolSpec | None:
+    words = set(re.findall(r"[a-z]+", said.lower())) - _VAGUE_WORDS
+
+    def shared_words(tool: ToolSpec) -> int:
+        return len(words.intersection(map(str.lower, _NAME_WORD.findall(tool.name))))
+
+    return max(filter(shared_words, tools), key=shared_words, default=None)
+
+
+def _arguments(tool: ToolSpec, said: str) -> JsonObject:
+    """A sample of the required arguments, with values from the message where it has some."""
+    arguments = sample(tool.input_schema)
+    if not isinstance(arguments, dict):
+        return {}
+    numbers = _NUMBER.findall(said)
+    texts = [quoted or id for quoted, id in _QUOTED_OR_ID.findall(said)] + _proper_names(said)
+    last_word = said.rpartition(" ")[2].strip(".,!?")
+    for name, schema in tool.input_schema.get("properties", {}).items():
+        if name not in arguments or not isinstance(schema, dict):
+            continue
+        if "enum" in schema:
+            mentioned = (option for option in schema["enum"] if str(option).lower() in said.lower())
+            arguments[name] = next(mentioned, arguments[name])
+        elif schema.get("type") == "string":
+            arguments[name] = texts.pop(0) if texts else last_word
+        elif schema.get("type") in ("integer", "number") and numbers:
+            number = float(numbers.pop(0))
+            arguments[name] = int(number) if schema["type"] == "integer" else number
+    return arguments
+
+
+def _proper_names(said: str) -> list[str]:
+    """Runs of capitalised words that do not start a sentence."""
+    words = re.findall(r"[\w'-]+|[^\w\s]", said)
+    kept = [
+        word if word.istitle() and len(word) > 1 and before not in ".!?" else "\n"
+        for before, word in zip([".", *words], words, strict=False)
+    ]
+    return [name.strip() for name in " ".join(kept).split("\n") if name.strip()]

@@ -1,0 +1,126 @@
+"""Reads the events of one chat completion, in any of its dialects, as chunks."""
+
+from collections.abc import Mapping
+
+from hal_engine.core.errors import cut_short
+from hal_engine.core.messages import Echo, FinishReason, Text, Thinking
+from hal_engine.core.text import JsonObject, clean_json
+from hal_engine.providers.openai.chat.events import Block, Delta, Function, decode
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.calls import Calls, as_text
+from hal_engine.providers.wire.incoming import Batch
+
+_MAX_DETAIL_CHARS = 32_000_000
+_FAILED = ("error", "abort", "insufficient_system_resource")
+_REASONS: Mapping[str, FinishReason] = {
+    "length": "length",
+    "model_length": "length",
+    "content_filter": "refusal",
+}
+
+
+class ChatReply:
+    def __init__(self, vendor: str) -> None:
+        self.batch = Batch()
+        self.started = self.done = False
+        self.reason: FinishReason | None = None
+        self._vendor = vendor
+        self._refused = False
+        self._calls = Calls()
+        self._echo: JsonObject = {}
+        """What the server will want back with the thinking that is open."""
+        self._detail_chars = 0
+
+    def read(self, data: bytes) -> None:
+        if data[:6] == b"[DONE]":
+            self.done = True
+            if self.started:
+                self.reason = self.reason or "stop"
+            return
+        event = decode(data)
+        if event.usage:
+            self.batch.usage = event.usage.as_usage()
+        if event.error:
+            raise failures.vendor_error(event.error)
+        for choice in event.choices or ():
+            if not choice.index:
+                self.started = True
+                if choice.delta:
+                    self._read_delta(choice.delta)
+                if choice.finish_reason:
+                    self._read_reason(choice.finish_reason)
+
+    def finish(self) -> None:
+        if self._refused:
+            self.reason = "refusal"
+        self._close_thinking()
+        self.batch.add(*self._calls.finish(self._vendor, self.reason == "length"))
+
+    def _read_reason(self, reason: str) -> None:
+        if reason in _FAILED:
+            raise cut_short(f"finish_reason={reason}")
+        self.reason = _REASONS.get(reason, "stop")
+
+    def _read_delta(self, delta: Delta) -> None:
+        if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
+            self._read_reasoning(delta)
+        if delta.content:
+            self._add(Text, delta.content)
+        if delta.refusal:
+            self._refused = True
+            self._add(Text, delta.refusal)
+        if delta.tool_calls:
+            # A model that skipped thinking before a call still wants the empty field back.
+            if delta.reasoning_content is not None:
+                self._echo["field"] = "reasoning_content"
+            for fragment in delta.tool_calls:
+                function = fragment.function or Function()
+                id, name, arguments = fragment.id or "", function.name or "", as_text(function.arguments)
+                echoed = {"extra_content": fragment.extra_content} if fragment.extra_content else None
+                self._calls.add(fragment.index, id, name, arguments, echoed)
+            self.batch.is_working = True
+
+    def _read_reasoning(self, delta: Delta) -> None:
+        details = delta.reasoning_details or ()
+        # Servers repeat the same text under several names.
+        text = delta.reasoning_content or delta.reasoning
+        if text := text or "".join(str(d.get("text") or d.get("summary") or "") for d in details):
+            self._add(Thinking, text)
+        if delta.reasoning_content:
+            self._echo["field"] = "reasoning_content"
+        for detail in details:
+            self._keep_detail(detail)
+            self.batch.is_working = True
+
+    def _keep_detail(self, detail: JsonObject) -> None:
+        """Join the fragments of one block, because its signature covers the whole."""
+        self._detail_chars += len(str(detail))
+        if self._detail_chars > _MAX_DETAIL_CHARS:
+            raise failures.too_large(f"reasoning details of more than {_MAX_DETAIL_CHARS} characters")
+        clean_json({"details": [detail]})  # Refuses now what could not be stored at the end.
+        kept = self._echo.setdefault("details", [])
+        last = kept[-1] if kept else {}
+        same_block = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if not same_block or "data" in detail or last.get("signature") or not kept:
+            kept.append(detail)
+            return
+        for name, value in detail.items():
+            if value:
+                last[name] = f"{last.get(name) or ''}{value}" if name in ("text", "summary") else value
+
+    def _add(self, kind: type[Text | Thinking], content: str | list[Block]) -> None:
+        if isinstance(content, list):
+            for block in content:
+                if block.thinking:
+                    self._add(Thinking, block.thinking)
+                if block.text:
+                    self._add(kind, block.text)
+            return
+        if kind is Text and self.batch.kind is Thinking:
+            self._close_thinking()
+        self.batch.write(kind, content)
+
+    def _close_thinking(self) -> None:
+        if self._echo:
+            self.batch.add(Thinking("", Echo(self._vendor, clean_json(self._echo))))
+            self._echo = {}

@@ -1,0 +1,133 @@
+"""Reads the events of one response as chunks."""
+
+import re
+
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, ToolCall
+from hal_engine.core.text import JsonObject, fix_surrogates
+from hal_engine.providers.openai.responses.events import Event, Item, Response, decode
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.calls import CUT_OFF, as_text, check_size
+from hal_engine.providers.wire.incoming import Batch
+
+_REQUEST_AT_FAULT = re.compile(r"invalid|image|policy|mismatch")
+
+
+class ResponsesReply:
+    def __init__(self, vendor: str) -> None:
+        self.batch = Batch()
+        self.started = self.done = False
+        self.reason: FinishReason | None = None
+        self._vendor = vendor
+        self._refused = False
+        self._reasoning: Item | None = None
+        """The reasoning item that is open."""
+        self._reasons_openly = False
+        """Its text is the reasoning itself, as open models give it, and not a summary."""
+        self._has_reasoned = False
+        """Reasoning will go back, and with it the ids of the items that follow."""
+        self._open_call: Item | None = None
+        self._calls = self._argument_chars = 0
+
+    def read(self, data: bytes) -> None:
+        if data[:6] == b"[DONE]":
+            return
+        event = decode(data)
+        self.started = self.started or event.type is not None
+        if isinstance(event.delta, str):
+            self._read_delta(event.type, event.delta)
+        else:
+            self._read_event(event)
+
+    def finish(self) -> None:
+        if call := self._open_call:
+            self.batch.add(ToolCall(call.name or "", {}, call.call_id or "", CUT_OFF))
+
+    def _read_delta(self, kind: str | None, delta: str) -> None:
+        match kind:
+            case "response.output_text.delta":
+                self.batch.write(Text, delta)
+            case "response.reasoning_summary_text.delta":
+                self.batch.write(Thinking, delta)
+            case "response.reasoning_text.delta":
+                self._reasons_openly = True
+                self.batch.write(Thinking, delta)
+            case "response.refusal.delta":
+                self._refused = True
+                self.batch.write(Text, delta)
+            case _:
+                self.batch.is_working = True
+
+    def _read_event(self, event: Event) -> None:
+        match event.type:
+            case "response.output_item.added" if event.item:
+                self._begin_item(event.item)
+            case "response.output_item.done" if event.item:
+                self._end_item(event.item)
+            case "response.reasoning_summary_part.added" if event.summary_index:
+                self.batch.write(Thinking, "\n\n")
+            case "keepalive" if self._reasoning:
+                self.batch.is_working = True
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._end(event.type, event.response or Response())
+            case kind if kind == "error" or event.error:
+                flat = {"code": event.code, "message": event.message, "param": event.param}
+                raise _failure(event.error or flat)
+
+    def _begin_item(self, item: Item) -> None:
+        self._close_reasoning()  # llama.cpp ends no item until the whole reply ends.
+        self.batch.is_working = True
+        if item.type == "reasoning":
+            self._reasoning = item
+        elif item.type == "function_call":
+            self._open_call = item
+
+    def _end_item(self, item: Item) -> None:
+        data: JsonObject = {"id": item.id} if self._has_reasoned else {}
+        if item.type == "reasoning":
+            self._close_reasoning(item.encrypted_content)
+        elif item.type == "function_call":
+            self._open_call = None
+            self.batch.add(self._call(item, Echo(self._vendor, data) if data else None))
+        elif item.type == "message":
+            if item.phase:
+                data["phase"] = item.phase
+            if data:
+                self.batch.add(Text("", Echo(self._vendor, data)))
+
+    def _close_reasoning(self, encrypted: str | None = None) -> None:
+        # Nothing is stored at the vendor, so an id with neither kind of content would be refused.
+        if self._reasoning and (encrypted or self._reasons_openly):
+            fields = {"id": self._reasoning.id, "encrypted_content": encrypted}
+            if data := {name: value for name, value in fields.items() if value}:
+                self.batch.add(Thinking("", Echo(self._vendor, data)))
+                self._has_reasoned = True
+        self._reasoning, self._reasons_openly = None, False
+
+    def _call(self, item: Item, echo: Echo | None) -> ToolCall:
+        name, id = fix_surrogates(item.name or ""), fix_surrogates(item.call_id or "")
+        arguments = as_text(item.arguments)
+        self._calls += 1
+        self._argument_chars += len(arguments)
+        check_size(self._calls, self._argument_chars)
+        if item.status == "incomplete":
+            return ToolCall(name, {}, id, CUT_OFF, echo)
+        return ToolCall.parse(name, arguments, id, echo)
+
+    def _end(self, kind: str, response: Response) -> None:
+        if response.usage:
+            self.batch.usage = response.usage.as_usage()
+        if response.error or kind == "response.failed":
+            raise _failure(response.error or {})
+        if response.incomplete_details or kind == "response.incomplete":
+            filtered = (response.incomplete_details or {}).get("reason") == "content_filter"
+            self.reason = "refusal" if filtered else "length"
+        else:
+            self.reason = "refusal" if self._refused else "stop"
+        self.done = True
+
+
+def _failure(error: JsonObject | str) -> ProviderError:
+    """An error in the stream has no status, and only its code tells whether to try again."""
+    is_ours = isinstance(error, dict) and _REQUEST_AT_FAULT.search(str(error.get("code")))
+    return failures.vendor_error(error, 400 if is_ours else None)

@@ -1,0 +1,1 @@
+"""What the vendors' adapters share: sending a request, reading its stream, and wording its failures."""

@@ -1,0 +1,75 @@
+"""The connection for a call that a vendor's SDK has prepared but does not send."""
+
+import asyncio
+import io
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+
+import aiohttp
+from yarl import URL
+
+from hal_engine.core.errors import ProviderError
+from hal_engine.providers.wire import failures
+
+MAX_ERROR_BYTES = 16 * 1024
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=10)
+_LARGE_BODY_BYTES = 2**20
+
+
+class HttpClient:
+    """`refusal` makes the failure for a response whose status is not 200, given the start of its body."""
+
+    def __init__(
+        self, refusal: Callable[[aiohttp.ClientResponse, bytes], ProviderError], *, trust_env: bool = False
+    ) -> None:
+        self._refusal, self._trust_env = refusal, trust_env
+        self._session: aiohttp.ClientSession | None = None
+
+    @asynccontextmanager
+    async def post(
+        self,
+        url: URL | str,
+        headers: Mapping[str, str],
+        body: bytes,
+        tls: ssl.SSLContext | bool = True,
+        proxy: str | None = None,
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The response's bytes. Reading them fails with aiohttp.ClientError.
+
+        The connection is kept for another call if they were read to their end, and closed if not.
+        """
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=_TIMEOUT,
+            trust_env=self._trust_env,
+        )
+        # aiohttp writes a file in pieces, and warns of a large body that is given as bytes.
+        data = io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
+        try:
+            response = await self._session.post(
+                url, headers=headers, data=data, ssl=tls, proxy=proxy, allow_redirects=False
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise failures.connection_lost(error, replying=False) from None
+        with failures.using_retry_headers(response.headers):
+            async with response:
+                if response.status != 200:
+                    raise self._refusal(response, await _error_body(response))
+                yield response.content.iter_any()
+
+    async def aclose(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+
+async def _error_body(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+    except aiohttp.ClientError:
+        return b""

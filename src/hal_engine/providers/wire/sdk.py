@@ -1,0 +1,107 @@
+"""Raw bytes through the openai or the anthropic SDK, which have one shape, and failures translated."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
+
+import aiohttp
+import httpx2
+import msgspec
+
+from hal_engine.core.text import JsonObject
+from hal_engine.core.user import User
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.keys import key_for
+
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
+
+# To aiohttp 0 means no cap, while None means its default of 100.
+_LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=30)
+_TIMEOUT = httpx2.Timeout(None, connect=10)
+_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
+
+
+class SdkClient:
+    def __init__(
+        self,
+        package: ModuleType,
+        create: "Callable[..., AsyncOpenAI | AsyncAnthropic]",
+        key: str | Callable[..., object],
+        headers: Mapping[str, str],
+    ) -> None:
+        """`create` makes the package's client. An empty `key` leaves authorisation to it, or to nobody."""
+        self._package, self._create, self._key = package, create, key
+        self._headers = {name.title(): value for name, value in headers.items()}
+        self.sdk = self._open()
+        self.host = self.sdk.base_url.host
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: JsonObject, user: User | None
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The response's bytes. Reading them fails with httpx2.RequestError.
+
+        The connection is kept for another call if they were read to their end, and closed if not.
+        """
+        key = await key_for(self._key, user)
+        headers = {"Authorization": f"Bearer {key}" if key else self._package.omit, **self._headers}
+        if self.sdk.is_closed():
+            await self._reopen()
+        try:
+            response = await self._send(path, msgspec.json.encode(body), headers)
+        except self._package.APIStatusError as error:
+            with failures.using_retry_headers(error.response.headers):
+                raise failures.vendor_error(error.body, error.status_code) from None
+        except (self._package.APIConnectionError, httpx2.RequestError) as error:
+            raise failures.connection_lost(error, replying=False) from None
+        try:
+            with failures.using_retry_headers(response.headers):
+                async with aclosing(self._read(response)) as reads:
+                    yield reads
+        finally:
+            await response.aclose()
+
+    async def aclose(self) -> None:
+        await self.sdk.close()
+
+    async def _send(
+        self, path: str, content: bytes, headers: dict[str, str], resends: int = 2
+    ) -> httpx2.Response:
+        try:
+            return await self.sdk.post(
+                path, cast_to=httpx2.Response, content=content, options={"headers": headers}, stream=True
+            )
+        except self._package.APIConnectionError as error:
+            # A kept connection may be closing just as we use it. llama.cpp closes one after every stream.
+            if not (resends and isinstance(failures.first_cause(error), _HUNG_UP)):
+                raise
+        return await self._send(path, content, headers, resends - 1)
+
+    async def _read(self, response: httpx2.Response) -> AsyncGenerator[bytes]:
+        # The bare stream spares each token two generators, which only a compressed body needs.
+        body = (
+            response.aiter_bytes()
+            if "content-encoding" in response.headers
+            else aiter(cast(httpx2.AsyncByteStream, response.stream))
+        )
+        try:
+            async with aclosing(cast(AsyncGenerator[bytes], body)) as reads:
+                async for received in reads:
+                    yield received
+        except self._package.APIConnectionError as error:
+            # The anthropic SDK wraps even the failures of a raw response.
+            raise httpx2.ReadError("The connection was lost.") from error
+
+    def _open(self) -> "AsyncOpenAI | AsyncAnthropic":
+        transport = self._package.DefaultAioHttpClient(limits=_LIMITS)
+        return self._create(max_retries=0, timeout=_TIMEOUT, http_client=transport)
+
+    async def _reopen(self) -> None:
+        """For an engine that is started again. Loading the certificates blocks."""
+        sdk = await asyncio.to_thread(self._open)
+        if self.sdk.is_closed():
+            self.sdk = sdk

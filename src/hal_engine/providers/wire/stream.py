@@ -1,0 +1,111 @@
+"""Pumps a vendor's response through the reader for its format."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+import aiohttp
+import httpx2
+
+from hal_engine.core.errors import ProviderError, cut_short
+from hal_engine.core.messages import FinishReason, Text, Usage
+from hal_engine.core.provider import Chunk, Finish
+from hal_engine.core.ticks import until_tick
+from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.incoming import Batch
+
+_END_OF_BODY_SECONDS = 0.25
+_EAGER_WINDOWS = 3
+_FULL_READ_BYTES = 8 * 1024
+"""After a read of this size, more may be waiting."""
+_MALFORMED = (ValueError, KeyError, RecursionError)
+
+Event = TypeVar("Event")
+Cut = TypeVar("Cut", covariant=True)
+Read = TypeVar("Read", contravariant=True)
+
+
+class Decoder(Protocol[Cut]):
+    def feed(self, received: bytes) -> Iterable[Cut]:
+        """The events that these bytes complete."""
+
+
+class Reader(Protocol[Read]):
+    """Reads one reply into its batch. Raises ProviderError, or one of `_MALFORMED`."""
+
+    batch: Batch
+    started: bool
+    """An event has shown that the server speaks this format."""
+    reason: FinishReason | None
+    """Once the vendor has said why the reply ends, losing the connection loses no text."""
+    done: bool
+    """No event follows."""
+
+    def read(self, event: Read, /) -> None: ...
+
+    def finish(self) -> None:
+        """Add the chunks that are known only at the end of a complete reply."""
+
+
+class _Pace:
+    """Lets a slow stream's tokens gather between reads. Taking each alone is most of what a token costs."""
+
+    def __init__(self, window_seconds: float) -> None:
+        self._now, self._window = asyncio.get_running_loop().time, window_seconds
+        self._first_text_at: float | None = None
+
+    async def after(self, received: bytes, chunks: list[Chunk]) -> None:
+        if self._first_text_at is None:
+            if self._window and any(type(chunk) is not Usage and chunk != Text("") for chunk in chunks):
+                self._first_text_at = self._now()
+        # A pause may hold back the reply's end, which only a short reply would notice.
+        elif (
+            self._now() - self._first_text_at > self._window * _EAGER_WINDOWS
+            and len(received) < _FULL_READ_BYTES
+        ):
+            await asyncio.sleep(until_tick(self._now(), self._window))
+
+
+async def read_chunks(
+    reads: AsyncIterator[bytes], decoder: Decoder[Event], reader: Reader[Event], window_seconds: float
+) -> AsyncGenerator[Chunk]:
+    """Fails only with ProviderError, and gives the text before a failure first."""
+    pace = _Pace(window_seconds)
+    try:
+        async for received in reads:
+            failure = _read(received, decoder, reader)
+            for chunk in (chunks := reader.batch.take()):
+                yield chunk
+            if failure:
+                raise failure
+            if reader.done:
+                # Only a connection whose body was read to its end can serve the next turn.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_END_OF_BODY_SECONDS):
+                        await anext(reads, None)
+                break
+            if not reader.reason:
+                await pace.after(received, chunks)
+    except (httpx2.RequestError, aiohttp.ClientError) as error:
+        if not reader.reason:
+            raise failures.connection_lost(error, replying=True) from None
+    if not reader.reason:
+        raise cut_short("no terminal event") if reader.started else failures.unreadable("no events")
+    reader.finish()
+    for chunk in reader.batch.take():
+        yield chunk
+    yield Finish(reader.reason)
+
+
+def _read(received: bytes, decoder: Decoder[Event], reader: Reader[Event]) -> ProviderError | None:
+    try:
+        for event in decoder.feed(received):
+            reader.read(event)
+            if reader.done:
+                break
+    except ProviderError as error:
+        return error
+    except _MALFORMED as error:
+        return failures.unreadable(type(error).__name__)
+    return None

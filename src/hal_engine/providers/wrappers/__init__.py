@@ -1,0 +1,1 @@
+"""Providers that wrap providers. Each adds one behaviour to any model."""

@@ -1,0 +1,137 @@
+"""Timeouts, retries and fallbacks. Once a reply has begun, no other can take its place."""
+
+import asyncio
+import random
+from asyncio import sleep
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+
+from hal_engine.callbacks import notify
+from hal_engine.core.errors import ProviderError, cut_short
+from hal_engine.core.hooks import Callback, FallbackEvent
+from hal_engine.core.messages import Text, Usage
+from hal_engine.core.provider import Chunk, Provider, Request
+from hal_engine.diagnostics import failure_detail, logger
+from hal_engine.providers.wrappers.basic import close
+
+MAX_WAIT_SECONDS = 30
+"""A vendor that asks for a longer wait is not tried again: a fallback or the user does better."""
+
+_FIRST_WAIT_SECONDS = 0.5
+_CALLBACK_SECONDS = 5
+_VENDORS_FAULTS = ("RATE_LIMITED", "SERVICE_UNAVAILABLE", "TIMEOUT", "UPSTREAM_ERROR")
+
+
+class Timed:
+    """Fails a call that is too slow to begin, or that falls silent."""
+
+    def __init__(self, inner: Provider, first_seconds: float, idle_seconds: float) -> None:
+        self._inner, self._first_seconds, self._idle_seconds = inner, first_seconds, idle_seconds
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        limit = asyncio.timeout(self._first_seconds)
+        try:
+            async with (
+                limit,
+                self._inner.stream(request) as chunks,
+                aclosing(self._renewing(chunks, limit)) as watched,
+            ):
+                yield watched
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise ProviderError("TIMEOUT", "The model fell silent for too long.", retryable=True) from None
+
+    async def _renewing(self, chunks: AsyncIterator[Chunk], limit: asyncio.Timeout) -> AsyncGenerator[Chunk]:
+        # Moving a timer costs more than a token does, so it is moved only ten times a period.
+        now, slack, moved_until = asyncio.get_running_loop().time, self._idle_seconds / 10, 0.0
+        async for chunk in chunks:
+            if now() >= moved_until and type(chunk) is not Usage and not limit.expired():
+                moved_until = now() + slack
+                limit.reschedule(moved_until + self._idle_seconds)
+            yield chunk
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+class Retried:
+    """Asks again after the wait that the vendor names, or else after one that doubles."""
+
+    def __init__(self, inner: Provider, retries: int) -> None:
+        self._inner, self._retries = inner, retries
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        for attempt in range(self._retries + 1):
+            try:
+                stack, chunks = await _begin(self._inner, request)
+                break
+            except ProviderError as error:
+                if (
+                    not error.retryable
+                    or attempt == self._retries
+                    or (error.retry_after or 0) > MAX_WAIT_SECONDS
+                ):
+                    raise
+                backoff = min(_FIRST_WAIT_SECONDS * 2**attempt, MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
+                logger.info(
+                    "The model call failed and will be repeated: %s %s", error.code, failure_detail(error)
+                )
+                await sleep(backoff if error.retry_after is None else error.retry_after)
+        async with stack:
+            yield chunks
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+class Fallbacks:
+    """Asks each model in turn. A user whom an `api_key` function refuses is not passed on to the next."""
+
+    def __init__(
+        self, models: Sequence[tuple[str, Provider]], on_fallback: Callback[FallbackEvent, object] | None
+    ) -> None:
+        self._models, self._on_fallback = models, on_fallback
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        for number, (label, model) in enumerate(self._models, 1):
+            try:
+                stack, chunks = await _begin(model, request)
+                break
+            except ProviderError as error:
+                if number == len(self._models) or error.code not in _VENDORS_FAULTS:
+                    raise
+                event = FallbackEvent(request.user, label, self._models[number][0], error)
+                logger.warning(
+                    "%s failed, so %s is next: %s %s", label, event.next, error.code, failure_detail(error)
+                )
+                await notify("on_fallback", self._on_fallback, event, _CALLBACK_SECONDS)
+        async with stack:
+            yield chunks
+
+    async def aclose(self) -> None:
+        await close(*(model for _, model in self._models))
+
+
+async def _begin(provider: Provider, request: Request) -> tuple[AsyncExitStack, AsyncIterator[Chunk]]:
+    """A call's chunks, once the first that a user would see has come. Leaving the stack closes the call."""
+    async with AsyncExitStack() as stack:
+        chunks = await stack.enter_async_context(provider.stream(request))
+        usage: list[Chunk] = []
+        async for chunk in chunks:
+            if type(chunk) is Usage:
+                usage = [chunk]
+            elif chunk != Text(""):
+                rest = await stack.enter_async_context(aclosing(_chain([*usage, chunk], chunks)))
+                return stack.pop_all(), rest
+    raise cut_short()
+
+
+async def _chain(first: Sequence[Chunk], rest: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
+    for chunk in first:
+        yield chunk
+    async for chunk in rest:
+        yield chunk

@@ -1,0 +1,43 @@
+"""Chooses a model for each request."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from hal_engine.config.provider import RouteSettings
+from hal_engine.core.attachments import attached, kind_of
+from hal_engine.core.errors import ProviderError
+from hal_engine.core.provider import Chunk, Provider, Request
+from hal_engine.core.window import request_tokens
+from hal_engine.providers.wrappers.basic import close
+
+
+class Routed:
+    """Takes the route that a request names, else the first whose conditions it meets, else the default."""
+
+    def __init__(self, default: Provider, routes: Sequence[tuple[RouteSettings, Provider]]) -> None:
+        self._default, self._routes = default, routes
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        for route, provider in self._routes:
+            if route.name == request.route if request.route else _suits(route, request):
+                return provider.stream(request)
+        if request.route:
+            raise ProviderError("INVALID_MESSAGE", "No route has the name that this turn asked for.")
+        return self._default.stream(request)
+
+    async def aclose(self) -> None:
+        await close(self._default, *(provider for _, provider in self._routes))
+
+
+def _suits(route: RouteSettings, request: Request) -> bool:
+    if route.min_tokens and request_tokens(request) < route.min_tokens:
+        return False
+    match route.needs:
+        case None:
+            return route.min_tokens is not None
+        case "tools":
+            return bool(request.tools)
+        case "structured_output":
+            return request.output_schema is not None
+        case kind:
+            return any(kind_of(file) == kind for file in attached(request.messages))

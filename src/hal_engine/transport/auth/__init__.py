@@ -1,0 +1,1 @@
+"""Finds out who is behind a connection, and whether they may come in."""

@@ -1,0 +1,76 @@
+"""Authentication by JSON Web Token."""
+
+import jwt
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from starlette.requests import HTTPConnection
+
+from hal_engine.callbacks import call
+from hal_engine.config.settings import Authenticator, JwtSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.user import User
+from hal_engine.diagnostics import logger
+from hal_engine.transport.auth.tokens import bearer_token
+
+_SHARED = ["HS256", "HS384", "HS512"]
+_PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+
+
+def jwt_authenticator(settings: JwtSettings) -> Authenticator:
+    keys = jwt.PyJWKClient(settings.jwks_url, timeout=5) if settings.jwks_url else None
+    is_public = keys is not None or _is_public_key(settings.secret or "")
+    known = _PUBLIC if is_public else _SHARED
+    if unknown := [name for name in settings.algorithms if name not in known]:
+        raise ConfigError(
+            f"auth.jwt.algorithms: {unknown[0]} does not fit this key. Use one of {', '.join(known)}."
+        )
+
+    async def authenticate(connection: HTTPConnection) -> User | None:
+        if not (token := bearer_token(connection)):
+            return None
+        try:
+            key = await call(keys.get_signing_key_from_jwt, token) if keys else settings.secret or ""
+            claims = jwt.decode(
+                token,
+                key,
+                settings.algorithms or known,
+                # An issuer's clock may be ahead of ours, and its user ids may be numbers.
+                options={"verify_iat": False, "verify_sub": False},
+                audience=settings.audience,
+                issuer=settings.issuer,
+            )
+        except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError):
+            raise  # Our fault, not the caller's: a client must not throw its token away.
+        except (jwt.PyJWTError, RecursionError) as error:
+            logger.info("A token was refused: %s", type(error).__name__)
+            return None
+        return _user(claims, settings)
+
+    return authenticate
+
+
+def _is_public_key(secret: str) -> bool:
+    if "-----BEGIN" not in secret:
+        return False
+    try:
+        load_pem_public_key(secret.encode())
+    except ValueError:
+        raise ConfigError("auth.jwt.secret is PEM, but not a whole public key (BEGIN PUBLIC KEY).") from None
+    return True
+
+
+def _user(claims: JsonObject, settings: JwtSettings) -> User | None:
+    names = [settings.user_claim, *filter(None, [settings.tenant_claim])]
+    values = [claims.get(name) for name in names]
+    if not all(type(value) in (str, int) and value != "" for value in values):
+        logger.info("A token was refused: it needs the claims %s", names)
+        return None
+    scopes = claims.get(settings.scope_claim)
+    scopes = scopes.split() if isinstance(scopes, str) else scopes if isinstance(scopes, list) else []
+    return User(
+        id=str(values[0]),
+        tenant=str(values[1]) if settings.tenant_claim else None,
+        scopes=tuple(map(str, scopes)),
+        claims=claims,
+        expires_at=float(claims["exp"]) if "exp" in claims else None,
+    )

@@ -1,0 +1,269 @@
+"""The HTTP routes. A chat is a session."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+import msgspec
+from fastapi import Depends, Header, Query, Response
+
+from hal_engine.core import frames as f
+from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import entry_pages
+from hal_engine.orchestrator.session import Session, create_session
+from hal_engine.orchestrator.storage.files import no_such_file
+from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
+from hal_engine.transport import requests
+from hal_engine.transport.http.event_stream import event_stream
+from hal_engine.transport.http.openapi import documented
+from hal_engine.transport.http.request import Admitted, AuthenticatedRequest, guarded_router
+from hal_engine.transport.http.responses import respond
+
+
+class ChatMessage(Wire, frozen=True):
+    id: str
+    role: Literal["user", "assistant"]
+    content: str
+    timestamp: str
+
+
+class NewChatId(Wire, frozen=True):
+    id: str
+
+
+class NewChat(NewChatId, frozen=True):
+    created_at: str
+
+
+class Chat(NewChat, frozen=True):
+    title: str
+    messages: Sequence[ChatMessage]
+    entries: Sequence[JsonObject | None]
+    """By index, as on the WebSocket. A suppressed one is null."""
+
+
+class Chats(Wire, frozen=True):
+    conversations: Sequence[f.Conversation]
+
+
+class NewTurn(Wire, frozen=True):
+    turn_id: str
+    message_id: str
+
+
+class Waiting(Wire, frozen=True):
+    tool_call_id: str
+    tool_name: str
+    tool_input: JsonObject
+    status: str
+    question: str | None = None
+    options: Sequence[str] | None = None
+    multiple: bool | None = None
+    reason: str | None = None
+
+
+class Exchange(Wire, frozen=True):
+    turn_id: str
+    status: str
+    user_message: ChatMessage | None
+    assistant_message: ChatMessage | None
+    waiting: Sequence[Waiting] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Opened(AuthenticatedRequest):
+    """A visit whose caller owns the chat that it names."""
+
+    feed: Feed
+
+    @property
+    def session(self) -> Session:
+        return Session(self.service.orchestrator, self.caller, self.feed.id)
+
+    async def start_turn(self) -> Turn:
+        await self.count("messages")
+        message = await self.body(requests.UserMessage)
+        with self.hold:  # The body is not needed while the route waits for the answer.
+            return await message.send(self.session, message.id)
+
+
+async def _open(id: str, visit: Admitted) -> AsyncIterator[_Opened]:
+    async with visit.service.orchestrator.open(visit.user, id, refresh=True) as feed:
+        yield _Opened(visit.service, visit.request, visit.caller, visit.hold, feed)
+
+
+Opened = Annotated[_Opened, Depends(_open)]
+
+router = guarded_router("chats")
+
+
+@router.post("", **documented({201: NewChat}))
+async def create_chat(visit: Admitted) -> Response:
+    session, created_at = await create_session(visit.service.orchestrator, visit.caller)
+    return respond(NewChat(session.id, iso(created_at)), 201)
+
+
+@router.get("", **documented({200: Chats}))
+async def list_chats(
+    visit: Admitted,
+    limit: Annotated[int, Query(ge=1, le=requests.MAX_PAGE)] = requests.DEFAULT_PAGE,
+    updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
+    session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
+) -> Response:
+    """Newest first. For the next page, pass the last chat's `updatedAt` and `sessionId`."""
+    before = None
+    if updated_at is not None:
+        before = requests.validate({"updatedAt": updated_at, "sessionId": session_id}, requests.Cursor)
+    page = requests.ListConversations(limit, before)
+    return respond(Chats(await visit.service.conversations(visit.user, page)))
+
+
+@router.get("/{id}", **documented({200: Chat}))
+async def get_chat(chat: Opened) -> Response:
+    return await chat.paged(_chat_json(chat.feed), "application/json")
+
+
+@router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
+async def rename_chat(chat: Opened) -> Response:
+    await chat.session.rename((await chat.body(requests.Rename)).title)
+    return respond(requests.Rename(chat.feed.log.state.title))
+
+
+@router.delete("/{id}", **documented({204: None}))
+async def erase_chat(id: str, visit: Admitted) -> Response:
+    await Session(visit.service.orchestrator, visit.caller, id).erase()
+    return Response(status_code=204)
+
+
+@router.post("/{id}/messages", **documented({201: Exchange, 202: Exchange}, requests.UserMessage))
+async def send_message(chat: Opened) -> Response:
+    """Send a message and wait for the answer. 202 means that a tool call waits for a person."""
+    result = await (await chat.start_turn())
+    if failure := result.error:
+        raise HalError(failure.code, failure.message, retry_after=failure.retry_after)
+    return respond(_exchange(chat.feed, result), 202 if result.status == "waiting" else 201)
+
+
+@router.post("/{id}/turns", **documented({202: NewTurn}, requests.UserMessage))
+async def start_turn(chat: Opened) -> Response:
+    """Send a message, and follow its turn at `events`."""
+    return _accepted(await chat.start_turn())
+
+
+@router.post("/{id}/retry", **documented({202: NewTurn}, requests.Retry, is_body_required=False))
+async def retry_turn(chat: Opened) -> Response:
+    """Go on with the last turn, which failed, and follow it at `events`."""
+    await chat.count("messages")
+    body = await chat.raw_body() or b"{}"
+    request = await chat.hold.parse(body, lambda value: requests.validate(value, requests.Retry))
+    return _accepted(await chat.session.retry(id=request.id))
+
+
+@router.get("/{id}/events", **documented({200: None}))
+async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
+    """The server frames, as server-sent events."""
+    return event_stream(chat, chat.feed, last_event_id)
+
+
+@router.get("/{id}/files/{file_id}", **documented({200: None}))
+async def download(chat: Opened, file_id: str) -> Response:
+    """The bytes of a file that an entry refers to."""
+    if not (opened := await chat.feed.files.open(file_id)):
+        raise no_such_file()
+    file, pieces = opened
+    headers = {
+        "Content-Length": str(file.size),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
+        "Content-Security-Policy": "sandbox",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, no-store",
+    }
+    return await chat.paged(pieces, file.media_type, headers)
+
+
+@router.post("/{id}/stop", **documented({202: None}))
+async def stop_turn(chat: Opened) -> Response:
+    await chat.session.stop()
+    return respond({}, 202)
+
+
+@router.post("/{id}/decisions", **documented({202: NewTurn}, requests.Decide))
+async def decide(chat: Opened) -> Response:
+    decision = await chat.body(requests.Decide)
+    return _accepted(
+        await chat.session.decide(decision.tool_call_id, decision.verdict, decision.reason or "")
+    )
+
+
+@router.post("/{id}/answers", **documented({202: NewTurn}, requests.Answer))
+async def answer(chat: Opened) -> Response:
+    given = await chat.body(requests.Answer)
+    return _accepted(await chat.session.answer(given.tool_call_id, given.content))
+
+
+@router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))
+async def fork_chat(chat: Opened) -> Response:
+    """A new chat with the entries before `index`."""
+    await chat.count("messages")
+    return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
+
+
+async def _chat_json(feed: Feed) -> AsyncIterator[bytes]:
+    """A `Chat` as JSON, in pieces. The log is read once for each of its two lists."""
+    state = feed.log.state
+    empty = Chat(feed.id, iso(state.created_at), state.title or state.preview, (), ())
+    start, between, end = msgspec.json.encode(empty).rsplit(b"[]", 2)
+    yield start
+    messages = (_messages(feed.id, page.items()) async for page in entry_pages(feed.log, state.length))
+    async for piece in _json_array(messages):
+        yield piece
+    yield between
+    async for piece in _json_array([*page.values()] async for page in entry_pages(feed.log, state.length)):
+        yield piece
+    yield end
+
+
+async def _json_array(pages: AsyncIterator[Sequence[object]]) -> AsyncIterator[bytes]:
+    separator = b""
+    yield b"["
+    async for page in pages:
+        if page:
+            yield separator + msgspec.json.encode(page)[1:-1]
+            separator = b","
+    yield b"]"
+
+
+def _accepted(turn: Turn) -> Response:
+    return respond(NewTurn(turn.id, turn.message_id), 202)
+
+
+def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list[ChatMessage]:
+    return [
+        ChatMessage(f"{chat_id}-{index}", entry.role, entry.content, entry.timestamp)
+        for index, entry in entries
+        if entry and not isinstance(entry, ToolEntry) and entry.role != "thinking" and entry.content
+    ]
+
+
+def _waiting(call: ToolCallResult) -> Waiting:
+    asked = call.question
+    details = (asked.text, asked.options, asked.multiple) if asked else ()
+    waiting = Waiting(call.id, call.name, call.arguments, call.status, *details)
+    return msgspec.structs.replace(waiting, reason=call.reason or None)
+
+
+def _exchange(feed: Feed, result: TurnResult) -> Exchange:
+    messages = _messages(feed.id, result.entries.items())
+    asked = next((message for message in messages if message.role == "user"), None)
+    state = feed.log.state
+    if result.status == "waiting":
+        return Exchange(result.turn_id, result.status, asked, None, [*map(_waiting, result.waiting)])
+    last = messages[-1] if messages and messages[-1].role == "assistant" else None
+    id, timestamp = (last.id, last.timestamp) if last else (result.turn_id, iso(state.updated_at))
+    return Exchange(
+        result.turn_id, result.status, asked, ChatMessage(id, "assistant", result.text, timestamp)
+    )

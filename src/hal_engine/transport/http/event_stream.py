@@ -1,0 +1,121 @@
+"""Server-sent events, under the limits that hold for every connection."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
+
+import msgspec
+from sse_starlette import EventSourceResponse
+from starlette.types import Receive, Scope, Send
+
+from hal_engine.core import frames as f
+from hal_engine.core.errors import HalError
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Watcher
+from hal_engine.transport.http.request import AuthenticatedRequest
+
+DONE = b"data: [DONE]\n\n"
+"""The last event of OpenAI's streams, and of the AI SDK's."""
+
+
+def event(data: object) -> bytes:
+    """One event, whose data is JSON."""
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+class EventStream(EventSourceResponse):
+    """Sends encoded `events`, with heartbeats, until they end or the client leaves or stops reading.
+
+    It holds one of the user's connections, and raises HalError if there is none left: a route that starts
+    a turn calls `gate.check_connections` first. If `events` raises HalError, or the credential lapses, the
+    last thing sent is what `ending` makes of the error. `events` is closed however the stream ends.
+    """
+
+    def __init__(
+        self,
+        visit: AuthenticatedRequest,
+        events: AsyncGenerator[bytes, None],
+        ending: Callable[[HalError], bytes],
+    ) -> None:
+        self._gate, self._request, self._user = visit.service.gate, visit.request, visit.user
+        self._gate.check_connections(self._user)
+        self._refusal: HalError | None = None
+        self._wait: asyncio.Timeout | None = None
+        self._body = self._guarded(events, ending)
+        super().__init__(
+            self._body,
+            sep="\n",
+            ping=visit.service.settings.heartbeat_seconds,
+            send_timeout=visit.service.settings.send_timeout_seconds,
+            data_sender_callable=self._recheck,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(TimeoutError):  # A client that has stopped reading is no fault of the server's.
+            async with aclosing(self._body):
+                await super().__call__(scope, receive, send)
+
+    async def _guarded(
+        self, events: AsyncGenerator[bytes, None], ending: Callable[[HalError], bytes]
+    ) -> AsyncGenerator[bytes, None]:
+        try:
+            with self._gate.connection(self._user):
+                async with aclosing(events):
+                    while (data := await self._next(events)) is not None:
+                        yield data
+        except HalError as error:
+            yield ending(error)
+
+    async def _next(self, events: AsyncGenerator[bytes, None]) -> bytes | None:
+        if self._refusal:
+            raise self._refusal
+        try:
+            async with asyncio.timeout(None) as self._wait:
+                return await anext(events, None)
+        except TimeoutError as error:
+            raise self._refusal or error from None
+        finally:
+            self._wait = None
+
+    async def _recheck(self) -> None:
+        try:
+            async for _ in self._gate.recheck(self._request, self._user):
+                pass
+            self._refusal = HalError("UNAUTHORIZED", "The credential is no longer valid.")
+        except HalError as error:
+            self._refusal = error
+        if self._wait:
+            self._wait.reschedule(0)
+
+
+def event_stream(visit: AuthenticatedRequest, feed: Feed, after: int | None) -> EventStream:
+    """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
+    position = after if after is not None and after <= feed.log.state.length else None
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        with Watcher(feed, position or 0) as watcher:
+            if position is None:
+                # Only the replay's last event has an id, so each page waits until the next is known.
+                last: Sequence[f.Frame] = ()
+                async for page in visit.service.greet(feed, watcher, resumed=True):
+                    if page and last:
+                        yield _encode(last, None)
+                    last = page or last
+                yield _encode(last, watcher.position)
+            while True:
+                frames, record = await watcher.next()
+                if frames:
+                    yield _encode(frames, watcher.position if record else None)
+
+    return EventStream(visit, events(), _ending)
+
+
+def _ending(error: HalError) -> bytes:
+    """A client whose server is away needs no error: it only has to resume."""
+    return b"" if error.code == "SERVICE_UNAVAILABLE" else _encode([f.Error.of(error)], None)
+
+
+def _encode(frames: Sequence[f.Frame], position: int | None) -> bytes:
+    """Only the last event has the id, so a client that is cut off among them gets them all again."""
+    *first, last = (f"data: {f.encode_frame(frame)}\n\n" for frame in frames)
+    return "".join((*first, "" if position is None else f"id: {position}\n", last)).encode()

@@ -1,0 +1,104 @@
+"""An HTTP request that the gate has let in. A route gets one by taking `visit: Admitted`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.security import HTTPBearer
+
+from hal_engine.core.user import User
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.transport.auth.gate import Rate
+from hal_engine.transport.http.responses import PagedResponse, read_bytes
+from hal_engine.transport.limits.admission import MAX_INLINE_BYTES, Hold
+from hal_engine.transport.requests import validate
+from hal_engine.transport.service import Service
+
+T = TypeVar("T")
+
+_WHOLE_BODY_BYTES = 128 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class AuthenticatedRequest:
+    service: Service
+    request: Request
+    caller: Caller
+    hold: Hold
+    """The memory that the request's body takes. It is released when the response has been sent."""
+
+    @property
+    def user(self) -> User:
+        return self.caller.user
+
+    async def count(self, rate: Rate) -> None:
+        await self.service.gate.count(self.user, rate)
+
+    async def body(self, shape: type[T], limit: int | None = None) -> T:
+        """Routes read their own bodies, so that no byte is parsed before the caller and
+        the chat are checked.
+        """
+        return await self.hold.parse(await self.raw_body(limit), lambda value: validate(value, shape))
+
+    async def raw_body(self, limit: int | None = None) -> bytearray:
+        settings = self.service.settings
+        return await read_bytes(
+            self.request, self.hold, limit or settings.max_frame_bytes, settings.receive_timeout_seconds
+        )
+
+    async def compute(self, function: Callable[[], T], size: int) -> T:
+        """Run work on an input of `size` bytes.
+
+        Work on a large one is charged to the user's share of time.
+        """
+        if size <= MAX_INLINE_BYTES:
+            return function()
+        return await self.service.gate.admission.compute(self.user.owner, function)
+
+    async def paged(
+        self, pieces: AsyncIterator[bytes], media_type: str, headers: Mapping[str, str] | None = None
+    ) -> Response:
+        """A short body goes out whole. A longer one is read only as fast as the client takes it."""
+        start = b""
+        async for piece in pieces:
+            start += piece
+            if len(start) > _WHOLE_BODY_BYTES:
+                self.service.gate.check_connections(self.user)
+                place, seconds = (
+                    self.service.gate.connection(self.user),
+                    self.service.settings.send_timeout_seconds,
+                )
+                return PagedResponse(_chain(start, pieces), place, seconds, media_type, headers)
+        return Response(start, headers=headers, media_type=media_type)
+
+
+async def _chain(first: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+    yield first
+    del first
+    async for piece in rest:
+        yield piece
+
+
+@asynccontextmanager
+async def admitted(
+    service: Service, request: Request, rate: Rate = "requests"
+) -> AsyncIterator[AuthenticatedRequest]:
+    caller = await service.admit(request, rate)
+    with service.gate.admission.hold(caller.user.owner) as hold:
+        yield AuthenticatedRequest(service, request, caller, hold)
+
+
+async def _admit(request: Request) -> AsyncIterator[AuthenticatedRequest]:
+    async with admitted(request.app.state.hal, request) as visit:
+        yield visit
+
+
+Admitted = Annotated[AuthenticatedRequest, Depends(_admit)]
+
+
+def guarded_router(name: str) -> APIRouter:
+    """Routes under `/name` that all need a user, as the OpenAPI document then says."""
+    guards = [Depends(HTTPBearer(auto_error=False)), Depends(_admit)]
+    return APIRouter(prefix=f"/{name}", tags=[name], dependencies=guards)

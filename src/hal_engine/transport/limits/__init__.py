@@ -1,0 +1,1 @@
+"""Keeps one user's input from slowing the others."""

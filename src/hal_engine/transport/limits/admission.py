@@ -1,0 +1,163 @@
+"""The one rule for every frame and body: its sender is charged before it is read or parsed.
+
+A user's input may take only so much memory at once, and only a share of the process's time.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from sys import getsizeof
+from typing import Self, TypeVar
+
+from cachetools import TTLCache
+
+from hal_engine.config.transport import RateLimitSettings
+from hal_engine.core.errors import HalError
+from hal_engine.diagnostics import working_on
+from hal_engine.threads import run_in_thread
+from hal_engine.transport.limits.parsing import is_quick_to_parse, parse
+from hal_engine.transport.limits.rates import RateLimiter
+
+R = TypeVar("R")
+
+FRAMES_PER_MESSAGE = 200
+"""Frames of any kind, valid or not, may come this many times as often as messages."""
+MAX_INLINE_BYTES = 8 * 1024
+"""Work on a larger input is done in a thread, and its time is charged to its sender."""
+SILENCES_PER_INPUT = 10
+"""A whole body or frame may take this many times `receive_timeout_seconds` to arrive."""
+
+_PAUSE_ABOVE_BYTES = 1_000_000
+_CPU_SHARE = 0.25
+_CPU_BURST_SECONDS = 2
+_MAX_WAIT_SECONDS = 5
+_MAX_DEBTORS = 100_000
+_MAX_DEBT_SECONDS = 600
+
+
+class Admission:
+    def __init__(self, limits: RateLimitSettings | None) -> None:
+        self._limits = limits
+        self._pending: dict[str, int] = {}
+        self._frames = limits and RateLimiter(
+            limits.messages_per_minute * FRAMES_PER_MESSAGE, limits.burst * FRAMES_PER_MESSAGE, None
+        )
+        self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_DEBTORS, _MAX_DEBT_SECONDS)
+        self._next_passes: dict[str, deque[Callable[[], None]]] = {}
+
+    def hold(self, owner: str) -> "Hold":
+        return Hold(self, owner)
+
+    def count_frames(self, owner: str, count: int) -> bool:
+        """False if the user has sent too many. The count is this process's own, so it costs no round trip."""
+        return not (self._frames and self._frames.take_here(owner, count))
+
+    def call_in_turn(self, owner: str, callback: Callable[[], None]) -> None:
+        """Run `callback` in a later pass of the event loop. Each pass runs one of a user's callbacks."""
+        loop, waiting = asyncio.get_running_loop(), self._next_passes.setdefault(owner, deque())
+
+        def call_next() -> None:
+            if len(waiting) > 1:
+                loop.call_soon(call_next)
+            else:
+                del self._next_passes[owner]
+            waiting.popleft()()
+
+        waiting.append(callback)
+        if len(waiting) == 1:
+            loop.call_soon(call_next)
+
+    async def compute(self, owner: str, function: Callable[[], R], *, patient: bool = False) -> R:
+        """Run work whose cost the user's input decides: in a thread, one piece at a time, within their share.
+
+        Unless it is `patient`, it raises HalError rather than wait long for its turn.
+        """
+        if not self._limits:
+            return await run_in_thread(function)
+        worker = self._workers[owner] = self._workers.get(owner) or _Worker()
+        return await worker.run(function, None if patient else _MAX_WAIT_SECONDS)
+
+    def change_pending(self, owner: str, held: int, wanted: int) -> None:
+        """One input alone is never refused here, whatever its size: `max_frame_bytes` limits that."""
+        others = self._pending.get(owner, 0) - held
+        if self._limits and others and wanted > held and others + wanted > self._limits.max_pending_bytes:
+            message = f"A user may have {self._limits.max_pending_bytes} bytes of requests under way at once."
+            raise HalError("TOO_MANY_REQUESTS", message, retry_after=1)
+        self._pending[owner] = others + wanted
+        if not self._pending[owner]:
+            del self._pending[owner]
+
+
+class Hold:
+    """The memory that one input takes of its sender's allowance, until the `with` block ends."""
+
+    def __init__(self, admission: Admission, owner: str) -> None:
+        self._admission, self._owner, self._size = admission, owner, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.resize(0)
+
+    def resize(self, size: int) -> None:
+        """Raises HalError if the sender has no room for that many bytes."""
+        if size != self._size:
+            self._admission.change_pending(self._owner, self._size, size)
+            self._size = size
+
+    def at_least(self, size: int) -> None:
+        self.resize(max(size, self._size))
+
+    async def parse(
+        self, source: str | bytes | bytearray, read: Callable[[object], R], *, patient: bool = False
+    ) -> R:
+        """Parse JSON, and return what `read` makes of the value. Both may run in a thread."""
+        if is_quick_to_parse(source):
+            return read(parse(source).value)
+        loop = asyncio.get_running_loop()
+
+        def let_loop_run() -> None:
+            """Or the loop would wait for one long step after another, each time that it wants the GIL."""
+            if len(source) > _PAUSE_ABOVE_BYTES:
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
+
+        def work() -> tuple[R, int]:
+            value, size = parse(source, let_loop_run)
+            let_loop_run()
+            return read(value), size
+
+        self.at_least(getsizeof(source))
+        result, size = await self._admission.compute(self._owner, work, patient=patient)
+        self.at_least(size)
+        return result
+
+
+class _Worker:
+    """Runs one user's heavy work, and rests between pieces so that it keeps to its share of the time."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._rests_until = 0.0
+
+    async def run(self, function: Callable[[], R], max_wait: float | None) -> R:
+        def timed() -> R:
+            started = time.thread_time()
+            try:
+                return function()
+            finally:
+                earliest = time.monotonic() - _CPU_BURST_SECONDS / _CPU_SHARE
+                self._rests_until = (
+                    max(self._rests_until, earliest) + (time.thread_time() - started) / _CPU_SHARE
+                )
+
+        try:
+            async with asyncio.timeout(max_wait) as waiting, self._lock:
+                await asyncio.sleep(self._rests_until - time.monotonic())
+                waiting.reschedule(None)
+                with working_on(owner=None):  # The user's own threads may all be taken by tools that hang.
+                    return await run_in_thread(timed)
+        except TimeoutError:
+            message = "Your requests take too much work. Wait a moment."
+            raise HalError("TOO_MANY_REQUESTS", message, retry_after=_MAX_WAIT_SECONDS) from None

@@ -1,0 +1,43 @@
+"""The routes of AG-UI. They exist without the ag-ui-protocol package, so that they can ask for it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from fastapi import Response
+
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.extras import needs
+from hal_engine.transport.http.request import Admitted, AuthenticatedRequest
+from hal_engine.transport.http.responses import error_response
+from hal_engine.transport.protocols.router import protocol_router
+from hal_engine.transport.protocols.thread import Thread
+
+PROTOCOL = "ag-ui"
+
+
+def run_error(error: HalError) -> JsonObject:
+    return {"type": "RUN_ERROR", "message": error.message, "code": error.code}
+
+
+router = protocol_router(PROTOCOL, lambda error: error_response(error, run_error(error)))
+
+
+@router.post("")
+async def run(visit: Admitted) -> Response:
+    start_run = await asyncio.to_thread(_load)  # The first import builds some hundred models.
+    return await start_run(visit)
+
+
+@router.post("/{id:path}/stop")
+async def stop(id: str, visit: Admitted) -> Response:
+    return await Thread(visit, PROTOCOL, id).stop()
+
+
+def _load() -> Callable[[AuthenticatedRequest], Awaitable[Response]]:
+    try:
+        with needs("ag-ui", "AG-UI"):
+            from hal_engine.transport.protocols.ag_ui.run import start_run
+    except ConfigError as error:
+        raise HalError("SERVER_ERROR", str(error)) from None
+    return start_run

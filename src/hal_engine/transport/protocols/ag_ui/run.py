@@ -1,0 +1,101 @@
+"""What an AG-UI run asks for: a new message, or responses to interrupts."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ag_ui import core as ag
+from pydantic import TypeAdapter, ValidationError
+from starlette.responses import Response
+
+from hal_engine.core.errors import HalError
+from hal_engine.transport.http.event_stream import event
+from hal_engine.transport.http.request import AuthenticatedRequest
+from hal_engine.transport.protocols.ag_ui.events import Approval, Reply, Run
+from hal_engine.transport.protocols.ag_ui.routes import PROTOCOL, run_error
+from hal_engine.transport.protocols.parts import Ticket
+from hal_engine.transport.protocols.thread import NewMessage, Reaction, Thread
+from hal_engine.transport.protocols.uploads import from_base64, not_inline
+from hal_engine.transport.requests import validate
+
+T = TypeVar("T")
+
+MAX_PARTS = 1_000
+
+_INPUT = TypeAdapter(ag.RunAgentInput)
+_LISTS: dict[str, TypeAdapter[Any]] = {
+    "messages": TypeAdapter(ag.Message),
+    "tools": TypeAdapter(ag.Tool),
+    "context": TypeAdapter(ag.Context),
+    "resume": TypeAdapter(ag.ResumeEntry),
+}
+
+
+async def start_run(visit: AuthenticatedRequest) -> Response:
+    body = await visit.hold.parse(await visit.raw_body(), _parse)
+    thread, entries = Thread(visit, PROTOCOL, body.thread_id), body.resume or []
+    asked = max((i for i, message in enumerate(body.messages) if message.role == "user"), default=-1)
+    history, answer = body.messages[: asked + 1], body.messages[asked + 1 :]
+    resolves = any(entry.status == "resolved" for entry in entries)
+    if entries and (resolves or answer or not history):
+        bookmark = await thread.settle([*map(_reaction, entries)])
+        if history and not answer:  # A new message came with the responses.
+            bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
+    else:  # A new message withdraws whatever waits, so cancellations need nothing more.
+        bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
+    run = Run(body, bookmark, history, answer)
+    return thread.stream(bookmark, run.opening(), run.encode, lambda error: event(run_error(error)))
+
+
+def _parse(body: object) -> ag.RunAgentInput:
+    """Pydantic collects every error and holds the interpreter meanwhile, so it gets one item at a time."""
+    if isinstance(body, dict):
+        for name, adapter in _LISTS.items():
+            if isinstance(items := body.get(name), list):
+                body[name] = [_validated(adapter, item, name, place) for place, item in enumerate(items)]
+    return _validated(_INPUT, body)
+
+
+def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
+    lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
+    if place and any(len(each) > MAX_PARTS for each in lists):
+        raise HalError("TOO_LARGE", f"An item of {place[0]} has a list of more than {MAX_PARTS} parts.")
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = ".".join(map(str, (*place, *problem["loc"]))) or "body"
+        raise HalError("INVALID_MESSAGE", f"{path}: {problem['msg']}"[:300]) from None
+
+
+def _agent(body: ag.RunAgentInput) -> str | None:
+    agent = body.forwarded_props.get("agent") if isinstance(body.forwarded_props, dict) else None
+    if agent is None or isinstance(agent, str):
+        return agent
+    raise HalError("INVALID_MESSAGE", "forwardedProps.agent must be the name of an agent.")
+
+
+def _message(history: Sequence[ag.Message]) -> NewMessage:
+    if not history or not isinstance(last := history[-1], ag.UserMessage):
+        raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
+    if isinstance(last.content, str):
+        return NewMessage(last.id, last.content)
+    files = [(part.type, _bytes(part.source)) for part in last.content if not isinstance(part, ag.TextPart)]
+    return NewMessage(last.id, "\n\n".join(p.text for p in last.content if isinstance(p, ag.TextPart)), files)
+
+
+def _bytes(source: object) -> bytes:
+    if not isinstance(source, ag.DataSource):
+        raise not_inline()
+    return from_base64(source.value)
+
+
+def _reaction(entry: ag.ResumeEntry) -> Reaction:
+    ticket = Ticket.parse(entry.interrupt_id)
+    if entry.status == "cancelled":
+        return Reaction(ticket, "deny")
+    if ticket.status != "awaiting_approval":
+        return Reaction(ticket, "allow", validate(entry.payload, Reply).answer)
+    given = validate(entry.payload, Approval)
+    if not given.approved:
+        return Reaction(ticket, "deny", given.reason)
+    return Reaction(ticket, "allow_and_remember" if given.remember else "allow", given.reason)

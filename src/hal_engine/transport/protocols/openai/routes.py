@@ -1,0 +1,102 @@
+"""OpenAI's chat completions and models. Each request is one unattended turn in a scratch session."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Annotated
+
+from fastapi import Depends, Request, Response
+
+from hal_engine.config.settings import DEFAULT_AGENT
+from hal_engine.core.errors import HalError
+from hal_engine.core.text import JsonObject
+from hal_engine.core.window import latest
+from hal_engine.orchestrator.aliases import scratch_session
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.turn import Turn
+from hal_engine.transport import requests
+from hal_engine.transport.http.event_stream import EventStream
+from hal_engine.transport.http.request import Admitted, AuthenticatedRequest
+from hal_engine.transport.http.responses import respond
+from hal_engine.transport.protocols.openai.reply import Completion, error_event, refusal
+from hal_engine.transport.protocols.openai.request import CompletionRequest
+from hal_engine.transport.protocols.openai.retries import request_digest, request_key
+from hal_engine.transport.protocols.router import protocol_router
+
+_NAME = "v1"
+
+
+async def _after_response() -> AsyncIterator[AsyncExitStack]:
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+router = protocol_router(_NAME, refusal)
+
+
+@router.get("/models")
+async def list_models(visit: Admitted) -> Response:
+    return respond({"object": "list", "data": [_model(visit, name) for name in _names(visit)]})
+
+
+@router.get("/models/{name}")
+async def get_model(name: str, visit: Admitted) -> Response:
+    return respond(_model(visit, name))
+
+
+@router.post("/chat/completions")
+async def complete(
+    visit: Admitted, afterwards: Annotated[AsyncExitStack, Depends(_after_response)]
+) -> Response:
+    orchestrator, user, headers = visit.service.orchestrator, visit.user, visit.request.headers
+    body = await visit.raw_body()
+    asked = await visit.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
+    _model(visit, asked.model)
+    history, content, attachments = await visit.compute(asked.conversation, len(body))
+    # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
+    digest = await visit.compute(partial(request_digest, user, headers, body), len(body))
+    body.clear()
+    key = await request_key(orchestrator.store, headers, digest)
+    await visit.count("messages")
+    if asked.stream:
+        visit.service.gate.check_connections(user)
+
+    history = latest(history, orchestrator.runtime.settings.context.max_messages)
+    session = await scratch_session(orchestrator, visit.caller, key, history)
+    feed = await afterwards.enter_async_context(orchestrator.open(user, session.id))
+    turn = await session.start_turn(
+        content, id=key, attachments=attachments, agent=asked.model, unattended=True
+    )
+    completion = Completion(turn, feed.log, asked.model)
+    if not asked.stream:
+        return await completion.whole()
+    if not headers.get("idempotency-key"):
+        afterwards.push_async_callback(_stop_if_unfinished, turn, feed)
+    chunks = completion.chunks(with_usage=bool(asked.stream_options and asked.stream_options.include_usage))
+    stream = EventStream(visit, chunks, error_event)
+    # A client that asked again after a failure in mid-stream would repeat the turn's tool calls.
+    stream.headers["x-should-retry"] = "false"
+    return stream
+
+
+def is_for_us(request: Request) -> bool:
+    """Whether a request that matched no route is under our prefix, wherever the app is mounted."""
+    prefix, path = f"{request.app.state.hal.settings.base_path}/{_NAME}/", f"{request.scope['path']}/"
+    return path.startswith((prefix, request.scope.get("root_path", "") + prefix))
+
+
+def _names(visit: AuthenticatedRequest) -> list[str]:
+    return [name or DEFAULT_AGENT for name in visit.service.orchestrator.runtime.agents]
+
+
+def _model(visit: AuthenticatedRequest, name: str) -> JsonObject:
+    if name not in _names(visit):
+        raise HalError("NOT_FOUND", f"There is no such model. Use one of: {', '.join(_names(visit))}.")
+    return {"id": name, "object": "model", "created": 0, "owned_by": "hal-engine"}
+
+
+async def _stop_if_unfinished(turn: Turn, feed: Feed) -> None:
+    """Closing the stream is the only way that this protocol has to say stop."""
+    if feed.log.state.turn:
+        with suppress(HalError):
+            await turn.stop()

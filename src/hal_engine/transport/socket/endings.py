@@ -1,0 +1,50 @@
+"""Gives each message from one socket exactly one `stream_end`, in an order that any client can follow."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+
+from hal_engine.core import frames as f
+from hal_engine.core.records import Ending
+from hal_engine.core.view import ending_frames
+
+
+class Endings:
+    def __init__(self) -> None:
+        self._owed = Counter[str]()
+        self._repeats: list[Ending] = []
+        self._held: deque[tuple[set[str], Sequence[f.TurnFrame]]] = deque()
+        """Refusals, each with the messages whose endings must go first."""
+
+    @property
+    def backlog(self) -> int:
+        return len(self._held) + self._owed.total()
+
+    def expect(self, message_id: str) -> None:
+        """Call it before the message is stored, because its ending may come at any time after that."""
+        self._owed[message_id] += 1
+
+    def withdraw(self, message_id: str) -> bool:
+        """The message was refused. False if it has had an ending all the same."""
+        was_owed = message_id in self._owed
+        self._owed -= Counter([message_id])
+        return was_owed
+
+    def repeat(self, ending: Ending) -> None:
+        """The message was sent again after its turn had ended."""
+        self._repeats.append(ending)
+
+    def hold(self, refusal: Sequence[f.TurnFrame]) -> None:
+        """A client that gives no ids takes any `stream_end` for that of its oldest message."""
+        self._held.append((set(self._owed), refusal))
+
+    def merge_into(self, frames: Sequence[f.TurnFrame], is_caught_up: bool) -> Iterator[f.TurnFrame]:
+        """The session's frames, and with them the endings that are this socket's alone."""
+        for frame in frames:
+            yield frame
+            if type(frame) is f.StreamEnd:
+                yield from [frame] * (self._owed.pop(frame.message_id or "", 1) - 1)
+        while is_caught_up and self._repeats:
+            ending = self._repeats.pop(0)
+            yield from ending_frames(ending) * self._owed.pop(ending.message_id, 0)
+        while self._held and self._held[0][0].isdisjoint(self._owed):
+            yield from self._held.popleft()[1]

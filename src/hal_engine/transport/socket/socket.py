@@ -1,0 +1,202 @@
+"""One accepted WebSocket. It reads commands and shows a feed, and no turn depends on it."""
+
+import asyncio
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from hal_engine.core import frames as f
+from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.diagnostics import log_failure
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Watcher
+from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS
+from hal_engine.orchestrator.session import Session
+from hal_engine.transport import requests
+from hal_engine.transport.limits.admission import Hold
+from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
+from hal_engine.transport.service import Service
+from hal_engine.transport.socket.endings import Endings
+
+MAX_BACKLOG = 1_000
+MAX_TIMESTAMP_CHARS = 1_000
+"""A pong repeats its ping's timestamp, and is held until the client reads it."""
+
+
+class _Close(Exception):
+    def __init__(self, code: int, reason: str) -> None:
+        self.code, self.reason = code, reason
+
+
+def _ending_for(error: Exception) -> tuple[int, str]:
+    """The code and the reason with which to close."""
+    if isinstance(error, _Close):
+        return error.code, error.reason
+    log_failure("A socket", error)
+    return 1011, "Server error"
+
+
+class Socket:
+    def __init__(
+        self, service: Service, websocket: WebSocket, caller: Caller, feed: Feed, is_metered: bool
+    ) -> None:
+        """`is_metered` means that the server counts this socket's frames as they arrive."""
+        self._admission, self._is_metered = service.gate.admission, is_metered
+        self._service, self._websocket, self._caller, self._feed = service, websocket, caller, feed
+        self._watcher = Watcher(feed)
+        self._endings = Endings()
+        self._has_left = False
+        self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
+
+    async def serve(self, *, resumed: bool) -> None:
+        # The exception is not kept while the socket closes, since its traceback holds what was being sent.
+        ending: tuple[int, str] | None = None
+        try:
+            with self._watcher:
+                await self._greet(resumed)
+                async with asyncio.TaskGroup() as group:
+                    helpers = group.create_task(self._show_feed()), group.create_task(self._guard())
+                    await self._read()
+                    for task in helpers:
+                        task.cancel()
+        except* Exception as errors:
+            ending = _ending_for(errors.exceptions[0])
+        if ending:
+            with suppress(TimeoutError, RuntimeError, WebSocketDisconnect):
+                async with asyncio.timeout(1):
+                    await self._websocket.close(*ending)
+
+    async def _greet(self, resumed: bool) -> None:
+        try:
+            async for page in self._service.greet(self._feed, self._watcher, resumed=resumed):
+                await self._send(page)
+                if self._has_left:
+                    break
+        except HalError as error:
+            await self._close_for(error)
+
+    async def _show_feed(self) -> None:
+        watcher = self._watcher
+        while True:
+            try:
+                update = await watcher.next()
+            except HalError as error:
+                await self._close_for(error)
+            await self._show(update.frames, is_caught_up=watcher.is_caught_up)
+
+    async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
+        async with self._showing:
+            await self._send(list(self._endings.merge_into(frames, is_caught_up)))
+
+    async def _guard(self) -> None:
+        try:
+            async for user in self._service.gate.recheck(self._websocket, self._caller.user):
+                self._caller = replace(self._caller, user=user)
+        except HalError:
+            await self._close(1011, "The credential could not be checked")
+        await self._close(4401, "The credential is no longer valid")
+
+    async def _close_for(self, error: HalError) -> NoReturn:
+        """The session cannot be shown: either it is gone, or the store or this process is."""
+        if error.code != "NOT_FOUND":
+            await self._close(1012, "Reconnect to go on")
+        await self._send([f.Error.of(error)])
+        await self._close(1000, "The chat was erased")
+
+    async def _close(self, code: int, reason: str) -> NoReturn:
+        async with self._handling:  # A message that is being stored is not cut off.
+            raise _Close(code, reason)
+
+    async def _read(self) -> None:
+        while (event := await self._websocket.receive())["type"] == "websocket.receive":
+            event.pop("bytes", None)  # Or an idle socket would keep its last binary frame.
+            async with self._handling:
+                try:
+                    with self._admission.hold(self._caller.user.owner) as hold:
+                        await self._handle(await self._parse(event.pop("text", None), hold))
+                except HalError as refusal:
+                    await self._send([f.Error.of(refusal)])
+            await asyncio.sleep(0)  # Frames that have already arrived would never let anyone else run.
+
+    async def _parse(self, text: str | None, hold: Hold) -> object:
+        if not (self._is_metered or self._admission.count_frames(self._caller.user.owner, 1)):
+            raise _Close(1008, TOO_MANY_FRAMES)
+        if text is None:
+            raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
+        if len(text) > self._service.settings.max_frame_bytes:  # For ASGI servers with a higher limit.
+            raise _Close(1009, "The frame is too large")
+        try:
+            return await hold.parse(text, lambda value: value, patient=True)
+        except HalError as error:
+            if error.code == "TOO_MANY_REQUESTS":  # The client rejoins, and sends its message again.
+                raise _Close(1008, TOO_MANY_BYTES) from None
+            raise
+
+    async def _handle(self, value: object) -> None:
+        if isinstance(value, dict) and value.get("type") in ("user_message", "retry"):
+            return await self._accept(value)
+        frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
+        if isinstance(frame, requests.Ping):
+            if len(str(frame.timestamp)) > MAX_TIMESTAMP_CHARS:
+                raise HalError("INVALID_MESSAGE", f"timestamp may have {MAX_TIMESTAMP_CHARS} characters.")
+            return await self._send([f.Pong(frame.timestamp)])
+        await self._service.gate.count(self._caller.user, "requests")
+        match frame:
+            case requests.ListConversations():
+                await self._send(
+                    [f.ConversationList(await self._service.conversations(self._caller.user, frame))]
+                )
+            case requests.Stop():
+                await self._session.stop()
+            case requests.Decide(tool_call_id, verdict, reason):
+                await self._session.decide(tool_call_id, verdict, reason or "")
+            case requests.Answer(tool_call_id, content):
+                await self._session.answer(tool_call_id, content)
+
+    async def _accept(self, value: dict[str, object]) -> None:
+        """Whatever is wrong with a message or a retry, it gets its `stream_end`."""
+        if self._endings.backlog >= MAX_BACKLOG:
+            raise _Close(1008, "Too many messages wait for their endings")
+        given = value.get("id")
+        own_id = given[: MAX_ID_CHARS + 1] if isinstance(given, str) else None
+        id = uuid.uuid4().hex if own_id is None else own_id
+        self._endings.expect(id)
+        try:
+            await self._service.gate.count(self._caller.user, "messages")
+            request: requests.UserMessage | requests.Retry = requests.validate(value, requests.ClientFrame)
+            value.clear()  # The request has decoded its attachments, so their base64 is no longer needed.
+            turn = await request.send(self._session, id)
+        except HalError as error:
+            end = f.StreamEnd(
+                "failed" if isinstance(error, OutcomeUnknown) else "rejected", message_id=own_id
+            )
+            if not self._endings.withdraw(id):
+                return None
+            if own_id is not None:
+                return await self._send([f.Error.of(error), end])
+            self._endings.hold([f.Error.of(error), end])
+            await self._show((), is_caught_up=False)
+        else:
+            if turn.receipt.ending:
+                self._endings.repeat(turn.receipt.ending)
+                self._watcher.wake()
+
+    @property
+    def _session(self) -> Session:
+        return Session(self._service.orchestrator, self._caller, self._feed.id)
+
+    async def _send(self, frames: Iterable[f.Frame]) -> None:
+        """A client that has left is no error here: what it sent before leaving is still to be read."""
+        try:
+            for frame in frames:
+                async with asyncio.timeout(self._service.settings.send_timeout_seconds):
+                    await self._websocket.send({"type": "websocket.send", "text": f.encode_frame(frame)})
+        except TimeoutError:
+            raise _Close(1008, "The client is not reading") from None
+        except (WebSocketDisconnect, RuntimeError):
+            self._has_left = True
