@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from hal_engine import create_hal_engine
-from hal_engine.config.file import load_config
+from hal_engine.settings import load_config
 from hal_engine.testing import ChatClient
 from tests.support.process import ROOT
 from tests.support.vendors.openai_chat import OpenAIChatServer, calls, fails

@@ -3,16 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hal_engine.config.file import load_config
+from hal_engine.config.auth import AuthSettings
+from hal_engine.config.orchestrator import OrchestratorSettings
+from hal_engine.config.prompt import PromptSettings
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.redact import RedactSettings
-from hal_engine.config.settings import (
-    AgentSettings,
-    AuthSettings,
-    OrchestratorSettings,
-    PromptSettings,
-    TransportSettings,
-)
+from hal_engine.config.settings import AgentSettings
+from hal_engine.config.transport import TransportSettings
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError, HalError, ProviderError
 from hal_engine.core.hooks import (
@@ -46,36 +43,64 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
-from hal_engine.core.user import Fact, User
+from hal_engine.core.user import User
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.plugin import Plugin
-from hal_engine.plugins.guardrails.settings import GuardrailSettings
-from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
-from hal_engine.plugins.mcp.settings import McpSettings
-from hal_engine.plugins.memory.settings import MemorySettings
-from hal_engine.plugins.retrieval.settings import EmbeddingSettings
-from hal_engine.plugins.schedules.schedules import Schedule
-from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
-from hal_engine.plugins.schedules.state import ScheduleEvent
-from hal_engine.plugins.telemetry.settings import TelemetrySettings
-from hal_engine.plugins.toolkit.sandbox.settings import Sandbox, SandboxCommand
-from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.providers import MockProvider
 from hal_engine.tools.registry import ToolRegistry
 
 if TYPE_CHECKING:
     from hal_engine.engine import Engine
     from hal_engine.factory import create_hal_engine
+    from hal_engine.host import Host
+    from hal_engine.plugins.guardrails.settings import GuardrailSettings
+    from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
+    from hal_engine.plugins.mcp.settings import McpSettings
+    from hal_engine.plugins.memory.facts import Fact
+    from hal_engine.plugins.memory.settings import MemorySettings
+    from hal_engine.plugins.retrieval.settings import EmbeddingSettings
+    from hal_engine.plugins.schedules.schedules import Schedule
+    from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
+    from hal_engine.plugins.schedules.state import ScheduleEvent
+    from hal_engine.plugins.telemetry.settings import TelemetrySettings
+    from hal_engine.plugins.toolkit.sandbox.settings import Sandbox, SandboxCommand
+    from hal_engine.plugins.toolkit.settings import ToolkitSettings
+    from hal_engine.settings import load_config
     from hal_engine.transport.auth.tokens import bearer_token
 else:
+    _LOADED_ON_FIRST_USE = {
+        "DocumentsSettings": "plugins.knowledge.settings",
+        "EmbeddingSettings": "plugins.retrieval.settings",
+        "Engine": "engine",
+        "Fact": "plugins.memory.facts",
+        "GuardrailSettings": "plugins.guardrails.settings",
+        "Host": "host",
+        "McpSettings": "plugins.mcp.settings",
+        "MemorySettings": "plugins.memory.settings",
+        "RulesSettings": "plugins.knowledge.settings",
+        "Sandbox": "plugins.toolkit.sandbox.settings",
+        "SandboxCommand": "plugins.toolkit.sandbox.settings",
+        "Schedule": "plugins.schedules.schedules",
+        "ScheduleEvent": "plugins.schedules.state",
+        "ScheduleSettings": "plugins.schedules.settings",
+        "SchedulingSettings": "plugins.schedules.settings",
+        "SkillsSettings": "plugins.knowledge.settings",
+        "TelemetrySettings": "plugins.telemetry.settings",
+        "ToolkitSettings": "plugins.toolkit.settings",
+        "bearer_token": "transport.auth.tokens",
+        "create_hal_engine": "factory",
+        "load_config": "settings",
+    }
+    """The web server and the built-in features are slow to import, and many programs need
+    only some of them.
+    """
 
     def __getattr__(name: str) -> object:
-        """These names bring in the web server, which is slow to import, so they load on first use."""
-        modules = {"Engine": "engine", "create_hal_engine": "factory", "bearer_token": "transport.auth"}
-        if name not in modules:
+        if name not in _LOADED_ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{modules[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_LOADED_ON_FIRST_USE[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -103,7 +128,9 @@ __all__ = [
     "HalError",
     "Head",
     "Hooks",
+    "Host",
     "InputEvent",
+    "Logs",
     "McpSettings",
     "MemorySettings",
     "MockProvider",

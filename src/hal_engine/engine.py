@@ -7,30 +7,32 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Self, TypeVar, overload
+from typing import TYPE_CHECKING, Self, TypeVar, overload
 
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
-from hal_engine.config.settings import Settings
 from hal_engine.core.errors import ConfigError
+from hal_engine.core.hooks import Callback
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.provider import Request
+from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.text import JsonObject, fix_surrogates
-from hal_engine.core.user import Fact, User
+from hal_engine.core.user import User
 from hal_engine.diagnostics import set_subject, working_on
-from hal_engine.orchestrator.credentials import Caller
+from hal_engine.host import Host, Kernel, shared
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.session import Session, create_session
+from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
-from hal_engine.plugins.memory.routes import Memory
 from hal_engine.plugins.schedules.schedules import Schedule, Schedules
 from hal_engine.plugins.schedules.state import Timing
 from hal_engine.tasks import BackgroundContext
 from hal_engine.transport.app import FastAPI, create_app, current_user
 from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner
-from hal_engine.transport.service import Service
+
+if TYPE_CHECKING:
+    from hal_engine.plugins.memory.facts import Fact, Facts
 
 M = TypeVar("M", bound=BaseModel)
 Resource = Callable[[], AbstractAsyncContextManager[object]]
@@ -41,21 +43,13 @@ _YOUNG_OBJECTS = 10_000
 class Engine:
     """Made by `create_hal_engine()`. It opens on first use, and closes on `stop()` or after `async with`."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        orchestrator: Orchestrator,
-        resources: Sequence[Resource],
-        memory: Memory | None = None,
-    ) -> None:
-        self.settings = settings
-        self._orchestrator = orchestrator
-        self._resources = resources
-        self._memory = memory
-        self._service = Service(settings, orchestrator, self._open)
-        self._schedules = Schedules(orchestrator, settings)
-        served = self._schedules if {"schedules", "scheduling"} & settings.model_fields_set else None
-        self._app = create_app(self._service, self.lifespan, memory, served)
+    def __init__(self, host: Host, orchestrator: Orchestrator, resources: Sequence[Resource]) -> None:
+        self.settings = host.kernel.settings
+        self._host, self._orchestrator, self._resources = host, orchestrator, resources
+        self._service = host.kernel.service
+        self._service.start_with(self._open)
+        self._on_due = _due_functions(host.kernel)
+        self._app = create_app(self._service, self.lifespan, host.kernel.plugins)
         self._server: Server | None = None
         self._life: BackgroundContext | None = None
 
@@ -147,16 +141,14 @@ class Engine:
 
     async def create_session(self, user: User) -> Session:
         await self._open()
-        return (await create_session(self._orchestrator, Caller(user)))[0]
+        return await self._host.create_session(user)
 
     async def get_session(self, user: User, session_id: str) -> Session:
         """Raises HalError if there is no such session, or if it is someone else's."""
         await self._open()
-        session = Session(self._orchestrator, Caller(user), session_id)
-        async with self._orchestrator.open(user, session_id, refresh=True):
-            return session
+        return await self._host.get_session(user, session_id)
 
-    async def list_facts(self, user: User) -> list[Fact]:
+    async def list_facts(self, user: User) -> list["Fact"]:
         """What `memory` holds of this user, newest first."""
         return await (await self._open_memory()).of(user)
 
@@ -228,7 +220,7 @@ class Engine:
         runtime = self._orchestrator.runtime
         with working_on(**runtime.subject(user.owner if user else None)):
             return await generate_structured(
-                runtime.agents[""].provider, request, schema, retries, runtime.redactor
+                runtime.agents[DEFAULT_AGENT].provider, request, schema, retries, runtime.redactor
             )
 
     async def _open(self) -> None:
@@ -236,11 +228,17 @@ class Engine:
             self._life = BackgroundContext(self._running)
         await self._life.begun()
 
-    async def _open_memory(self) -> Memory:
-        if self._memory is None:
+    async def _open_memory(self) -> "Facts":
+        if not (self.settings.memory and self.settings.memory.facts):
             raise ConfigError("This engine keeps no facts. Set memory, with its facts on.")
+        from hal_engine.plugins.memory.facts import Facts
+
         await self._open()
-        return self._memory
+        return shared(self._host, Facts)
+
+    @property
+    def _schedules(self) -> Schedules:
+        return shared(self._host, Schedules)
 
     async def _close(self) -> None:
         if self._life:
@@ -249,18 +247,35 @@ class Engine:
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
         set_subject(**self._orchestrator.runtime.subject())
+        self._orchestrator.is_draining = False
         async with AsyncExitStack() as stack:
             for resource in self._resources:
                 await stack.enter_async_context(resource())
             stack.push_async_callback(self._service.aclose)
             for agent in self._orchestrator.runtime.agents.values():
                 agent.tools()  # Names that clash fail here, not in a user's turn.
-            self._orchestrator.is_draining = False
             if relay := self._orchestrator.relay:
                 await stack.enter_async_context(relay.running())
-            await stack.enter_async_context(Sweeper(self._orchestrator, self._schedules).running())
+            await stack.enter_async_context(Sweeper(self._orchestrator, self._on_due).running())
             stack.push_async_callback(self._orchestrator.drain)
             yield
+
+
+def _due_functions(kernel: Kernel) -> dict[str, Callback[str, object] | None]:
+    """For each kind of log that the plugins keep, the function to call when one falls due,
+    if there is one.
+    """
+    functions: dict[str, Callback[str, object] | None] = dict.fromkeys(kernel.logs)
+    for plugin in kernel.plugins:
+        for kind, function in plugin.on_due.items():
+            if kind not in functions:
+                raise ConfigError(
+                    f"Plugin {plugin.name} has on_due for {kind}, but never calls host.logs({kind!r})."
+                )
+            if functions[kind]:
+                raise ConfigError(f"Two plugins have on_due for logs of the kind {kind}. Rename one's kind.")
+            functions[kind] = function
+    return functions
 
 
 def _is_in_a_loop() -> bool:

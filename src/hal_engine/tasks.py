@@ -33,10 +33,11 @@ class BackgroundTasks:
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[object]] = set()
 
-    def start(self, job: Coroutine[object, object, object]) -> None:
+    def start(self, job: Coroutine[object, object, object]) -> asyncio.Task[object]:
         task = asyncio.create_task(job, name=getattr(job, "__qualname__", None))
         self.tasks.add(task)
         task.add_done_callback(self._ended)
+        return task
 
     @asynccontextmanager
     async def running(self, *jobs: Coroutine[object, object, object]) -> AsyncIterator[None]:

@@ -14,13 +14,13 @@ import hal_engine
 import hal_engine.testing
 from hal_engine.cli import commands
 from hal_engine.config.annotations import Expected
-from hal_engine.config.settings import Settings
 from hal_engine.core import errors, frames
+from hal_engine.settings import Settings
 from hal_engine.transport import requests
 
 RECORDED = Path(__file__).with_name("surface.txt")
-MADE_BY_THE_ENGINE = {"Engine", "Session", "Turn"}
-PRIVATE = re.compile(r"route (HEAD |\w+ /hal/ui/(api/|\{))|argument ToolRegistry tools")
+MADE_BY_THE_ENGINE = {"Engine", "Host", "Logs", "Session", "Turn"}
+PRIVATE = re.compile(r"route (HEAD |\w+ /hal/ui/(api/|plugins/|\{))|argument ToolRegistry tools")
 WITH_EVERY_ROUTE = {
     "auth": {"tokens": [{"token": "t", "user": "u"}]},
     "memory": True,

@@ -9,7 +9,6 @@ import pytest
 
 from hal_engine import ToolRegistry, User
 from hal_engine.core import records as r
-from hal_engine.orchestrator.aliases import Alias
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.stores import open_store
 from tests.support.cluster import objection
@@ -67,7 +66,7 @@ async def test_an_engine_shows_all_of_it_and_goes_on_where_it_waited(serve, url)
     assert [(s.name, s.cron, s.paused) for s in await engine.list_schedules(ADA)] == [
         ("digest", "0 9 * * *", True)
     ]
-    assert (await Alias(engine._orchestrator, Caller(ADA), "thread-1").find()).id == chat.id
+    assert (await engine._host.kernel.sessions.alias(Caller(ADA), "thread-1").find()).id == chat.id
 
     result = await (await chat.decide(entries[-1].tool_call_id, "allow"))
     assert (result.text, result.tool_calls[0].result) == ("Refunded again.", "Refunded.")

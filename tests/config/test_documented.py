@@ -3,8 +3,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from hal_engine.config.annotations import Expected
-from hal_engine.config.settings import Settings
 from hal_engine.core.hooks import Hooks
+from hal_engine.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from hal_engine.config.file import _resolve, load_config
+from hal_engine.config.file import _resolve
 from hal_engine.config.parse import parse_section
 from hal_engine.config.section import Section
 from hal_engine.core.errors import ConfigError
+from hal_engine.settings import load_config
 
 CODE = """
 from fastapi import APIRouter

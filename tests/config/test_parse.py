@@ -1,11 +1,13 @@
 import pytest
 
-from hal_engine.config.parse import parse_section, parse_settings
-from hal_engine.config.settings import PromptSettings, TransportSettings
+from hal_engine.config.parse import parse_section
+from hal_engine.config.prompt import PromptSettings
+from hal_engine.config.transport import TransportSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Hooks
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.user import User
+from hal_engine.settings import parse_settings
 
 
 class OwnProvider:

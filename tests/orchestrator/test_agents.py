@@ -17,6 +17,7 @@ from hal_engine import (
     create_hal_engine,
 )
 from hal_engine.core import records as r
+from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS
 from hal_engine.stores import MemoryStore
 from hal_engine.testing import ChatClient
 from tests.support.cluster import Cluster
@@ -116,8 +117,7 @@ async def test_an_approval_inside_a_grandchild_survives_a_restart(serve):
 
 
 @pytest.mark.parametrize("child_does", ["stream", "ask"])
-async def test_stop_travels_down_and_erasing_deletes_the_children(serve, monkeypatch, child_does):
-    monkeypatch.setattr("hal_engine.orchestrator.storage.log.TOMBSTONE_SECONDS", 0)
+async def test_stop_travels_down_and_erasing_deletes_the_children(serve, child_does):
     clerk = MockProvider([["Half", asyncio.Event()] if child_does == "stream" else ToolCall("refund")])
     store = MemoryStore()
     server = await serve(
@@ -131,6 +131,8 @@ async def test_stop_travels_down_and_erasing_deletes_the_children(serve, monkeyp
     assert (ended["frame"]["status"], client.entries[1]["status"]) == ("stopped", "interrupted")
     assert (await server.connect(client.session_id)).entries == client.entries
     await server.http().delete(f"/chats/{client.session_id}")
+
+    server.clock.skip(TOMBSTONE_SECONDS)
 
     async def is_gone():
         return not await store.find("child", None, None, 1)

@@ -6,14 +6,13 @@ import pytest
 
 from hal_engine import ConfigError, HalError, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
 from hal_engine.core import commands
-from hal_engine.orchestrator import sweeper
-from hal_engine.orchestrator.storage.kinds import SCHEDULE
 from hal_engine.plugins.schedules import logs as schedule_logs
-from hal_engine.plugins.schedules import schedules
+from hal_engine.plugins.schedules import plugin, schedules
+from hal_engine.plugins.schedules.logs import SCHEDULE
 from hal_engine.plugins.schedules.state import Timing
 from hal_engine.stores import MemoryStore
 from tests.support.cluster import Wire
-from tests.support.server import Server, eventually
+from tests.support.server import Clock, Server, eventually
 from tests.support.wire import refusal
 
 ADA = User("ada")
@@ -128,7 +127,9 @@ async def test_a_crash_between_sending_and_advancing_neither_loses_nor_doubles_a
     is_armed = True
     await wire.is_cut.wait()
     assert (await store.read(before.session_id, 0, 0)).head.entry_count == 1
-    assert (await schedule_logs.ScheduleLogs(store).read(before.id)).firings == 0
+    assert (
+        await schedule_logs.ScheduleLogs(Server(session_store=store).engine._host).read(before.id)
+    ).firings == 0
     second = await serve(session_store=store, **settings)
 
     async def advanced():
@@ -139,13 +140,11 @@ async def test_a_crash_between_sending_and_advancing_neither_loses_nor_doubles_a
     assert len(await sent(second)) == 1
 
 
-async def test_firings_missed_while_down_become_one(serve, monkeypatch):
+async def test_firings_missed_while_down_become_one(serve):
     settings = {"session_store": MemoryStore(), "schedules": [HOURLY]}
     async with Server(**settings) as first:
         due = (await only(first)).next_at
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + 5.5 * 3600)
-    second = await serve(**settings)
+    second = await serve(clock=Clock(5.5 * 3600), **settings)
 
     async def next_at():
         return (at := (await only(second)).next_at) != due and at
@@ -173,7 +172,7 @@ async def test_a_firing_is_live_has_its_scopes_and_waits_for_the_last_ones_appro
     assert tab.entries[0]["schedule"] == "News"
     assert "The schedule News sent this" in server.model.requests[0].messages[0].content
     await server.engine.run_schedule(ADA, id)
-    logs = schedule_logs.ScheduleLogs(store)
+    logs = schedule_logs.ScheduleLogs(server.engine._host)
     version = (await logs.read(id)).version
 
     async def has_been_put_off():
@@ -202,8 +201,8 @@ async def test_a_restart_keeps_the_clock_and_the_pause_and_follows_the_config(mo
         assert ((now := await only(server)).paused, now.next_at) == (True, None)
         await server.engine.resume_schedule(ADA, first.id)
         await sent(server, 1)
-    firings = (await (logs := schedule_logs.ScheduleLogs(store)).read(first.id)).firings
     async with start() as server:
+        firings = (await (logs := schedule_logs.ScheduleLogs(server.engine._host)).read(first.id)).firings
 
         async def nothing_is_due():
             return not await store.due(time.time() + 7200, 10)
@@ -216,7 +215,7 @@ async def test_a_restart_keeps_the_clock_and_the_pause_and_follows_the_config(mo
 
 
 async def test_an_old_replica_that_starts_last_does_not_undo_a_deploy(serve, monkeypatch):
-    monkeypatch.setattr(sweeper, "_RECONCILE_EVERY_SECONDS", 0.05)
+    monkeypatch.setattr(plugin, "_RECONCILE_EVERY_SECONDS", 0.05)
     store = MemoryStore()
     new = await serve(session_store=store, schedules=[OFTEN])
     for old in [], [HOURLY]:
@@ -238,7 +237,7 @@ async def test_a_handler_may_only_bring_the_next_run_forward_and_not_past_the_fl
     id = (await run_now(server)).id
 
     async def handled():
-        return not (await schedule_logs.ScheduleLogs(store).read(id)).unhandled
+        return not (await schedule_logs.ScheduleLogs(server.engine._host).read(id)).unhandled
 
     await eventually(handled)
     assert events == [("News", "done", "Nothing")]

@@ -11,10 +11,10 @@ import pytest
 from playwright.async_api import expect
 
 from hal_engine import ConfigError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
-from hal_engine.config.file import load_config
 from hal_engine.factory import build_engine
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.settings import load_config
 from tests.support.browser import browser, chromium  # noqa: F401
 
 EXAMPLE = Path(__file__).parents[2] / "example" / "knowledge"

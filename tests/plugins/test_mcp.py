@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from hal_engine import ConfigError, Plugin, ToolCall, ToolRegistry, create_hal_engine
-from hal_engine.config.file import load_config
 from hal_engine.core.messages import ToolMessage
+from hal_engine.settings import load_config
 from tests.support.process import ROOT, Process, free_port
 from tests.support.server import eventually
 
@@ -28,7 +28,7 @@ async def call(client, tool, **arguments):
 
 
 def offered(server):
-    return server.engine._orchestrator.runtime.agents[""].tools()
+    return server.engine._orchestrator.runtime.agents["default"].tools()
 
 
 def is_gone(pid):

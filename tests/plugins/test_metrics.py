@@ -119,9 +119,10 @@ import sys
 from hal_engine import create_hal_engine
 
 engine = create_hal_engine(auth=lambda connection: None)
-agent = engine._orchestrator.runtime.agents[""]
-assert not agent.plugins and type(agent.provider).__name__ == "Fitted"
-ours = "hal_engine.plugins.telemetry", "hal_engine.plugins.telemetry.routes"
+agent = engine._orchestrator.runtime.agents["default"]
+assert [plugin.name for plugin in agent.plugins] == ["schedules"]
+assert type(agent.provider).__name__ == "Fitted"
+ours = "hal_engine.plugins.telemetry.plugin", "hal_engine.plugins.telemetry.metrics"
 assert not [name for name in sys.modules if name.startswith((*ours, "prometheus", "opentelemetry.sdk"))]
 sys.modules["prometheus_client"] = None
 create_hal_engine(telemetry={"metrics": True})

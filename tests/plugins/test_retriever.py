@@ -9,13 +9,13 @@ import pytest
 import pytest_asyncio
 from blockbuster import blockbuster_ctx
 
-from hal_engine.config.file import load_config
 from hal_engine.core.errors import ConfigError
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.retrieval.embedding import fallback as embedding
 from hal_engine.plugins.retrieval.index import sqlite_vectors as index_sqlite_vectors
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
+from hal_engine.settings import load_config
 from tests.support.retrieval import MINILM, Embeddings, minilm, pgvector
 from tests.support.services import free_port
 

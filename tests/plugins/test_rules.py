@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from hal_engine import ConfigError, MockProvider, User, create_hal_engine
-from hal_engine.config.file import load_config
 from hal_engine.factory import build_engine
+from hal_engine.settings import load_config
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from hal_engine import (
     User,
     create_hal_engine,
 )
-from hal_engine.orchestrator.storage.kinds import KINDS
+from hal_engine.orchestrator.storage.kinds import KINDS, UNLISTED_PLUGIN_KINDS
 from hal_engine.stores import MemoryStore
 from tests.support.process import ROOT
 from tests.support.retrieval import Embeddings, pgvector
@@ -48,7 +48,9 @@ async def ask(engine, text="Go on.", **options):
 
 
 async def stored(store):
-    heads = [head for kind in KINDS for head in await store.find(kind, None, None, 100)]
+    heads = [
+        head for kind in (*KINDS, *UNLISTED_PLUGIN_KINDS) for head in await store.find(kind, None, None, 100)
+    ]
     return repr([await store.read(head.id, 0, 1_000) for head in heads])
 
 

@@ -22,7 +22,11 @@ class Process:
     def __init__(self, script, directory, **environment):
         self._script, self._directory = ROOT / script, directory
         self.port = free_port()
-        self._environment = {"PORT": str(self.port), "PYTHONPATH": str(ROOT), **environment}
+        self._environment = {
+            "PORT": str(self.port),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
+            **environment,
+        }
         self._process = None
 
     async def __aenter__(self):

@@ -1,11 +1,14 @@
 """A running engine, with clients for it. Any token is the id of its user."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 
 import httpx
 
-from hal_engine import MockProvider, User, bearer_token, create_hal_engine
+from hal_engine import MockProvider, User, bearer_token
+from hal_engine.factory import build_engine
+from hal_engine.settings import parse_settings
 from hal_engine.testing import ChatClient
 
 
@@ -13,12 +16,28 @@ async def token_is_user(connection):
     return User(token) if (token := bearer_token(connection)) else None
 
 
+class Clock:
+    """Runs like the real one, and can be moved forward."""
+
+    def __init__(self, ahead=0):
+        self._ahead = ahead
+
+    def __call__(self):
+        return time.time() + self._ahead
+
+    def skip(self, seconds):
+        self._ahead += seconds
+
+
 class Server:
-    def __init__(self, script=None, *, orchestrator=(), **settings):
+    def __init__(self, script=None, *, orchestrator=(), clock=None, **settings):
+        self.clock = clock or Clock()
         self.model = MockProvider(script)
         quick = {"shutdown_grace_seconds": 0, "poll_seconds": 0.02}
         settings = {"provider": self.model, "auth": token_is_user, **settings}
-        self.engine = create_hal_engine(orchestrator=quick | dict(orchestrator), **settings)
+        self.engine = build_engine(
+            parse_settings({"orchestrator": quick | dict(orchestrator), **settings}), self.clock
+        )
         self._stack = AsyncExitStack()
 
     async def __aenter__(self):

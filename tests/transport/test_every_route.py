@@ -10,7 +10,17 @@ from tests.compatibility.surface import WITH_EVERY_ROUTE, wire
 from tests.support.wire import handshake, routes
 
 DOCS = Path(__file__).parents[2] / "docs"
-OPEN = {"/health", "/ready", "/openapi.json", "/metrics", "/ui", "/ui/", "/ui/{name}", "/ui/hal-client.js"}
+OPEN = {
+    "/health",
+    "/ready",
+    "/openapi.json",
+    "/metrics",
+    "/ui",
+    "/ui/",
+    "/ui/{name}",
+    "/ui/plugins/{name}",
+    "/ui/hal-client.js",
+}
 """The paths that may be read without a user."""
 BAD = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}
 
@@ -50,6 +60,8 @@ async def test_only_the_open_routes_do_anything_without_a_user(server):
         for method, path in routes(server):
             if method == "WEBSOCKET":
                 assert await handshake(server.url, token, path=filled(path)) == 401
+            elif path == "/ui/plugins/{name}":
+                assert (await http.request(method, filled(path))).status_code == 404
             elif path in OPEN and method in ("GET", "HEAD"):
                 assert (await http.request(method, path.format(name="index.html"))).status_code < 400, path
             else:

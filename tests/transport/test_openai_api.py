@@ -9,10 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from hal_engine import ProviderError, Thinking, ToolCall, ToolRegistry, User, bearer_token
 from hal_engine.core.messages import AssistantMessage, Text, Usage, UserMessage
 from hal_engine.core.provider import Finish
-from hal_engine.orchestrator import aliases as named
-from hal_engine.orchestrator.storage import log
 from hal_engine.orchestrator.storage.kinds import ALIAS, ERASED, SCRATCH
-from hal_engine.transport.protocols.openai import retries as openai_retries
 from tests.support.server import eventually
 
 PATH = "/v1/chat/completions"
@@ -60,7 +57,7 @@ def problem(response):
 
 
 async def kept(server, kind):
-    return await server.engine.app.state.hal.orchestrator.store.find(kind, None, None, 10)
+    return await server.engine._orchestrator.store.find(kind, None, None, 10)
 
 
 async def test_a_turn_with_tools_reads_the_same_streamed_or_not(serve, sdk):
@@ -238,7 +235,7 @@ async def test_closing_a_stream_stops_its_turn_unless_it_has_a_key(serve, sdk, k
         rest.set()
         assert await again() == "Half more"
     else:
-        await eventually(lambda: not service.orchestrator.runs)
+        await eventually(lambda: not server.engine._orchestrator.runs)
         with pytest.raises(openai.APIError, match="stopped"):
             await again()
 
@@ -261,10 +258,7 @@ async def test_a_silent_stream_has_heartbeats_and_ends_with_its_credential(serve
     assert '"authentication_error"' in lines[-1]
 
 
-async def test_a_request_is_in_no_list_and_leaves_nothing_behind(serve, sdk, monkeypatch):
-    monkeypatch.setattr(named, "SCRATCH_SECONDS", 0.3)
-    monkeypatch.setattr(openai_retries, "KEY_SECONDS", 0.3)
-    monkeypatch.setattr(log, "TOMBSTONE_SECONDS", 0)
+async def test_a_request_is_in_no_list_and_leaves_nothing_behind(serve, sdk):
     done = asyncio.Event()
     server = await serve([[done, "Yes"]])
     answer = asyncio.create_task(ask(sdk(server)))
@@ -275,6 +269,7 @@ async def test_a_request_is_in_no_list_and_leaves_nothing_behind(serve, sdk, mon
     assert await answer == "Yes"
 
     async def is_empty():
+        server.clock.skip(600)
         return not any([await kept(server, kind) for kind in (SCRATCH, ERASED, ALIAS)])
 
     await eventually(is_empty)

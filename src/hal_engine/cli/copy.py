@@ -9,6 +9,7 @@ from hal_engine.core.store import Head, SessionStore
 from hal_engine.orchestrator.storage.files import purge
 from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_store
 from hal_engine.orchestrator.storage.kinds import KINDS
+from hal_engine.orchestrator.storage.plugin_logs import plugin_kinds
 
 Outcome = Literal["copied", "continued", "unchanged", "gone", "refused"]
 
@@ -22,7 +23,7 @@ _RECORDS = 64
 
 async def count_logs(store: SessionStore) -> int:
     total = 0
-    async for heads in _pages(store, KINDS, _HEADS):
+    async for heads in _pages(store, await _kinds(store), _HEADS):
         total += len(heads)
     return total
 
@@ -31,7 +32,7 @@ async def copy_logs(
     source: SessionStore, target: SessionStore, report: Callable[[Head, Outcome], None]
 ) -> None:
     """Never changes a record that the target has. Holds a few pages at a time, whatever the stores' size."""
-    async for heads in _pages(source, KINDS, _LOGS_AT_ONCE):
+    async for heads in _pages(source, await _kinds(source), _LOGS_AT_ONCE):
         copies = (_copy(source, target, head) for head in heads)
         for head, outcome in zip(heads, await asyncio.gather(*copies, return_exceptions=True), strict=True):
             if isinstance(outcome, BaseException):
@@ -69,6 +70,11 @@ async def _copy(source: SessionStore, target: SessionStore, head: Head) -> Outco
     if page and had == head.length:
         return "unchanged" if page.head == head else "refused"
     return "continued" if had else "copied"
+
+
+async def _kinds(store: SessionStore) -> list[str]:
+    """Plugins' logs go last, since they may refer to sessions."""
+    return [*KINDS, *await plugin_kinds(GuardedStore(store))]
 
 
 async def _records(store: SessionStore, id: str, after: int, limit: int) -> list[bytes]:

@@ -88,7 +88,7 @@ def copy(
     config: Config = None,
     store: Store = None,
 ) -> None:
-    """Copy all sessions, files and budgets to another store. Run it again to copy what is new."""
+    """Copy all sessions, files and plugins' data to another store. Run it again to copy what is new."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from hal_engine.config.file import load_config
+from hal_engine.config.auth import AuthSettings
 from hal_engine.config.formats import SUFFIXES
 from hal_engine.config.imports import REFERENCE, import_reference
-from hal_engine.config.parse import parse_section, parse_settings
+from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.config.settings import AuthSettings, Settings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.factory import build_engine
+from hal_engine.settings import Settings, load_config, parse_settings
 
 
 def load_engine(

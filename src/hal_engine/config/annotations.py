@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Protocol, Union, get_args, get_origin
 
-from hal_engine.config.section import Section
+from pydantic import BaseModel
 
 
 class Expected:
@@ -17,8 +17,8 @@ class Expected:
         return option in self.options
 
     @property
-    def section(self) -> type[Section] | None:
-        return next((o for o in self.options if isinstance(o, type) and issubclass(o, Section)), None)
+    def section(self) -> type[BaseModel] | None:
+        return next((o for o in self.options if isinstance(o, type) and issubclass(o, BaseModel)), None)
 
     @property
     def item(self) -> "Expected | None":
@@ -36,6 +36,11 @@ class Expected:
     @property
     def choices(self) -> tuple[object, ...]:
         return tuple(choice for o in self.options if get_origin(o) is Literal for choice in get_args(o))
+
+    @property
+    def takes_a_protocol(self) -> bool:
+        """Whether any object with the right methods fits here, as a provider or a store does."""
+        return any(Protocol in getattr(option, "__bases__", ()) for option in self.options)
 
     @property
     def holds_code(self) -> bool:
@@ -61,6 +66,6 @@ def _options(annotation: object) -> tuple[object, ...]:
 def _is_code(option: object) -> bool:
     if option is object or get_origin(option) in (Callable, type):
         return True
-    if not isinstance(option, type) or issubclass(option, Section):
+    if not isinstance(option, type) or issubclass(option, BaseModel):
         return False
     return option.__module__.startswith("hal_engine.")

@@ -10,10 +10,23 @@ from pydantic import (
 from starlette.requests import HTTPConnection
 
 from hal_engine.config.section import Section
-from hal_engine.config.user import UserSettings
 from hal_engine.core.user import User
 
 Authenticator = Callable[[HTTPConnection], User | Awaitable[User | None] | None]
+
+
+class UserSettings(Section):
+    id: str = Field(min_length=1)
+    tenant: str | None = None
+    scopes: list[str] = []
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        if isinstance(value, User):
+            if value.expires_at is not None or value.claims:
+                raise ValueError("a static token's user has no claims or expires_at: use an authenticator")
+            return {"id": value.id, "tenant": value.tenant, "scopes": list(value.scopes)}
+        return {"id": value} if isinstance(value, str | int) else value
 
 
 class TokenSettings(Section):
@@ -43,6 +56,10 @@ class AuthSettings(Section):
     http: Authenticator | None = None
     tokens: list[TokenSettings] = []
     jwt: JwtSettings | None = None
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return {"ws": value, "http": value} if callable(value) else value
 
     @model_validator(mode="after")
     def _has_one_method(self) -> Self:

@@ -5,39 +5,36 @@ import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hal_engine.config.annotations import Expected
+from hal_engine.config.auth import AuthSettings
 from hal_engine.config.formats import Unquoted, read_document
 from hal_engine.config.imports import REFERENCE, import_reference, is_beside
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.config.settings import AuthSettings, Settings
+from hal_engine.config.section import Section
+from hal_engine.config.settings import KernelSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
-from hal_engine.plugins.knowledge.settings import names_a_path
-from hal_engine.plugins.retrieval.settings import index_address
+
+S = TypeVar("S", bound=KernelSettings)
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
 _JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _SQLITE = "sqlite:///"
 
 
-def load_config(path: str | os.PathLike[str]) -> Settings:
-    """Raises ConfigError, which names the file, key and cause. Runs the code that the file imports."""
+def load_file(section: type[S], path: str | os.PathLike[str]) -> S:
     directory = Path(path).absolute().parent.resolve()
     try:
-        settings = parse_section(Settings, read_document(Path(path)), "", partial(_resolve, directory))
+        settings = parse_section(section, read_document(Path(path)), "", partial(_resolve, directory))
     except ConfigError as error:
         raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
-    if settings.mcp.servers:
-        settings = settings.model_copy(update={"mcp": settings.mcp.beside(directory)})
-    if settings.toolkit.allow:  # The default root, too, starts at the file.
-        toolkit = settings.toolkit.model_copy(update={"root": directory / settings.toolkit.root})
-        settings = settings.model_copy(update={"toolkit": toolkit})
-    store = settings.session_store
-    if settings.has_knowledge:
-        settings = settings.model_copy(update={"index": index_address(settings.index, store, directory)})
+    for name, value in settings:
+        if isinstance(value, Section) and (moved := value._beside(directory)) is not value:
+            settings = settings.model_copy(update={name: moved})
+    settings, store = settings._beside(directory), settings.session_store
     if isinstance(store, str) and store.startswith(_SQLITE) and store not in (_SQLITE, f"{_SQLITE}:memory:"):
         database = _beside(directory, store.removeprefix(_SQLITE))
         return settings.model_copy(update={"session_store": f"{_SQLITE}{database}"})
@@ -55,7 +52,7 @@ def _resolve(directory: Path, value: object, expected: Expected) -> object:
     if Any in expected and _VARIABLE.fullmatch(value) and _JSON_SCALAR.fullmatch(text):
         # No field type says what the vendor expects, and the text "false" would read as true.
         return json.loads(text)
-    if Path in expected or names_a_path(expected.section, text):
+    if Path in expected or _stands_for_a_path(expected, text):
         if not text:
             raise ValueError("it is empty. For the config file's own folder, write a dot")
         return _beside(directory, text)
@@ -66,6 +63,11 @@ def _resolve(directory: Path, value: object, expected: Expected) -> object:
             return text
         raise ValueError("this is code, so name it as module:name")
     return text
+
+
+def _stands_for_a_path(expected: Expected, text: str) -> bool:
+    section = expected.section
+    return bool(text.strip() and section and issubclass(section, Section) and section._names_a_path(text))
 
 
 def _takes_text(expected: Expected) -> bool:

@@ -22,12 +22,13 @@ def is_beside(reference: str, directory: Path) -> bool:
     return path.with_suffix(".py").is_file() or (path / "__init__.py").is_file()
 
 
-def import_reference(reference: str, directory: Path) -> object:
-    """Look in `directory` first, then among the installed packages. Raises ConfigError."""
+def import_reference(reference: str, directory: Path | None = None) -> object:
+    """Look in `directory` first, if there is one, then wherever Python does. Raises ConfigError."""
     module_name, name = _module(reference), reference.partition(":")[2]
     # It stays on the path, because the user's code may import its neighbours later.
-    if str(directory) not in sys.path:
+    if directory and str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
+    is_ours, directory = directory and is_beside(reference, directory), directory or Path.cwd()
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
@@ -37,9 +38,7 @@ def import_reference(reference: str, directory: Path) -> object:
                 f"there is no module {module_name} in {directory}, and none installed."
             ) from None
         raise ConfigError(f"importing {module_name} failed{_describe(error, directory)}") from error
-    if is_beside(reference, directory) and not Path(vars(module).get("__file__") or "").is_relative_to(
-        directory
-    ):
+    if is_ours and not Path(vars(module).get("__file__") or "").is_relative_to(directory):
         raise ConfigError(f"another module is already called {module_name}. Rename yours.")
     try:
         return reduce(getattr, name.split("."), module)

@@ -7,29 +7,21 @@ from dataclasses import fields
 from datetime import date
 from typing import Literal, TypeVar, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
 from hal_engine.config.annotations import Expected
 from hal_engine.config.explain import invalid, join, unknown_key
+from hal_engine.config.imports import REFERENCE, import_reference
 from hal_engine.config.section import Section
-from hal_engine.config.settings import Settings
-from hal_engine.config.shorthands import expand
-from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Hooks
 from hal_engine.core.provider import Provider
-from hal_engine.core.store import SessionStore
-from hal_engine.plugins.toolkit.sandbox.settings import Sandbox
+from hal_engine.plugin import PluginSetup
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=BaseModel)
 Resolver = Callable[[object, Expected], object]
 """Gives a value the meaning that it has in a file. Raises ValueError with a cause that is safe to show."""
-
-
-def parse_settings(values: Mapping[str, object]) -> Settings:
-    """Raises ConfigError, which names the key and the cause. A key set to None takes its default."""
-    return parse_section(Settings, values, "")
 
 
 def parse_section(section: type[S], value: object, key: str, resolve: Resolver | None = None) -> S:
@@ -42,11 +34,11 @@ class _Parser:
         self._resolve = resolve
 
     def section(self, section: type[S], value: object, key: str) -> S:
-        given = _explained(key, lambda: expand(section, value))
+        given = _explained(key, lambda: _expand(section, value))
         if isinstance(given, section):
             return given
         if not isinstance(given, Mapping):
-            example = next(iter(section.model_fields))
+            example = next(iter(section.model_fields), "{}")
             raise ConfigError(f"{key or 'The top level'} must be a mapping of settings, such as {example}.")
         if not section.__pydantic_complete__:
             section.model_rebuild()
@@ -63,7 +55,7 @@ class _Parser:
             if name not in values and (default := Expected(field.default_factory).section):
                 values[name] = self.section(default, {}, join(key, name))
         try:
-            return section.model_validate(values)
+            return section.model_validate(values, by_name=True)
         except ValidationError as error:
             raise invalid(key, error, values) from None
 
@@ -107,10 +99,12 @@ class _Parser:
             value = {} if expected.section else True
         if isinstance(value, list | tuple) and (item := expected.item):
             return [self._value(each, item, join(key, index)) for index, each in enumerate(value)]
+        if PluginSetup in expected and (isinstance(value, Mapping | str) or callable(value)):
+            return self._plugin(value if isinstance(value, Mapping) else {"use": value}, key)
         if Hooks in expected and isinstance(value, Mapping):
             return self._hooks(value, key)
         if section := expected.section:
-            value = _explained(key, lambda: expand(section, value))
+            value = _explained(key, lambda: _expand(section, value))
             if isinstance(value, Mapping):
                 return self.section(section, value, key)
         if isinstance(value, Mapping) and (entry := expected.entry):
@@ -119,6 +113,21 @@ class _Parser:
                 for name, each in value.items()
             }
         return _scalar(value, expected, key)
+
+    def _plugin(self, given: Mapping[object, object], key: str) -> PluginSetup:
+        """The annotation of the set-up function's first parameter says which other keys there may be."""
+        own = {name: value for name, value in given.items() if name != "use"}
+        use = self._value(given.get("use"), Expected(Callable[..., object]), join(key, "use"))
+        if isinstance(use, str) and REFERENCE.fullmatch(reference := use):
+            use = _explained(join(key, "use"), lambda: import_reference(reference))
+        if not callable(use):
+            raise ConfigError(
+                f"{key}.use must be a plugin's set-up function, or name one as module:function."
+            )
+        section = _settings_type(use, key)
+        if section is None and own:
+            raise ConfigError(f"{join(key, next(iter(own)))} is not a setting: this plugin takes none.")
+        return PluginSetup(use, section and self.section(section, own, key))
 
     def _hooks(self, given: Mapping[object, object], key: str) -> Hooks:
         hints = get_type_hints(Hooks)
@@ -129,11 +138,30 @@ class _Parser:
         return Hooks(**hooks)  # type: ignore[arg-type]
 
 
+def _expand(section: type[BaseModel], value: object) -> object:
+    return section._expand(value) if issubclass(section, Section) else value
+
+
+def _settings_type(setup: Callable[..., object], key: str) -> type[BaseModel] | None:
+    """None for a set-up function that takes only the host."""
+    parameters = [*inspect.signature(setup).parameters.values()]
+    if inspect.iscoroutinefunction(setup):
+        raise ConfigError(f"{key}.use must be a plain def. Open connections in the plugin's lifespan.")
+    if len(parameters) == 1:
+        return None
+    annotation = parameters[0].annotation if len(parameters) == 2 else None
+    if isinstance(annotation, str):  # Under `from __future__ import annotations`.
+        annotation = getattr(setup, "__globals__", {}).get(annotation)
+    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        raise ConfigError(
+            f"{key}.use must take (settings, host), where settings is annotated as a pydantic model."
+        )
+    return annotation
+
+
 def _check_object(value: object, expected: Expected, key: str) -> None:
     """These mistakes have the right method names, which is all that a protocol checks."""
-    if isinstance(value, type) and any(
-        each in expected for each in (Provider, SessionStore, Broker, Sandbox)
-    ):
+    if isinstance(value, type) and expected.takes_a_protocol:
         raise ConfigError(f"{key} must be an object, not a class. Write {value.__name__}().")
     if Provider in expected and isinstance(value, Provider):
         stream: object = value.stream

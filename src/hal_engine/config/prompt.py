@@ -1,6 +1,6 @@
 """The settings of the system prompt."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Self
 
 from pydantic import (
@@ -16,6 +16,12 @@ class OverlaySettings(Section):
     position: Position = "end"
     stable: bool = True
 
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        if isinstance(value, Overlay):
+            return asdict(value)
+        return {"content": value} if isinstance(value, str) else value
+
 
 class PromptSettings(Section):
     identity: str = "You are a helpful assistant."
@@ -26,6 +32,12 @@ class PromptSettings(Section):
     variables: dict[str, str | int | float] = {}
     language: str = ""
     system: str | None = None
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        if isinstance(value, str):
+            raise ValueError("give the text as its identity, or as its system to have it sent exactly")
+        return value
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from hal_engine.config.section import Section
+from hal_engine.config.section import Section, split_type_and_model
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.provider import Provider
@@ -33,6 +33,9 @@ _ONLY_FOR = {
     "location": ("vertex",),
     "access_token": ("vertex",),
 }
+_FOR_VENDORS = frozenset(
+    {"base_url", "api_key", "headers", "thinking", "temperature", "top_p", "top_k", "stop", "seed", "extra"}
+)
 
 
 class CacheSettings(Section):
@@ -43,7 +46,8 @@ class CacheSettings(Section):
 
 
 class ProviderSettings(Section):
-    type: Literal["mock", "openai", "anthropic", "bedrock", "vertex"]
+    type: Literal["mock", "openai", "anthropic", "bedrock", "vertex", "custom"]
+    use: InstanceOf[Provider] | None = None
     model: str = ""
     base_url: str | None = None
     api_key: str | Callable[..., object] | None = Field(default=None, repr=False)
@@ -76,6 +80,18 @@ class ProviderSettings(Section):
     on_fallback: Callback[FallbackEvent, object] | None = None
     routes: list["RouteSettings"] = Field(default=[])
     cache: CacheSettings | Literal[False] = False
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return split_type_and_model(value) if isinstance(value, str) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _use_implies_its_type(cls, values: object) -> object:
+        if isinstance(values, Mapping) and values.get("use") is not None:
+            window = getattr(values["use"], "context_window", None)
+            return {"type": "custom", **({"context_window": window} if window else {}), **values}
+        return values
 
     def refuse(self, *keys: str, because: str) -> None:
         """For an adapter, at start-up: raises ConfigError if one of these is set."""
@@ -144,7 +160,11 @@ class ProviderSettings(Section):
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
-        if self.type != "mock" and not self.model.strip():
+        if (self.type == "custom") != (self.use is not None):
+            raise ValueError("takes your own provider as use, and then no type")
+        if self.use and (unusable := sorted(self.model_fields_set & _FOR_VENDORS)):
+            raise ValueError(f"has {unusable[0]}, which a provider of your own would not get. Remove it")
+        if self.type not in ("mock", "custom") and not self.model.strip():
             raise ValueError(f"needs a model, as in {self.type}:MODEL")
         for key, types in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.type not in types:

@@ -1,13 +1,10 @@
 """Settings of redaction."""
 
-from collections.abc import Callable
 from typing import Annotated, Self
 
-import regex
 from pydantic import Field, field_validator, model_validator
 
 from hal_engine.config.section import Section
-from hal_engine.core.redaction import Redactor
 
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 _SHORTEST_SECRET = 4
@@ -34,6 +31,8 @@ class RedactSettings(Section):
     @field_validator("patterns")
     @classmethod
     def _compile(cls, patterns: dict[str, str]) -> dict[str, str]:
+        import regex  # Only an engine that redacts pays for loading it.
+
         for name, pattern in patterns.items():
             try:
                 if regex.compile(pattern).match(""):
@@ -56,8 +55,3 @@ class RedactSettings(Section):
             if not self.key:
                 raise ValueError(f"needs a key in order to restore the pattern {name}")
         return self
-
-
-def hider(settings: RedactSettings | None) -> Callable[[str], str]:
-    """What redacts a whole file's text. It blocks, and may raise HalError."""
-    return Redactor(**dict(settings)).hide_long if settings else str

@@ -15,6 +15,8 @@ from hal_engine.core.steps import end_turn, withdraw
 IfBusy = Literal["queue", "reject", "interject", "replace"]
 
 MAX_ENTRIES = 50_000
+MAX_ID_CHARS = 128
+"""The longest id of a session or a message."""
 WITHHELD = "[This message was withheld.]"
 """What the model reads in place of a message that an input hook refused."""
 
@@ -41,6 +43,14 @@ def receipt(state: State, message_id: str) -> Receipt | None:
         if ending.message_id == message_id:
             return Receipt(message_id, ending.turn_id, ending.position, ending)
     return None
+
+
+def last_retry(state: State, message_id: str) -> Receipt | None:
+    """The latest retry of the turn that answered this message, if there has been one."""
+    ids = [ending.message_id for ending in state.endings if message_id in ending.retried]
+    if state.turn and any(message.id == message_id for message in state.turn.retried):
+        ids.append(state.turn.inputs[0].id)
+    return receipt(state, ids[-1]) if ids else None
 
 
 def send(

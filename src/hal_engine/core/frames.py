@@ -108,7 +108,9 @@ class Connected(_Frame, frozen=True, tag="connected"):
     queued: Sequence[str]
     entry_count: int | None = None
     last_turn: LastTurn | None = None
-    agent: str = ""
+    retry_id: str | None = None
+    """The id of the retry that is running, if one is."""
+    agent: str = r.DEFAULT_AGENT
     agents: dict[str, str] = {}
     """Those that a new session may choose, with their descriptions."""
 

@@ -15,6 +15,8 @@ from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question, Verdict
 
 FORMAT = 1
+DEFAULT_AGENT = "default"
+"""The name of the agent that the top-level settings describe. Like any default, it is not stored."""
 
 Role = Literal["assistant", "thinking"]
 Outcome = Literal["done", "failed", "denied", "interrupted"]
@@ -33,8 +35,8 @@ class Input(Value, frozen=True):
     attachments: tuple[Attachment, ...] = ()
     prompt: JsonObject | None = None
     route: str | None = None
-    agent: str = ""
-    """That of the session, which its first message chooses. Empty for the default one."""
+    agent: str = DEFAULT_AGENT
+    """The session's agent. The first message chooses it."""
     schedule: str = ""
     """The name of the schedule that sent it, in place of a person."""
     granted: tuple[str, ...] = ()
@@ -53,7 +55,10 @@ class Parent(Value, frozen=True):
     call_id: str
     owner: str
     agents: tuple[str, ...]
-    """Those of all its ancestors, each of which narrows what it may do."""
+    """The agents of all its ancestors, each of which narrows what it may do.
+
+    The default one is empty here.
+    """
     tokens: int | None = None
     performed: tuple[str, ...] = ()
     """The parent's `Snapshot.performed`, which hold for its children too."""
@@ -96,6 +101,8 @@ class Ending(Value, frozen=True):
     """Where in the log its turn starts."""
     usage: Usage = Usage()
     failure: Failure | None = None
+    retried: tuple[str, ...] = ()
+    """If the turn was a retry, the ids of the messages that it answered."""
 
 
 class Snapshot(Value, frozen=True):
@@ -104,7 +111,7 @@ class Snapshot(Value, frozen=True):
     created_at: float = 0
     keep_seconds: float | None = None
     parent: Parent | None = None
-    agent: str = ""
+    agent: str = DEFAULT_AGENT
     title: str = ""
     preview: str = ""
     entry_count: int = 0
@@ -119,6 +126,9 @@ class Snapshot(Value, frozen=True):
     performed: tuple[str, ...] = ()
     """Fingerprints of side effects that happened but that the history does not show, as after an edit."""
     notes: dict[str, JsonObject] = {}
+    """The latest note of each name, whoever wrote it."""
+    notes_by: dict[str, dict[str, JsonObject]] = {}
+    """The same for each author, so that two plugins can use one name."""
     marks: tuple[tuple[int, int], ...] = ((0, 0),)
     """Position and message count of each checkpoint that the history reaches back to."""
 
@@ -284,6 +294,8 @@ class Noted(_Record, frozen=True, tag="noted"):
     data: JsonObject
     shown: bool = False
     usage: Usage = Usage()
+    by: str = ""
+    """The plugin that wrote it. Empty for the host's own tools, and in the first release's logs."""
 
 
 class Delivered(_Record, frozen=True, tag="delivered"):

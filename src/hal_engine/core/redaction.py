@@ -6,13 +6,10 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace as replace_field
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 from urllib.parse import quote
 
 import msgspec
-import regex
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
@@ -20,6 +17,9 @@ from hal_engine.core.messages import Text, Thinking, ToolCall
 from hal_engine.core.provider import Chunk, Request
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question
+
+if TYPE_CHECKING:
+    from regex import Match
 
 T = TypeVar("T")
 
@@ -60,6 +60,12 @@ class Redactor:
 
         `old_keys` only decrypt, so that placeholders from before a rotation keep their meaning.
         """
+        # Only an engine that redacts pays for loading these.
+        import regex
+        from cryptography.exceptions import InvalidTag
+        from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+        self._placeholders, self._wrong_key = regex.compile(_PLACEHOLDER), InvalidTag
         self._secrets, self._restore = secrets, restore
         keys = [key, *old_keys] if key else []
         self._ciphers = [AESSIV(hashlib.sha512(each.encode()).digest()) for each in keys]
@@ -101,14 +107,14 @@ class Redactor:
         if not (allowed := self._restore.get(tool)):
             return arguments
 
-        def reveal(match: regex.Match[str]) -> str:
+        def reveal(match: "Match[str]") -> str:
             if match["hal_name"] not in allowed:
                 return match[0]
             if (value := self._value(match)) is None:
                 raise CannotRestore(match["hal_name"])
             return value
 
-        return _each_string(arguments, lambda text: regex.sub(_PLACEHOLDER, reveal, text))
+        return _each_string(arguments, lambda text: self._placeholders.sub(reveal, text))
 
     def settled(self, text: str, start: int) -> int:
         """The position before which no text that is yet to come can change anything."""
@@ -131,7 +137,7 @@ class Redactor:
             start = match.end()
         return "".join([*pieces, text[start:end]]), end
 
-    def _placeholder(self, match: regex.Match[str]) -> str:
+    def _placeholder(self, match: "Match[str]") -> str:
         if name := match["hal_name"]:
             is_ours = self._value(match) or (name in self._names and not match["hal_sealed"])
             return match[0] if is_ours else "[" + self.hide(match[0][1:])
@@ -143,12 +149,12 @@ class Redactor:
         )
         return f"[[{name}:{sealed.decode().rstrip('=').lower()}]]"
 
-    def _value(self, placeholder: regex.Match[str]) -> str | None:
+    def _value(self, placeholder: "Match[str]") -> str | None:
         name, sealed = placeholder["hal_name"], placeholder["hal_sealed"]
         if not sealed:
             return self._secrets.get(name)
         for cipher in self._ciphers:
-            with suppress(ValueError, InvalidTag):
+            with suppress(ValueError, self._wrong_key):
                 data = base64.b32decode(sealed + "=" * (-len(sealed) % 8), casefold=True)
                 return cipher.decrypt(data, [name.encode()]).decode()
         return None

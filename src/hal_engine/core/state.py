@@ -124,6 +124,10 @@ class State(r.Snapshot, frozen=True):
     outbox: tuple[OutboxItem, ...] = ()
     erased: bool = False
 
+    def notes_for(self, plugin: str) -> dict[str, JsonObject]:
+        """The notes as a plugin reads them: under each name its own, or else the latest of anyone's."""
+        return self.notes | self.notes_by.get(plugin, {})
+
     def held_by(self, claim: int) -> bool:
         return self.claim is not None and self.claim.number == claim
 
@@ -151,7 +155,7 @@ def _change(state: State, record: r.Record) -> State:
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
             state = replace(state, turn=_new_turn(state, at, index, message), failed=None)
-            return _hear(replace(state, agent=state.agent or message.agent), index, message)
+            return _hear(state if state.entry_count else replace(state, agent=message.agent), index, message)
         case r.Retried():
             return _retry(state, record)
         case r.Forked(_, performed):
@@ -189,10 +193,10 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
             return _change_call(state, turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
-        case r.Noted(_, _, name, data, _, usage):
-            return replace(
-                state, notes={**state.notes, name: data}, turn=replace(turn, usage=turn.usage + usage)
-            )
+        case r.Noted(_, _, name, data, _, usage, by):
+            notes_by = state.notes_by | {by: state.notes_by.get(by, {}) | {name: data}}
+            turn = replace(turn, usage=turn.usage + usage)
+            return replace(state, notes=state.notes | {name: data}, notes_by=notes_by, turn=turn)
         case r.StopAsked():
             return replace(state, turn=replace(turn, stopping=True))
         case r.Authorized(_, credentials_id, scopes):
@@ -349,8 +353,10 @@ def _finish(state: State, end: r.Finished) -> State:
     """Ends the running turn, or a message that never left the queue."""
     ran = state.turn if state.turn and state.turn.id == end.turn_id else None
     position = ran.position if ran else state.length
+    retried = tuple(message.id for message in ran.retried) if ran else ()
     endings = (
-        r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure) for id in end.message_ids
+        r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure, retried)
+        for id in end.message_ids
     )
     if ran and state.parent:
         said = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")

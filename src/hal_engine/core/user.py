@@ -41,13 +41,3 @@ class User:
     def from_owner(cls, owner: str) -> "User":
         tenant, id = json.loads(owner)
         return cls(id, tenant)
-
-
-@dataclass(frozen=True, slots=True)
-class Fact:
-    """Something that is remembered of a user, in all their sessions."""
-
-    id: str
-    text: str
-    created_at: float
-    """In Unix seconds."""

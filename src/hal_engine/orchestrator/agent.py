@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 
 from hal_engine.callbacks import call
 from hal_engine.config.parse import parse_section
-from hal_engine.config.settings import PromptSettings
+from hal_engine.config.prompt import PromptSettings
 from hal_engine.core.errors import ConfigError
-from hal_engine.core.hooks import ContextEvent
+from hal_engine.core.hooks import ContextEvent, Hooks
 from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
 from hal_engine.core.provider import Provider
-from hal_engine.core.text import JsonObject
+from hal_engine.core.state import State
+from hal_engine.core.text import JsonObject, clean_json
 from hal_engine.core.tool import Note
 from hal_engine.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
@@ -23,6 +24,7 @@ class Agent:
     provider: Provider
     registry: ToolRegistry
     plugins: Sequence[Plugin]
+    hooks: Hooks
     routes: frozenset[str]
     """The names by which a turn may choose another provider."""
     description: str = ""
@@ -52,25 +54,36 @@ class Agent:
             }
         return tools
 
+    def plugin_with(self, tool_name: str) -> str:
+        """The name of the plugin that brings a tool. It is empty for the host's own tools."""
+        return next(
+            (p.name for p in self.plugins if any(t.spec.name == tool_name for t in p.tools or ())), ""
+        )
+
     def example_prompts(self) -> list[str]:
         return [prompt for tool in self.tools().values() for prompt in tool.example_prompts]
 
     async def system_prompt(
-        self, event: ContextEvent, override: JsonObject | None
-    ) -> tuple[SystemPrompt, list[Note]]:
-        """The prompt, and the notes that plugins made on the way."""
+        self, event: ContextEvent, state: State, override: JsonObject | None
+    ) -> tuple[SystemPrompt, list[tuple[str, Note]]]:
+        """The prompt, and the notes that plugins made on the way, each with its plugin's name."""
         prompt = (self.prompt_with(override) if override else self.prompt).as_prompt()
-        added: list[Overlay | Note] = []
+        overlays: list[Overlay] = []
+        notes: list[tuple[str, Note]] = []
         for plugin in self.plugins if prompt.system is None else ():
-            if plugin.prompt and (sections := await call(plugin.prompt, event)):
-                added += [Overlay(sections, stable=False)] if isinstance(sections, str) else sections
+            if not plugin.prompt:
+                continue
+            # A copy of the notes, so that no plugin can change the session's state.
+            added = await call(plugin.prompt, replace(event, notes=clean_json(state.notes_for(plugin.name))))
+            for each in [Overlay(added, stable=False)] if isinstance(added, str) else added or ():
+                if isinstance(each, Note):
+                    notes.append((plugin.name, each))
+                else:
+                    overlays.append(each)
         instructions = {
             name: t.prompt_instructions for name, t in self.tools().items() if t.prompt_instructions
         }
-        overlays = (each for each in added if not isinstance(each, Note))
-        return build_prompt(prompt, instructions, overlays), [
-            each for each in added if isinstance(each, Note)
-        ]
+        return build_prompt(prompt, instructions, overlays), notes
 
     def prompt_with(self, changes: JsonObject) -> PromptSettings:
         """The prompt of one turn. Variables are merged, and a `system` on either side stands alone."""

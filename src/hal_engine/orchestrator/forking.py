@@ -1,12 +1,11 @@
 """Writes a fork, a page at a time, so that a long chat is never in memory as a whole."""
 
-import time
 from collections.abc import Sequence
 
 from hal_engine.core import records as r
 from hal_engine.core.fork import Fork, files_of
 from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.runner.lease import Runtime
+from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.side_effects import side_effects
 
 
@@ -16,7 +15,7 @@ async def copy_session(runtime: Runtime, source: Feed, copy: Feed, index: int) -
     async def write(records: Sequence[r.Record], *, unfinished: bool) -> None:
         await copy.log.write(lambda state, now: records, unfinished=unfinished)
 
-    fork = Fork(index, time.time(), runtime.settings.context.max_messages)
+    fork = Fork(index, source.log.storage.now(), runtime.settings.context.max_messages)
     async for page in source.log.pages():
         kept = fork.copy(page)
         await write(kept, unfinished=True)

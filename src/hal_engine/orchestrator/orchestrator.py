@@ -1,10 +1,10 @@
 """Guards sessions, takes commands for them, and gives a runner to each that has work."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -12,24 +12,26 @@ from msgspec.structs import replace
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.broker import Broker
+from hal_engine.core.commands import MAX_ID_CHARS
 from hal_engine.core.errors import ChatLost, HalError, StoreFull
+from hal_engine.core.outbox import OutboxItem, Report, StartChild, StopChild
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
-from hal_engine.core.store import Head
+from hal_engine.core.text import cap
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure, set_subject, working_on
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.live.feed import Feed, Feeds
 from hal_engine.orchestrator.live.relay import Relay
-from hal_engine.orchestrator.runner.lease import Run, Runtime
+from hal_engine.orchestrator.runner.lease import Run
 from hal_engine.orchestrator.runner.loop import Runner
+from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.storage.files import purge
 from hal_engine.orchestrator.storage.guarded_store import unavailable
-from hal_engine.orchestrator.storage.kinds import CHILD, SESSION
+from hal_engine.orchestrator.storage.kinds import CHILD
 from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, Decide, Storage, not_found
 from hal_engine.tasks import cancel_all
 
-MAX_ID_CHARS = 128
 _HAND_BACK_SECONDS = 1
 
 
@@ -91,9 +93,6 @@ class Orchestrator:
                 raise _someone_elses()
             yield feed
 
-    async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
-        return await self.store.find(SESSION, user.owner, before, limit)
-
     async def submit(self, feed: Feed, command: Decide) -> Sequence[r.Record]:
         """Append a command's records. If they leave work without a runner, claim it in the same append."""
         claim: r.Claimed | None = None
@@ -127,10 +126,22 @@ class Orchestrator:
         if not records and feed.log.state.length == length and await feed.log.refresh():
             return await self.submit(feed, command)
         if claim and self.is_draining:  # That began during the append, and would not wait for this runner.
-            await Run(self, feed, claim.number).hand_back()
+            await Run(self.runtime, feed, claim.number).hand_back()
         elif claim:
-            self._start(Run(self, feed, claim.number), recovered)
+            self._start(Run(self.runtime, feed, claim.number), recovered)
         return records
+
+    async def descendants(self, user: User, state: State) -> Sequence[tuple[str, State]]:
+        """The id and state of each session that this one waits for, however deep."""
+        found: list[tuple[str, State]] = []
+        for child in state.turn.children if state.turn and not state.turn.stopping else ():
+            try:
+                async with self.open(user, child.session_id, refresh=True) as feed:
+                    found += [(feed.id, feed.log.state), *await self.descendants(user, feed.log.state)]
+            except HalError as error:
+                if error.code != "NOT_FOUND":  # Which means that it has not been started yet.
+                    raise
+        return found
 
     async def erase_own(self, user: User, session_id: str) -> None:
         """Erase a session at its owner's request, even one that is too damaged to open."""
@@ -155,7 +166,7 @@ class Orchestrator:
             if not await feed.log.write(command):
                 return
         except HalError as error:
-            if error.code != "SERVICE_UNAVAILABLE" or not command(feed.log.state, time.time()):
+            if error.code != "SERVICE_UNAVAILABLE" or not command(feed.log.state, self.storage.now()):
                 raise
             # A store that is full takes no tombstone, and only deleting makes room in it.
             await purge(self.store, feed.id)
@@ -196,6 +207,31 @@ class Orchestrator:
         for feed in self.feeds.open.values():
             feed.close()
 
+    async def _send(self, feed: Feed, item: OutboxItem) -> None:
+        assert feed.log.owner is not None
+        user = User.from_owner(feed.log.owner)
+        command: Decide
+        match item:
+            case StartChild(_, order):
+                id, command = order.child.session_id, lambda state, now: []
+                if turn := feed.log.state.turn:
+                    self.runtime.credentials.pass_on(turn, order.task.turn_id)
+                await self.create(
+                    user,
+                    id,
+                    lambda now: [
+                        r.Created(now, r.FORMAT, parent=order.parent),
+                        r.Started(now, 0, order.task),
+                    ],
+                )
+            case StopChild(_, order):
+                id, command = order.child.session_id, commands.stop
+            case Report(parent, content):
+                capped = replace(item, content=cap(content, self.runtime.settings.max_tool_result_chars))
+                id, command = parent.session_id, partial(commands.report, report=capped)
+        async with self.open(user, id, refresh=True, limited=False) as other:
+            await self.submit(other, command)
+
     def _start(self, run: Run, recovered: bool) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             del self.runs[run]
@@ -208,7 +244,7 @@ class Orchestrator:
     async def _work(self, run: Run, recovered: bool) -> None:
         set_subject(**self.runtime.subject(run.feed.log.owner, run.feed.id))
         try:
-            await Runner(run).work(recovered)
+            await Runner(run, self._send).work(recovered)
         except asyncio.CancelledError:
             if self.is_draining:
                 await run.hand_back()

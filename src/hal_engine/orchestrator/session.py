@@ -1,7 +1,6 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,14 +9,15 @@ from typing import TypedDict, TypeVar, Unpack, get_args
 from msgspec.structs import replace
 from pydantic.alias_generators import to_snake
 
-from hal_engine.config.settings import DEFAULT_AGENT, PromptSettings
+from hal_engine.config.prompt import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attachment_of
-from hal_engine.core.commands import IfBusy
+from hal_engine.core.commands import MAX_ID_CHARS, IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment
+from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.orchestrator.agent import Agent
@@ -25,8 +25,7 @@ from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.forking import copy_session
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import entry_pages
-from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS, Orchestrator
-from hal_engine.orchestrator.runner.children import descendants
+from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.side_effects import side_effects
 from hal_engine.orchestrator.storage.files import MAX_REQUEST_BYTES, no_such_file
 from hal_engine.orchestrator.storage.log import Decide
@@ -92,7 +91,7 @@ class Session:
         orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
         async with orchestrator.open(user, self.id) as feed:
             name = self._agent_name(feed.log.state, agent)
-            answering = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[""]
+            answering = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[DEFAULT_AGENT]
             if provider is not None and provider not in answering.routes:
                 raise _invalid(
                     f"provider must be the name of one of provider.routes: {sorted(answering.routes)}."
@@ -111,7 +110,7 @@ class Session:
                 unattended=unattended,
                 attachments=tuple(replace(file, data=b"") for file in files),
             )
-            children = await descendants(orchestrator, user, feed.log.state)
+            children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
             def send(state: State, now: float) -> list[r.Record]:
@@ -226,7 +225,7 @@ class Session:
     async def _store_files(self, feed: Feed, files: Sequence[Attachment], send: Decide) -> None:
         """Files go before the message that refers to them, but only if it would be accepted now."""
         await feed.log.refresh()
-        if not send(feed.log.state, time.time()):
+        if not send(feed.log.state, self._orchestrator.storage.now()):
             return
         self._orchestrator.check_broker()
         await self._orchestrator.storage.quota.check(self._caller.user.owner)
@@ -262,11 +261,11 @@ class Session:
             state = feed.log.state
             sessions = {
                 self.id: state,
-                **dict(await descendants(self._orchestrator, self._caller.user, state)),
+                **dict(await self._orchestrator.descendants(self._caller.user, state)),
             }
             holder = next((id for id, each in sessions.items() if _asks(each, call_id)), self.id)
             command(
-                sessions[holder], time.time()
+                sessions[holder], self._orchestrator.storage.now()
             )  # A refusal must come before any turn's credentials change.
             # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
             parent = sessions[holder].parent
@@ -292,14 +291,12 @@ class Session:
     def _agent_name(self, state: State, wanted: str | None) -> str:
         if wanted is None:
             return state.agent
-        agents, name = self._orchestrator.runtime.agents, "" if wanted == DEFAULT_AGENT else wanted
-        if name not in agents:
-            raise _invalid(f"agent must be one of {', '.join(each or DEFAULT_AGENT for each in agents)}.")
-        if state.entry_count and name != state.agent:
-            raise _invalid(
-                f"This chat is with the agent {state.agent or DEFAULT_AGENT}. Start a new one for another."
-            )
-        return name
+        wanted, agents = wanted or DEFAULT_AGENT, self._orchestrator.runtime.agents
+        if wanted not in agents:
+            raise _invalid(f"agent must be one of {', '.join(agents)}.")
+        if state.entry_count and wanted != state.agent:
+            raise _invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
+        return wanted
 
     def _turn(self, state: State, message_id: str) -> Turn:
         receipt = commands.receipt(state, message_id)
@@ -317,14 +314,6 @@ class Session:
         """Refuses what cannot be searched, of which the log would keep only a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
-
-
-async def create_session(orchestrator: Orchestrator, caller: Caller) -> tuple[Session, float]:
-    """A stored, empty session, and its time of creation."""
-    with orchestrator.fresh(caller.user) as feed:
-        await orchestrator.storage.quota.check(caller.user.owner)
-        await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
-        return Session(orchestrator, caller, feed.id), feed.log.state.created_at
 
 
 def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:

@@ -5,7 +5,7 @@ from hal_engine.core.entries import layout
 from hal_engine.core.messages import ToolCall
 from hal_engine.core.state import PERFORMED_KEPT, fingerprint
 from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.runner.lease import Runtime
+from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.tools.registry import Tool
 
 

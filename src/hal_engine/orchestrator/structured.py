@@ -13,7 +13,7 @@ from hal_engine.core.redaction import Redactor
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.text import JsonObject, fix_surrogates, parse_json
 from hal_engine.core.window import FOLLOW_UP
-from hal_engine.tools.schema import describe, schema_check
+from hal_engine.tools.problems import describe
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -50,6 +50,8 @@ def _parser(schema: JsonObject | type[BaseModel]) -> Callable[[str], object]:
         return schema.model_validate_json
     if not isinstance(schema, dict):
         raise ConfigError("schema must be a JSON Schema, as a dict, or a pydantic model class.")
+    from hal_engine.tools.schema import schema_check  # jsonschema is slow to load.
+
     check = schema_check(schema, "schema")
 
     def parse(text: str) -> object:

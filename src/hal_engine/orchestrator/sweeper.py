@@ -1,16 +1,17 @@
-"""The work that time brings: leases, crashed turns, schedules, retention, and other processes' news."""
+"""The work that time brings: leases, crashed turns, plugins' timers, retention, and other processes' news."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
 
+from hal_engine.callbacks import call
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
+from hal_engine.core.hooks import Callback
 from hal_engine.core.state import State
 from hal_engine.diagnostics import log_failure, set_subject
 from hal_engine.orchestrator.orchestrator import Orchestrator
@@ -21,39 +22,44 @@ from hal_engine.orchestrator.storage.kinds import (
     CONVERSATIONS,
     ERASED,
     KINDS,
-    SCHEDULE,
     SCRATCH,
     SESSION,
 )
-from hal_engine.plugins.schedules.schedules import Schedules
+from hal_engine.orchestrator.storage.plugin_logs import NOBODY, log_name
 from hal_engine.tasks import BackgroundTasks
 
 _BATCH = 100
+_MAX_WAKING = 1_000
+_BATCH_SECONDS = 1
 _CLOCK_SKEW_SECONDS = 2
 _BACKOFF_SECONDS = 30
 _WAKE_SECONDS = 30
 _RETENTION_EVERY_SECONDS = 60
-_RECONCILE_EVERY_SECONDS = 60
 
 
 class Sweeper:
-    def __init__(self, orchestrator: Orchestrator, schedules: Schedules) -> None:
-        self._schedules = schedules
+    def __init__(
+        self, orchestrator: Orchestrator, on_due: Mapping[str, Callback[str, object] | None]
+    ) -> None:
+        """`on_due` has each kind of log that this engine's plugins keep.
+
+        One without a function is deleted.
+        """
+        self._on_due, self._now = on_due, orchestrator.storage.now
         self._background = BackgroundTasks()
         self._orchestrator, self._store = orchestrator, orchestrator.store
         self._settings = orchestrator.runtime.settings
-        self._polled_at = time.time()
-        self._broken: dict[str, float] = {}
-        """Logs that could not be woken here, and when to try again."""
+        self._polled_at = self._now()
+        self._set_aside: dict[str, float] = {}
+        """Due logs that could not be woken here, and when to try again."""
+        self._waking: set[str] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         settings = self._settings
-        await self._schedules.reconcile()
         loops = [
             _every(settings.lease_seconds / 6, self._renew_leases),
             self._keep_waking(),
-            self._keep_reconciling(),
             _every(settings.poll_seconds, self._poll),
         ]
         if days := settings.retention_days:
@@ -66,12 +72,7 @@ class Sweeper:
         seconds = self._settings.poll_seconds
         while True:
             await _all([self._wake_due()])
-            await asyncio.sleep(seconds - time.time() % seconds)  # In step with the clock, as cron is.
-
-    async def _keep_reconciling(self) -> None:
-        """In a rolling deploy, a process with the old config may have written last."""
-        await asyncio.sleep(_RECONCILE_EVERY_SECONDS)
-        await _every(_RECONCILE_EVERY_SECONDS, self._schedules.reconcile)
+            await asyncio.sleep(seconds - self._now() % seconds)  # In step with the clock, as cron is.
 
     async def _renew_leases(self) -> None:
         lease = self._settings.lease_seconds
@@ -84,19 +85,25 @@ class Sweeper:
             with suppress(ClaimLost):
                 await run.write(renewal, patient=False)
 
-        soon = time.time() + lease * 2 / 3
+        soon = self._now() + lease * 2 / 3
         await _all(renew(run) for run in self._orchestrator.runs if (c := run.state.claim) and c.until < soon)
 
     async def _wake_due(self) -> None:
-        now = time.time()
-        self._broken = {id: retry_at for id, retry_at in self._broken.items() if retry_at > now}
+        now = self._now()
+        self._set_aside = {id: retry_at for id, retry_at in self._set_aside.items() if retry_at > now}
         tried: set[str] = set()
-        while not self._orchestrator.is_draining:
-            due = await self._store.due(now, limit := _BATCH + len(self._broken))
-            batch = [id for id in due if id not in self._broken and id not in tried]
-            await _all(map(self._wake, batch))
+        while not self._orchestrator.is_draining and len(self._waking) < _MAX_WAKING:
+            passed_over = self._set_aside.keys() | self._waking
+            due = await self._store.due(now, limit := _BATCH + len(passed_over))
+            if not (batch := [id for id in due if id not in passed_over and id not in tried]):
+                break
             tried.update(batch)
-            if len(due) < limit or not batch:
+            self._waking.update(batch)
+            # A log that takes longer goes on in the background, so that it delays no other.
+            await asyncio.wait(
+                [self._background.start(self._wake(id)) for id in batch], timeout=_BATCH_SECONDS
+            )
+            if len(due) < limit:
                 break
 
     async def _wake(self, id: str) -> None:
@@ -108,19 +115,22 @@ class Sweeper:
             is_done = isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"
             if not is_done:
                 log_failure(f"Waking the log {id}", error)
+        finally:
+            self._waking.discard(id)
         if not is_done:
-            self._broken[id] = time.time() + _BACKOFF_SECONDS
+            self._set_aside[id] = self._now() + _BACKOFF_SECONDS
 
     async def _do_what_is_due(self, id: str) -> bool:
-        """False means that this process cannot do it."""
+        """False means that the log is still due, and that this process can do nothing about it for now."""
         head = await self._store.head(id)
-        if head is None or head.wake_at is None or head.wake_at > time.time():
+        if head is None or head.wake_at is None or head.wake_at > self._now():
             return True
-        if head.kind not in KINDS:  # It is a later release's, which knows what is due.
+        if on_due := self._on_due.get(head.kind):
+            set_subject(owner=None if head.owner == NOBODY else head.owner)
+            await call(on_due, log_name(head))
+            return await self._store.head(id) != head
+        if head.kind not in (*KINDS, *self._on_due):  # Only a later release or another plugin knows it.
             return False
-        if head.kind == SCHEDULE:
-            set_subject(owner=head.owner)
-            return await self._schedules.wake(id, lambda job: self._background.start(_all([job])))
         if head.kind not in CONVERSATIONS:
             await purge(self._store, id)  # For any other log, being due means being over.
             return True
@@ -131,7 +141,7 @@ class Sweeper:
                 if head.kind == SCRATCH:
                     await purge(self._store, id)
                 return False
-            if commands.expire(feed.log.state, time.time()):
+            if commands.expire(feed.log.state, self._now()):
                 await self._orchestrator.erase(feed, commands.expire)
             else:
                 await self._orchestrator.submit(feed, lambda state, now: [])
@@ -139,7 +149,7 @@ class Sweeper:
 
     async def _poll(self) -> None:
         """One query finds what has changed lately, however many idle sockets there are."""
-        feeds, started_at = self._orchestrator.feeds.open, time.time()
+        feeds, started_at = self._orchestrator.feeds.open, self._now()
         since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
         # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.
         stale = {feed for feed in self._orchestrator.feeds.busy() if not feed.is_running_here}
@@ -158,7 +168,7 @@ class Sweeper:
         self._polled_at = started_at
 
     async def _erase_older_than(self, seconds: float) -> None:
-        cutoff = time.time() - seconds
+        cutoff = self._now() - seconds
 
         def erase_if_still_old(state: State, now: float) -> list[r.Record]:
             return commands.erase(state, now) if state.updated_at < cutoff else []

@@ -1,5 +1,7 @@
 """Model providers, and the providers that wrap them."""
 
+from collections.abc import Callable
+
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
 from hal_engine.extras import needs
@@ -13,13 +15,21 @@ from hal_engine.providers.wrappers.routes import Routed
 __all__ = ["MockProvider", "build_provider", "smallest_room"]
 
 Source = ProviderSettings | Provider
+BuildEach = Callable[[Source, Callable[[Source], Provider]], Provider]
 
 
-def build_provider(source: Source) -> Provider:
-    """The provider that the engine calls. It always has `aclose()`. Raises ConfigError."""
+def build_provider(source: Source, build_each: BuildEach | None = None) -> Provider:
+    """The provider that the engine calls. It always has `aclose()`. Raises ConfigError.
+
+    `build_each` may put something around each route's model, which it builds with the function that it gets.
+    """
+
+    def build(each: Source) -> Provider:
+        return build_each(each, _chain) if build_each else _chain(each)
+
     if not isinstance(source, ProviderSettings) or not source.routes:
-        return _chain(source)
-    return Routed(_chain(source), [(route, _chain(route.provider)) for route in source.routes])
+        return build(source)
+    return Routed(build(source), [(route, build(route.provider)) for route in source.routes])
 
 
 def smallest_room(source: Source) -> int:
@@ -45,7 +55,9 @@ def _chain(source: Source) -> Provider:
 
 
 def _label(source: Source) -> str:
-    return f"{source.type}:{source.model}" if isinstance(source, ProviderSettings) else type(source).__name__
+    if isinstance(source, ProviderSettings) and not source.use:
+        return f"{source.type}:{source.model}"
+    return type(source.use if isinstance(source, ProviderSettings) else source).__name__
 
 
 def _model(source: Source) -> Provider:
@@ -69,6 +81,9 @@ def _adapter(settings: ProviderSettings) -> Provider:
     # A vendor's SDK takes up to a second to import, so only the chosen one is.
     with needs(settings.type, f"The provider type {settings.type}"):
         match settings.type:
+            case "custom":
+                assert settings.use is not None
+                return settings.use
             case "mock":
                 return MockProvider(delay_seconds=settings.delay_seconds)
             case "openai":

@@ -15,7 +15,7 @@ from hal_engine.core.hooks import Callback, ToolCallEvent
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates
 from hal_engine.core.tool import ToolContext
-from hal_engine.tools.schema import Signature, describe, schema_check, with_schema_defaults
+from hal_engine.tools.problems import describe
 
 F = TypeVar("F", bound=Callable[..., object])
 Danger = Literal["none", "read", "write", "execute"]
@@ -89,6 +89,8 @@ class ToolRegistry:
     ) -> F | Callable[[F], F]:
         """Register a function. Its annotations give the schema, and its docstring the descriptions."""
 
+        from hal_engine.tools.signature import Signature  # An engine without tools need not load its parser.
+
         def register(function: F) -> F:
             if not callable(function):
                 raise ConfigError(f"tool() takes a function, not {function!r}. Give a name as name=....")
@@ -110,6 +112,8 @@ class ToolRegistry:
         **options: Unpack[ToolOptions],
     ) -> None:
         """Register a tool by its JSON Schema."""
+        from hal_engine.tools.schema import schema_check, with_schema_defaults  # jsonschema is slow to load.
+
         try:
             inspect.signature(handler).bind("arguments", "context")
         except TypeError:

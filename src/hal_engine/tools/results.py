@@ -79,7 +79,7 @@ def _fit(text: str, limit: int, redactor: Redactor | None) -> str:
     return fix_surrogates(cap(text, limit))
 
 
-def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
+def render_notes(notes: Sequence[Note], by: str, index: int, now: float) -> list[Noted]:
     """Never fails: a note that cannot be stored is logged and left out."""
     records = []
     for note in notes:
@@ -92,7 +92,9 @@ def render_notes(notes: Sequence[Note], index: int, now: float) -> list[Noted]:
                 )
             else:
                 records.append(
-                    checked(Noted(now, index, fix_surrogates(note.name), data, bool(note.shown), note.usage))
+                    checked(
+                        Noted(now, index, fix_surrogates(note.name), data, bool(note.shown), note.usage, by)
+                    )
                 )
         except Exception as error:
             log_failure("Writing a note as JSON", error)

@@ -1,7 +1,7 @@
 """The FastAPI app."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib.metadata import version
@@ -17,11 +17,10 @@ from starlette.requests import HTTPConnection
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.user import User
-from hal_engine.plugins.memory.routes import Memory, memory_routes
-from hal_engine.plugins.schedules.routes import schedule_routes
-from hal_engine.plugins.schedules.schedules import Schedules
+from hal_engine.plugin import Plugin
 from hal_engine.transport.http import chats
 from hal_engine.transport.http.openapi import documented
+from hal_engine.transport.http.plugin_routes import BodyRefused, add_plugin_routes
 from hal_engine.transport.http.proxy import BehindProxy
 from hal_engine.transport.http.responses import ErrorBody, error_response, respond, server_fault
 from hal_engine.transport.protocols import ai_sdk
@@ -31,7 +30,7 @@ from hal_engine.transport.protocols.openai.reply import error_body
 from hal_engine.transport.server import quieten
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.handshake import connect
-from hal_engine.transport.ui.files import file_routes
+from hal_engine.transport.ui.files import file_routes, plugin_views
 from hal_engine.transport.ui.routes import page_routes
 
 __all__ = ["FastAPI", "create_app", "current_user"]
@@ -45,8 +44,7 @@ class Health(Wire, frozen=True):
 def create_app(
     service: Service,
     lifespan: Callable[[object], AbstractAsyncContextManager[None]],
-    memory: Memory | None = None,
-    schedules: Schedules | None = None,
+    plugins: Sequence[Plugin],
 ) -> FastAPI:
     settings, base = service.settings, service.settings.base_path
     quieten("sse_starlette")
@@ -66,6 +64,32 @@ def create_app(
         },
     )
     app.state.hal = service
+    views = plugin_views(plugins)
+
+    @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
+    async def health() -> Response:
+        """The process is alive."""
+        return respond(Health("ok", iso(time.time())))
+
+    @app.get(f"{base}/ready", tags=["health"], **documented({200: Health}))
+    async def ready() -> Response:
+        """The store takes writes, and the process is not shutting down."""
+        await service.started()
+        await service.sessions.check_ready()
+        return await health()
+
+    app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
+    app.include_router(chats.router, prefix=base)
+    app.include_router(ai_sdk.router, prefix=base)
+    app.include_router(ag_ui.router, prefix=base)
+    app.include_router(openai.router, prefix=base)
+    app.include_router(file_routes(views, with_page=settings.ui), prefix=base)
+    if settings.ui:
+        app.include_router(page_routes(service, views), prefix=base)
+    add_plugin_routes(app, service, plugins)
+    for key, prefix in ("additional_routes", base), ("root_routes", ""):
+        for router in _routers(getattr(settings, key), key):
+            app.include_router(router, prefix=prefix)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.cors_origin,
@@ -75,34 +99,6 @@ def create_app(
         expose_headers=["Retry-After", "X-Should-Retry"],
     )
     app.add_middleware(BehindProxy, settings.trusted_proxies)
-
-    @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
-    async def health() -> Response:
-        """The process is alive."""
-        return respond(Health("ok", iso(time.time())))
-
-    @app.get(f"{base}/ready", tags=["health"], **documented({200: Health}))
-    async def ready() -> Response:
-        """The store answers, and the process is not shutting down."""
-        await service.started()
-        await service.orchestrator.check_ready()
-        return await health()
-
-    app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
-    app.include_router(chats.router, prefix=base)
-    if memory:
-        app.include_router(memory_routes(memory), prefix=base)
-    if schedules:
-        app.include_router(schedule_routes(schedules), prefix=base)
-    app.include_router(ai_sdk.router, prefix=base)
-    app.include_router(ag_ui.router, prefix=base)
-    app.include_router(openai.router, prefix=base)
-    app.include_router(file_routes(with_page=settings.ui), prefix=base)
-    if settings.ui:
-        app.include_router(page_routes(service), prefix=base)
-    for key, prefix in ("additional_routes", base), ("root_routes", ""):
-        for router in _routers(getattr(settings, key), key):
-            app.include_router(router, prefix=prefix)
     return app
 
 
@@ -132,6 +128,8 @@ async def _refused(request: Request, error: HalError) -> Response:
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:
     """The router's own refusals get our shape. What an extra route raises keeps FastAPI's."""
+    if isinstance(error, BodyRefused):
+        return error_response(error.error)
     if error.status_code == 405:
         cause = HalError("INVALID_MESSAGE", f"This route does not take {request.method}.")
     elif error.status_code == 404 and request.scope.get("endpoint", request.app) is request.app:

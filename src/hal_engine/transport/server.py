@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.loops.auto import auto_loop_factory
 
-from hal_engine.config.settings import TransportSettings
+from hal_engine.config.transport import TransportSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.diagnostics import current_subject, logger
 from hal_engine.transport.limits.connections import LimitedApp, LimitedHttp, LimitedWebSocket

@@ -17,10 +17,9 @@ from websockets.frames import CloseCode
 from hal_engine.cli.chat.server import Address
 from hal_engine.cli.chat.state import Chat, Frame, Notice, Upsert, decode
 from hal_engine.cli.chat.text import visible
-from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
-from hal_engine.core.records import Decision
+from hal_engine.core.records import DEFAULT_AGENT, Decision
 
 RECONNECT_SECONDS = 120
 _MAX_FRAME_BYTES = 64 * 1024 * 1024

@@ -5,37 +5,30 @@ crash on either side neither loses nor doubles a child.
 """
 
 import asyncio
-from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
+from collections.abc import Awaitable, Callable
 
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
-from hal_engine.core.outbox import OutboxItem, Report, StartChild, StopChild, child_of, delivered
+from hal_engine.core.outbox import OutboxItem, Report, child_of, delivered
 from hal_engine.core.state import Call, State
 from hal_engine.core.steps import token_limit
-from hal_engine.core.text import JsonObject, cap, fix_surrogates
+from hal_engine.core.text import JsonObject, fix_surrogates
 from hal_engine.core.tool import DELEGATE, Delegation
-from hal_engine.core.user import User
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.runner.lease import Run
-from hal_engine.orchestrator.storage.log import Decide
 
-if TYPE_CHECKING:
-    from hal_engine.orchestrator.orchestrator import Orchestrator
-
+Send = Callable[[Feed, OutboxItem], Awaitable[None]]
+"""Carries out an item of a session's outbox in the session that it is for."""
 
 _RETRY_SECONDS = 0.5
 
 
-async def deliver_item(run: Run, item: OutboxItem) -> None:
+async def deliver(run: Run, item: OutboxItem, send: Send) -> None:
     """Outlasts any outage of the store, as a runner's own writes do."""
     while run.state.held_by(run.claim):
         try:
-            await _deliver(run.orchestrator, run.feed, item)
+            await send(run.feed, item)
             break
         except HalError as error:
             if error.code == "NOT_FOUND" and isinstance(item, Report):
@@ -47,49 +40,16 @@ async def deliver_item(run: Run, item: OutboxItem) -> None:
     await run.write(lambda state, now: [delivered(item, now)])
 
 
-async def _deliver(orchestrator: "Orchestrator", feed: Feed, item: OutboxItem) -> None:
-    assert feed.log.owner is not None
-    user = User.from_owner(feed.log.owner)
-    command: Decide
-    match item:
-        case StartChild(_, order):
-            id, command = order.child.session_id, lambda state, now: []
-            if turn := feed.log.state.turn:
-                orchestrator.runtime.credentials.pass_on(turn, order.task.turn_id)
-            await orchestrator.create(
-                user,
-                id,
-                lambda now: [r.Created(now, r.FORMAT, parent=order.parent), r.Started(now, 0, order.task)],
-            )
-        case StopChild(_, order):
-            id, command = order.child.session_id, commands.stop
-        case Report(parent, content):
-            capped = replace(item, content=cap(content, orchestrator.runtime.settings.max_tool_result_chars))
-            id, command = parent.session_id, partial(commands.report, report=capped)
-    async with orchestrator.open(user, id, refresh=True, limited=False) as other:
-        await orchestrator.submit(other, command)
-
-
-async def descendants(orchestrator: "Orchestrator", user: User, state: State) -> Sequence[tuple[str, State]]:
-    """The id and state of each session that this one waits for, however deep."""
-    found: list[tuple[str, State]] = []
-    for child in state.turn.children if state.turn and not state.turn.stopping else ():
-        try:
-            async with orchestrator.open(user, child.session_id, refresh=True) as feed:
-                found += [(feed.id, feed.log.state), *await descendants(orchestrator, user, feed.log.state)]
-        except HalError as error:
-            if error.code != "NOT_FOUND":  # Which means that it has not been started yet.
-                raise
-    return found
-
-
 def delegate(
     run: Run, call: Call, arguments: JsonObject, given: Delegation, state: State, now: float
 ) -> list[r.Record]:
     turn, settings = state.turn, run.settings
     assert turn is not None
     assert run.feed.log.owner is not None
-    ancestors = (*(state.parent.agents if state.parent else ()), state.agent)
+    ancestors = (
+        *(state.parent.agents if state.parent else ()),
+        "" if state.agent == r.DEFAULT_AGENT else state.agent,
+    )
     if len(ancestors) > settings.max_delegation_depth or turn.delegations >= settings.max_children:
         refusal = "No more agents may be started here. Do the task yourself."
         return [r.ToolFinished(now, call.id, call.index, "failed", refusal)]

@@ -1,7 +1,6 @@
 """The loop: ask what comes next, do it, append the outcome."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from typing import get_args
 
@@ -34,7 +33,7 @@ from hal_engine.core.steps import (
 )
 from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import failure_detail, log_failure, logger, set_subject
-from hal_engine.orchestrator.runner.children import deliver_item
+from hal_engine.orchestrator.runner.children import Send, deliver
 from hal_engine.orchestrator.runner.lease import ClaimLost, Interrupted, Run
 from hal_engine.orchestrator.runner.model import ModelCall
 from hal_engine.orchestrator.runner.tools import run_tools
@@ -42,8 +41,8 @@ from hal_engine.orchestrator.storage.log import Decide
 
 
 class Runner:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, send: Send) -> None:
+        self._run, self._send = run, send
 
     async def work(self, recovered: bool) -> None:
         """Until the session rests, or changes hands."""
@@ -62,15 +61,15 @@ class Runner:
     async def _take_step(self) -> None:
         run = self._run
         set_subject(turn_id=run.state.turn.id if run.state.turn else None)
-        match next_step(run.state, run.runtime.limits, time.time()):
+        match next_step(run.state, run.runtime.limits, run.now()):
             case Screen(turn, message):
                 await self._screen(turn, message)
             case CallModel() as step:
                 await self._call_model(step)
             case RunTools():
-                await run_tools(run)
+                await run_tools(run, self._send)
             case Deliver(item):
-                await deliver_item(run, item)
+                await deliver(run, item, self._send)
             case Write() | Rest():
                 await self._append(lambda state, now: [])
 

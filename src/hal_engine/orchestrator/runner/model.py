@@ -1,12 +1,10 @@
 """One step of a turn: call the model, and show its reply as it comes."""
 
 import asyncio
-import time
 
 from msgspec.structs import replace
 
 from hal_engine.callbacks import call
-from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
 from hal_engine.core.errors import cut_short
@@ -15,7 +13,7 @@ from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessa
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.steps import CallModel, token_limit
-from hal_engine.core.text import clean_json, fix_surrogates
+from hal_engine.core.text import fix_surrogates
 from hal_engine.core.window import FOLLOW_UP, fit, latest
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.storage.files import newest_files
@@ -29,7 +27,7 @@ class ModelCall:
     def __init__(self, run: Run, step: CallModel) -> None:
         self._run, self._turn, self._must_answer = run, step.turn, step.must_answer
         self._who = run.who(step.turn)
-        self._reply = ReplyBuilder(run.claim, run.state.entry_count, time.time(), run.runtime.redactor)
+        self._reply = ReplyBuilder(run.claim, run.state.entry_count, run.now(), run.runtime.redactor)
         self._first_chunk_at: float | None = None
         self._shown = 0
 
@@ -57,7 +55,7 @@ class ModelCall:
         history = self._run.state.history
         taken = (call.id for m in history if isinstance(m, AssistantMessage) for call in m.tool_calls)
         return r.Replied(
-            at=time.time(),
+            at=self._run.now(),
             turn_id=self._turn.id,
             claim=reply.claim,
             index=reply.index,
@@ -81,19 +79,22 @@ class ModelCall:
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
             state = run.state
             earlier = state.message_count - len(state.history)
-            agent, tools = state.agent or DEFAULT_AGENT, tuple(run.agent.tools())
             event = ContextEvent(
-                *self._who, asked, clean_json(state.notes), state.history, earlier, agent, tools
+                *self._who, asked, {}, state.history, earlier, state.agent, tuple(run.agent.tools())
             )
-            prompt, notes = await run.agent.system_prompt(event, opening.prompt)
+            prompt, notes = await run.agent.system_prompt(event, state, opening.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 if not rewritten.startswith(system[:stable_chars]):
                     stable_chars = 0
                 system = rewritten
         if notes:
-            await run.write(lambda state, now: render_notes(notes, self._turn.index, now))
-            await run.spend(self._turn, sum(note.usage.total_tokens for note in notes))
+            await run.write(
+                lambda state, now: [
+                    noted for by, note in notes for noted in render_notes([note], by, self._turn.index, now)
+                ]
+            )
+            await run.spend(self._turn, sum(note.usage.total_tokens for _, note in notes))
         return Request(
             messages=messages,
             system=fix_surrogates(system),
@@ -146,7 +147,7 @@ class ModelCall:
         async with self._run.agent.provider.stream(request) as chunks:
             async for chunk in chunks:
                 if self._first_chunk_at is None:
-                    self._first_chunk_at = time.time()
+                    self._first_chunk_at = self._run.now()
                 reply.add(chunk)
                 if is_visible and reply.drafts:
                     if len(reply.drafts) > self._shown:

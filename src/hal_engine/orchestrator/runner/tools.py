@@ -3,12 +3,10 @@
 import asyncio
 import mimetypes
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-import tenacity
 from msgspec.structs import replace
 
 from hal_engine.callbacks import call
@@ -24,11 +22,11 @@ from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_lin
 from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult
 from hal_engine.diagnostics import log_failure, logger, set_subject
 from hal_engine.orchestrator.live.feed import MAX_PROGRESS_CHARS
-from hal_engine.orchestrator.runner.children import delegate, deliver_item
+from hal_engine.orchestrator.runner.children import Send, delegate, deliver
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
+from hal_engine.orchestrator.runner.policy import judge
 from hal_engine.orchestrator.side_effects import fingerprints
 from hal_engine.orchestrator.storage.log import Decide
-from hal_engine.tools.policy import judge
 from hal_engine.tools.registry import Tool
 from hal_engine.tools.results import render, render_json, render_notes
 
@@ -38,7 +36,7 @@ _MAY_HAVE_RUN = "This call was interrupted earlier, and may already have run."
 MAX_FILES = 100
 
 
-async def run_tools(run: Run) -> None:
+async def run_tools(run: Run, send: Send) -> None:
     """Until each call has finished or waits for a person. One that is approved meanwhile starts at once."""
     running: set[str] = set()
     changed = asyncio.Event()
@@ -55,9 +53,9 @@ async def run_tools(run: Run) -> None:
     with run.feed.listening(changed.set):
         async with asyncio.TaskGroup() as group:
             while True:
-                step = next_step(run.state, run.runtime.limits, time.time())
+                step = next_step(run.state, run.runtime.limits, run.now())
                 if isinstance(step, Deliver):  # A child does not wait for the calls beside it.
-                    await deliver_item(run, step.item)
+                    await deliver(run, step.item, send)
                     continue
                 if isinstance(step, RunTools) and not run.must_stop:
                     for ready in step.calls:
@@ -182,7 +180,7 @@ class ToolCallRun:
         state = self._run.state
         by, ruling = await judge(tool, self._run.agent.plugins, self._event)
         verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
-        self._verdict = [r.Judged(time.time(), self._call.id, self._call.index, verdict, by, reason)]
+        self._verdict = [r.Judged(self._run.now(), self._call.id, self._call.index, verdict, by, reason)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
         if self._call.status != "new":
@@ -251,6 +249,8 @@ class ToolCallRun:
 
         if not tool.retries:
             return await attempt()
+        import tenacity  # Only an engine whose tools have retries pays for loading it.
+
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(is_safe),
             stop=tenacity.stop_after_attempt(tool.retries + 1),
@@ -268,7 +268,7 @@ class ToolCallRun:
             self._caller.headers,
             run.runtime.host_state,
             self._progress(),
-            clean_json(run.state.notes),
+            clean_json(run.state.notes_for(run.agent.plugin_with(self._call.request.name))),
             run.runtime.redactor.hide_long if run.runtime.redactor else str,
         )
 
@@ -338,7 +338,7 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
         lines = [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
         lines += state.turn.spoken if suppresses else ()
         return [
-            *render_notes(result.notes, state.turn.index, now),
+            *render_notes(result.notes, run.agent.plugin_with(call.request.name), state.turn.index, now),
             r.ToolFinished(now, call.id, call.index, outcome, content, suppresses, rendered.frames, files),
             *([r.Shown(now, tuple(lines))] if lines else []),
         ]

@@ -1,32 +1,31 @@
 """Tokens per user per day. Each day's total is the last record of a small log, which all replicas share."""
 
 import hashlib
-import time
 
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head
 from hal_engine.core.user import User
-from hal_engine.orchestrator.storage.guarded_store import GuardedStore
 from hal_engine.orchestrator.storage.kinds import BUDGET
+from hal_engine.orchestrator.storage.log import Storage
 
 _DAY = 86_400
 
 
 class DailyBudget:
-    def __init__(self, store: GuardedStore, tokens: int) -> None:
-        self._store, self._tokens = store, tokens
+    def __init__(self, storage: Storage, tokens: int) -> None:
+        self._store, self._now, self._tokens = storage.store, storage.now, tokens
 
     async def left(self, user: User) -> int:
-        _, spent = await self._read(_log_id(user, time.time()))
+        _, spent = await self._read(_log_id(user, self._now()))
         return self._tokens - spent
 
     async def check(self, user: User) -> None:
         if await self.left(user) <= 0:
             message = "You have used today's tokens. They are renewed at midnight UTC."
-            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - time.time() % _DAY)
+            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - self._now() % _DAY)
 
     async def spend(self, user: User, tokens: int) -> None:
-        now = time.time()
+        now = self._now()
         id = _log_id(user, now)
         while tokens:
             length, spent = await self._read(id)

@@ -3,7 +3,6 @@
 A fork does not copy a file. It gets a link to the original, which is deleted with the last session to use it.
 """
 
-import time
 from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
@@ -32,7 +31,7 @@ class Files:
 
     async def put(self, file: Attachment) -> Attachment:
         """Returns the reference for the log. The same file is stored once."""
-        id, now = self._log_id(file.id), time.time()
+        id, now = self._log_id(file.id), self._log.storage.now()
         records = [file.data[at : at + _RECORD_BYTES] for at in range(0, file.size or 1, _RECORD_BYTES)]
         head = Head(id, FILE, self._log.id, len(records), now, now, file.name, file.media_type)
         if await self._store.append(id, 0, records, head):
@@ -42,7 +41,7 @@ class Files:
     async def link(self, file_id: str, source: "Files") -> None:
         """Let this session use a file of another, if that still has it."""
         if original := await source._head(file_id):
-            id, now = self._log_id(file_id), time.time()
+            id, now = self._log_id(file_id), self._log.storage.now()
             # The link goes first: it is what leads to both logs when this session is deleted.
             await self._store.append(
                 id, 0, [b"link"], Head(id, FILE_LINK, self._log.id, 1, now, now, original.id)

@@ -1,4 +1,4 @@
-"""Every kind of log that the engine keeps. A store cannot list them, so a new kind must be added here."""
+"""The kinds of log that the kernel keeps. Plugins add their own through `Host.logs`."""
 
 SESSION = "session"
 SCRATCH = "scratch"
@@ -6,6 +6,7 @@ SCRATCH = "scratch"
 CHILD = "child"
 """The session of a delegated task."""
 ERASED = "erased"
+"""An erased session, in the seconds before it is deleted."""
 UNFINISHED = "unfinished"
 """A fork that is still being written. It is deleted if its writer dies."""
 PROBE = "probe"
@@ -17,12 +18,15 @@ FILE_USE = "file-use"
 """The other end of a link. Its owner is the file, which is kept for as long as it has one."""
 BUDGET = "budget"
 ALIAS = "alias"
-FACT = "fact"
-SCHEDULE = "schedule"
+"""Leads from a name that a client chose to a session."""
+PLUGIN_KIND = "plugin-kind"
+"""Says that the store holds logs of a plugin's kind, since a store cannot list its kinds."""
 
 CONVERSATIONS = (CHILD, SESSION, SCRATCH)
-"""Those that hold turns."""
+"""The kinds that hold turns."""
 DEPENDANTS = (ALIAS, CHILD)
-"""Those whose owner is a session's id, and which are always deleted with it."""
-KINDS = (FILE, FILE_USE, FILE_LINK, BUDGET, FACT, *CONVERSATIONS, ALIAS, SCHEDULE, ERASED, UNFINISHED, PROBE)
+"""The kinds whose owner is a session's id, and which are always deleted with that session."""
+KINDS = (PLUGIN_KIND, FILE, FILE_USE, FILE_LINK, BUDGET, *CONVERSATIONS, ALIAS, ERASED, UNFINISHED, PROBE)
 """In the order in which they are copied: what a log refers to comes before it."""
+UNLISTED_PLUGIN_KINDS = ("fact", "schedule")
+"""The first release stored logs of these kinds without a `PLUGIN_KIND` log."""

@@ -37,6 +37,10 @@ _RECENT = 32
 _ATTEMPTS = 3
 
 
+def system_clock() -> float:
+    return time.time()
+
+
 def not_found() -> HalError:
     return HalError("NOT_FOUND", "There is no such chat.")
 
@@ -45,8 +49,14 @@ class Storage:
     """What all the session logs of one engine share."""
 
     def __init__(
-        self, store: SessionStore, redactor: Redactor | None = None, max_bytes_per_user: int | None = None
+        self,
+        store: SessionStore,
+        redactor: Redactor | None = None,
+        max_bytes_per_user: int | None = None,
+        clock: Callable[[], float] = system_clock,
     ) -> None:
+        self.now = clock
+        """Gives every time that is stored or compared with a stored one, in Unix seconds."""
         self.store, self.redactor = GuardedStore(store), redactor
         self.quota = Quota(self.store, max_bytes_per_user)
         self.shares = Shares()
@@ -149,7 +159,7 @@ class SessionLog:
 
     async def _write(self, decide: Decide, patient: bool, unfinished: bool) -> Sequence[r.Record]:
         while True:
-            now = time.time()
+            now = self.storage.now()
             if self.state.erased:
                 raise self.gone()
             records = decide(self.state, now)

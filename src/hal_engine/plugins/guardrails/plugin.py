@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -15,20 +15,18 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.tool import Ruling, is_among
 from hal_engine.diagnostics import logger
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.guardrails.settings import GuardrailSettings
 from hal_engine.plugins.mcp.settings import McpSettings
 from hal_engine.plugins.toolkit.settings import ToolName
 
 
-def guardrails_plugin(
-    rules: GuardrailSettings, tools: Callable[[], Iterable[str]], mcp: McpSettings
-) -> Plugin:
-    """It must come after the plugins that bring tools, because it checks the rules' names as it starts."""
-
+def setup(rules: GuardrailSettings, host: Host) -> Plugin:
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        _check_names(rules, [*tools(), *get_args(ToolName), *rules.later_tools], mcp)
+        offered = {name for agent in host.kernel.agents.values() for name in agent.tools()}
+        _check_names(rules, [*offered, *get_args(ToolName), *rules.later_tools], host.kernel.settings.mcp)
         yield
 
     return Plugin("guardrails", lifespan=lifespan, policy=partial(_judge, rules))

@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import regex
 from pydantic import Field, PositiveFloat, field_validator
 
 from hal_engine.config.section import Section
@@ -15,9 +14,15 @@ class PatternSettings(Section):
     tools: list[_Text] = Field(default=["*"], min_length=1)
     reason: str = "Its arguments hold something that is forbidden."
 
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return {"pattern": value} if isinstance(value, str) else value
+
     @field_validator("pattern")
     @classmethod
     def _compiles(cls, pattern: str) -> str:
+        import regex  # Only an engine with patterns pays for loading it.
+
         if "\b" in pattern:
             raise ValueError("holds a backspace, which is what \\b means in double quotes. Use single quotes")
         try:

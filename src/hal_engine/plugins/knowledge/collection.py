@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from itertools import chain, zip_longest
 
 from hal_engine.core.hooks import ContextEvent
-from hal_engine.core.messages import UserMessage
+from hal_engine.core.messages import UserMessage, Value
 from hal_engine.core.tool import Note
+from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.retriever import Retriever
 
@@ -19,6 +20,12 @@ _EARLIER_CHARS = 300
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+class _Found(Value, frozen=True, rename={"key": "for"}):
+    key: list[str]
+    """The ids of the turn and the message that the passages were found for."""
+    passages: list[Passage]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +54,8 @@ class Collection:
         """The passages for the user's latest message, and the first time, the note that keeps them."""
         asked = [message for message in event.history if isinstance(message, UserMessage)]
         key = [event.turn_id, asked[-1].id]
-        if (kept := event.notes.get(self.name)) and kept["for"] == key:
-            return [Passage(**each) for each in kept["passages"]], []
+        if (kept := read_note(event.notes, self.name, _Found)) and kept.key == key:
+            return kept.passages, []
         passages = await self._search(event.content, [each.content for each in asked[:-1]])
         return passages, [Note(self.name, {"for": key, "passages": [asdict(each) for each in passages]})]
 

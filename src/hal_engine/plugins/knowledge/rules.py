@@ -5,22 +5,23 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from hal_engine.config.redact import RedactSettings, hider
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import cap
 from hal_engine.core.tool import Note
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.knowledge.collection import Collection, digest
 from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, files_under, read_text
 from hal_engine.plugins.knowledge.settings import RuleSource, RulesSettings
 from hal_engine.plugins.quoting import Passage
-from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.shared import retriever_for
 
 
-def rules_plugin(settings: RulesSettings, retriever: Retriever, redact: RedactSettings | None) -> Plugin:
+def setup(settings: RulesSettings, host: Host) -> Plugin:
+    retriever = retriever_for("rules", host)
     on_demand = [source for source in settings.sources if source.when == "relevant"]
     identity = digest([source.path.absolute() if source.path else source.text for source in on_demand])
     collection = Collection(retriever, "rules", identity, settings.top_k, settings.max_chars)
@@ -32,7 +33,7 @@ def rules_plugin(settings: RulesSettings, retriever: Retriever, redact: RedactSe
         standing[:] = [Overlay(f"Follow these rules.\n\n{always}")] if always else []
         if on_demand:
             await collection.stock(
-                await asyncio.to_thread(_passages, on_demand, settings.max_chars, hider(redact))
+                await asyncio.to_thread(_passages, on_demand, settings.max_chars, host.redact)
             )
         yield
 

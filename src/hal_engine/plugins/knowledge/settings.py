@@ -26,6 +26,14 @@ class DocumentsSettings(Section):
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
     collection: str | None = Field(default=None, min_length=1)
 
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return _as_sources(value)
+
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
+        return True
+
     @model_validator(mode="after")
     def _chunks_fit(self) -> Self:
         if self.chunk_overlap * 2 > self.chunk_chars:
@@ -39,6 +47,14 @@ class RuleSource(Section):
     text: str | None = Field(default=None, min_length=1)
     path: Path | None = None
     when: Literal["always", "relevant"] = "always"
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return _as_source(cls, value, "text")
+
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
+        return bool(_RULE_PATH.fullmatch(text))
 
     @model_validator(mode="after")
     def _is_one_thing(self) -> Self:
@@ -55,6 +71,14 @@ class RulesSettings(Section):
     max_chars: _MaxChars = 4_000
     max_always_chars: PositiveInt = 100_000
 
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return _as_sources(value)
+
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
+        return bool(_RULE_PATH.fullmatch(text))
+
     @model_validator(mode="after")
     def _has_rules(self) -> Self:
         if not self.sources and self.project is None:
@@ -68,6 +92,14 @@ class SkillSource(Section):
     ref: str = "HEAD"
     folder: str = ""
     run_code: bool | None = None
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return _as_source(cls, value, "git")
+
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
+        return not _GIT_ADDRESS.fullmatch(text)
 
     @model_validator(mode="after")
     def _is_one_place(self) -> Self:
@@ -90,28 +122,31 @@ class SkillsSettings(Section):
     top_k: _TopK = 5
     cache: Path = Path("~/.cache/hal-engine/skills")
 
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return _as_sources(value)
 
-def names_a_path(section: type[Section] | None, text: str) -> bool:
-    """Whether text that stands for a whole section is a path, rather than a rule or a git address."""
-    if not text.strip():
-        return False
-    if section in (RulesSettings, RuleSource):
-        return bool(_RULE_PATH.fullmatch(text))
-    if section in (SkillsSettings, SkillSource):
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
         return not _GIT_ADDRESS.fullmatch(text)
-    return section is DocumentsSettings
 
 
-def expand_sources(section: type[Section], value: object) -> object:
-    """The mapping that a shorthand for one of these sections stands for. Any other value is unchanged."""
-    is_whole = section in (DocumentsSettings, RulesSettings, SkillsSettings)
-    match value:
-        case str() if not value.strip() and (is_whole or section in (RuleSource, SkillSource)):
-            raise ValueError("it is empty")  # As a path, it would mean the whole working directory.
-        case str() | Path() | list() | tuple() if is_whole:
-            return {"sources": value if isinstance(value, list | tuple) else [value]}
-        case str() if section in (RuleSource, SkillSource) and not names_a_path(section, value):
-            return {"text" if section is RuleSource else "git": value}
-        case str() | Path() if section in (RuleSource, SkillSource):
-            return {"path": value}
-    return value
+def _as_sources(value: object) -> object:
+    """One source, or a list of them, stands for a section that has only `sources`."""
+    _refuse_blank(value)
+    if isinstance(value, str | Path):
+        return {"sources": [value]}
+    return {"sources": value} if isinstance(value, list | tuple) else value
+
+
+def _as_source(section: type[Section], value: object, other_key: str) -> object:
+    """Text stands for the source's `path` if it looks like one, and else for its `other_key`."""
+    _refuse_blank(value)
+    if isinstance(value, str) and not section._names_a_path(value):
+        return {other_key: value}
+    return {"path": value} if isinstance(value, str | Path) else value
+
+
+def _refuse_blank(value: object) -> None:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty")  # As a path, it would mean the whole working directory.

@@ -5,16 +5,21 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from hal_engine.core.errors import ConfigError
+from hal_engine.extras import needs
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
-from hal_engine.plugins.mcp.catalog import prefix
-from hal_engine.plugins.mcp.server import Server
 from hal_engine.plugins.mcp.settings import McpSettings
-from hal_engine.plugins.mcp.transports import check_command
 from hal_engine.tools.registry import Tool, ToolRegistry
 
+with needs("mcp", "mcp.servers"):
+    from hal_engine.plugins.mcp.catalog import prefix
+    from hal_engine.plugins.mcp.server import Server
+    from hal_engine.plugins.mcp.transports import check_command
 
-def mcp_plugin(settings: McpSettings, others: Sequence[ToolRegistry]) -> Plugin:
-    """`others` hold the rest of the engine's tools, whose names no server can take."""
+
+def setup(settings: McpSettings, host: Host) -> Plugin:
+    # No server can take the name of any of the engine's other tools.
+    others = [each for each in (host.kernel.settings.tools, *(p.tools for p in host.kernel.plugins)) if each]
     servers = [Server(each, settings.wait_seconds) for each in settings.servers]
     for server in settings.servers:
         if taken := [name for name in _names(others) if name.startswith(prefix(server))]:

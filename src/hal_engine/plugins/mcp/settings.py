@@ -75,8 +75,10 @@ class McpSettings(Section):
             raise ValueError(f"two servers are named {doubled[0]}: rename one")
         return servers
 
-    def beside(self, directory: Path) -> Self:
+    def _beside(self, directory: Path) -> Self:
         """These settings, with `directory` as the `cwd` of each command that has none."""
+        if not self.servers:
+            return self
         servers = [
             server.model_copy(update={"cwd": server.cwd or directory}) if server.command else server
             for server in self.servers

@@ -6,73 +6,60 @@ The store is the truth. The index only ranks ids, and is brought in line with th
 import asyncio
 import hashlib
 import secrets
-import time
 import unicodedata
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.store import Head, SessionStore
 from hal_engine.core.text import fix_surrogates
-from hal_engine.core.user import Fact, User
+from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
+from hal_engine.host import Host
 from hal_engine.plugins.memory.settings import FactSettings
 from hal_engine.plugins.quoting import Passage
-from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.shared import retriever_for
 
-T = TypeVar("T")
-
-_ALL = 10_000
 _INDEXED_USERS = "memory-users"
 """A collection without passages, whose sources are the owners that have facts in this index."""
 
 
-class Guard(Protocol):
-    """Awaits a store's answer, and turns any failure into an error that is safe to show."""
-
-    async def __call__(self, operation: Awaitable[T], /) -> T: ...
-
-
 @dataclass(frozen=True, slots=True)
-class FactLogs:
-    """A head holds the fact's id as its title and its text as its preview, so one query reads them all."""
+class Fact:
+    """Something that is remembered of a user, in all their sessions."""
 
-    store: SessionStore
-    kind: str
-    guard: Guard
-
-    async def of(self, user: User) -> Sequence[Head]:
-        return await self.guard(self.store.find(self.kind, user.owner, None, _ALL))
-
-    async def create(self, id: str, user: User, text: str) -> None:
-        """Does nothing if there is such a log."""
-        now = time.time()
-        # The id that sessions keep is random: a hash would let their reader confirm a guess at erased text.
-        head = Head(id, self.kind, user.owner, 1, now, now, secrets.token_hex(6), text)
-        await self.guard(self.store.append(id, 0, [text.encode()], head))
-
-    async def delete(self, id: str) -> None:
-        await self.guard(self.store.delete(id))
+    id: str
+    text: str
+    created_at: float
+    """In Unix seconds."""
 
 
 class Facts:
-    def __init__(self, settings: FactSettings, logs: FactLogs, retriever: Retriever) -> None:
-        self.settings, self._logs, self._retriever = settings, logs, retriever
+    """A log's head holds the fact's id as its title and its text as its preview, so one
+    query reads them all.
+    """
+
+    def __init__(self, host: Host) -> None:
+        memory = host.kernel.settings.memory
+        assert memory
+        assert memory.facts
+        self.settings: FactSettings = memory.facts
+        self._logs, self._retriever = host.logs("fact"), retriever_for("memory", host)
 
     async def of(self, user: User) -> list[Fact]:
         """Newest first."""
-        return [Fact(head.title, head.preview, head.created_at) for head in await self._logs.of(user)]
+        return [Fact(head.title, head.preview, head.created_at) for head in await self._logs.find(user)]
 
     async def add(self, user: User, text: str) -> str | None:
         """Takes one line. Gives its id, which is the old one if it was known, or None if there is no room."""
         text = fix_surrogates(text)
         wording = unicodedata.normalize("NFKC", text).casefold().rstrip(".!。 ")
-        log_id = f"fact-{_digest(user.owner + wording)}"
-        heads, limit = await self._logs.of(user), self.settings.max_facts
+        log_id = _digest(user.owner + wording)
+        heads, limit = await self._logs.find(user), self.settings.max_facts
         if len(heads) < limit and all(head.id != log_id for head in heads):
-            await self._logs.create(log_id, user, text)
-            heads = await self._logs.of(user)
+            # The id that sessions keep is random: a hash would let their reader confirm a guess
+            # at erased text.
+            await self._logs.append(log_id, user, [text.encode()], title=secrets.token_hex(6), preview=text)
+            heads = await self._logs.find(user)
             if len(heads) > limit:  # Another writer took the last place.
                 await self._logs.delete(log_id)
                 return None
@@ -80,7 +67,7 @@ class Facts:
 
     async def erase(self, user: User, id: str | None = None) -> int:
         """One fact, or all. Returns how many there were."""
-        heads = [head for head in await self._logs.of(user) if id in (None, head.title)]
+        heads = [head for head in await self._logs.find(user) if id in (None, head.title)]
         for head in heads:
             await self._logs.delete(head.id)
         try:

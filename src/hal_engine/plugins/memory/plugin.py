@@ -1,38 +1,44 @@
 """Puts together the tiers of memory that the settings ask for, to fit each agent's model."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.config.settings import DEFAULT_AGENT, Settings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Provider
+from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.host import Host, shared
+from hal_engine.orchestrator.storage.kinds import SCRATCH
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.memory.facts import Facts
 from hal_engine.plugins.memory.recall import recall_plugin
+from hal_engine.plugins.memory.settings import MemorySettings
 from hal_engine.plugins.memory.summary import Summariser, Window, summary_plugin
+from hal_engine.plugins.retrieval.shared import retriever_for
+from hal_engine.providers import smallest_room
 
 _SMALLEST_WINDOW = 1_000
 
 _Source = ProviderSettings | Provider
 
 
-def memory_plugins(
-    settings: Settings,
-    facts: Facts | None,
-    model_of: Callable[[str], Provider],
-    room_in: Callable[[_Source], int],
-    is_lasting: Callable[[str], Awaitable[bool]],
-) -> list[Plugin]:
-    """`model_of` takes an agent's name, and `room_in` gives a request's most tokens. Raises ConfigError."""
-    context, summary = settings.orchestrator.context, settings.memory and settings.memory.summary
+def setup(memory: MemorySettings, host: Host) -> list[Plugin]:
+    retriever_for("memory", host)  # A summary needs no retriever, but it does need the check of the prompts.
+    settings, summary = host.kernel.settings, memory.summary
+    context = settings.orchestrator.context
+
+    async def is_lasting(session_id: str) -> bool:
+        head = await host.kernel.storage.store.head(session_id)
+        return head is not None and head.kind != SCRATCH
+
     sources = {name: agent.provider or settings.provider for name, agent in settings.agents.items()}
     sources = {DEFAULT_AGENT: settings.provider, **sources}
     rooms = {
-        name: min(room := room_in(source), context.max_tokens or room) for name, source in sources.items()
+        name: min(room := smallest_room(source), context.max_tokens or room)
+        for name, source in sources.items()
     }
     _check_rooms(rooms)
-    plugins = [recall_plugin(facts, rooms)] if facts else []
+    plugins = [recall_plugin(shared(host, Facts), rooms)] if memory.facts else []
     if not summary:
         return plugins
     if summary.route is not None and not _has_route(settings.provider, summary.route):
@@ -44,7 +50,7 @@ def memory_plugins(
         route = summary.route if _has_route(source, summary.route) else None
         own = summary.model_copy(update={"timeout_seconds": seconds, "route": route})
         window = Window(rooms[name], context.max_messages)
-        summarisers[name] = Summariser(own, window, partial(model_of, name), is_lasting)
+        summarisers[name] = Summariser(own, window, partial(host.model, name), is_lasting)
     return [summary_plugin(summarisers), *plugins]
 
 

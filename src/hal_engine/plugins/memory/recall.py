@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from hal_engine.core.hooks import ContextEvent
-from hal_engine.core.messages import UserMessage
+from hal_engine.core.messages import UserMessage, Value
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import one_line
 from hal_engine.core.tool import Note, ToolContext, ToolResult
-from hal_engine.core.user import Fact
 from hal_engine.diagnostics import log_failure
 from hal_engine.plugin import Plugin
-from hal_engine.plugins.memory.facts import Facts
+from hal_engine.plugins.memory.facts import Fact, Facts
+from hal_engine.plugins.memory.routes import memory_routes
+from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tasks import BackgroundTasks
 from hal_engine.tools.registry import ToolRegistry
@@ -24,6 +25,12 @@ _SEARCH_SECONDS = 5
 _SWEEP_SECONDS = 600
 
 
+class _Recalled(Value, frozen=True):
+    message: int
+    """The number of the message that these facts were chosen for."""
+    ids: list[str]
+
+
 def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
     """`window_tokens` is by agent."""
 
@@ -33,15 +40,15 @@ def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
     def lifespan() -> AbstractAsyncContextManager[None]:
         return BackgroundTasks().running(facts.sweep_every(_SWEEP_SECONDS))
 
-    return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=prompt)
+    return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=prompt, routes=memory_routes(facts))
 
 
 async def _recall(facts: Facts, max_bytes: int, event: ContextEvent) -> list[Overlay | Note]:
     """The note holds only ids, so an erased fact is gone from the very next model call."""
     known = {fact.id: fact for fact in await facts.of(event.user)}
     asked = max(at for at, m in enumerate(event.history, event.earlier) if isinstance(m, UserMessage))
-    note, added = event.notes.get(_NOTE, {}), list[Overlay | Note]()
-    ids = note["ids"] if note.get("message") == asked else []
+    note, added = read_note(event.notes, _NOTE, _Recalled), list[Overlay | Note]()
+    ids = note.ids if note and note.message == asked else []
     if known and not ids and isinstance(event.history[-1], UserMessage):
         ids = await _choose(facts, [*known.values()], max_bytes, event)
         added.append(Note(_NOTE, {"message": asked, "ids": ids}))

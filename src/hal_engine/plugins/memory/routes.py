@@ -1,22 +1,15 @@
 """The routes with which users see and erase what is remembered of them."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from fastapi import APIRouter, Response
 
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import HalError
-from hal_engine.core.user import Fact, User
+from hal_engine.plugins.memory.facts import Facts
 from hal_engine.transport.http.openapi import documented
-from hal_engine.transport.http.request import Admitted, guarded_router
+from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.http.responses import respond
-
-
-class Memory(Protocol):
-    async def of(self, user: User) -> list[Fact]: ...
-
-    async def erase(self, user: User, id: str | None = None) -> int: ...
 
 
 class KnownFact(Wire, frozen=True):
@@ -29,8 +22,8 @@ class KnownFacts(Wire, frozen=True):
     facts: Sequence[KnownFact]
 
 
-def memory_routes(memory: Memory) -> APIRouter:
-    router = guarded_router("memory")
+def memory_routes(memory: Facts) -> APIRouter:
+    router = APIRouter(prefix="/memory", tags=["memory"])
 
     @router.get("", **documented({200: KnownFacts}))
     async def list_facts(visit: Admitted) -> Response:

@@ -21,6 +21,7 @@ from hal_engine.diagnostics import log_failure
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.memory.settings import SummarySettings
 from hal_engine.plugins.memory.transcript import Cursor, first_bytes, pieces
+from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.quoting import Passage, quoted
 
 _NOTE = "summary"
@@ -42,7 +43,7 @@ class Window:
     messages: int
 
 
-class _Summary(Value, frozen=True):
+class _Summary(Value, frozen=True, forbid_unknown_fields=True):
     text: str = ""
     covers: Cursor = Cursor(0, 0)
     unfinished_in: str = ""
@@ -77,7 +78,7 @@ class Summariser:
         self._last_prompt_tokens = 0
 
     async def prompt(self, event: ContextEvent) -> list[Overlay | Note]:
-        before = summary = msgspec.convert(event.notes.get(_NOTE, {}), _Summary)
+        before = summary = read_note(event.notes, _NOTE, _Summary) or _Summary()
         seen = self._seen.setdefault(event.session_id, _Seen())
         start = max(summary.covers, Cursor(event.earlier, 0))
         is_paused = (

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from hal_engine.config.section import Section
+from hal_engine.config.section import Section, split_type_and_model
 from hal_engine.core.errors import ConfigError
 
 DEFAULT_INDEX = ".hal/index.db"
@@ -28,6 +28,10 @@ class EmbeddingSettings(Section):
     passage_prefix: str = ""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)
     query_timeout_seconds: float = Field(default=3, gt=0)
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return split_type_and_model(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:

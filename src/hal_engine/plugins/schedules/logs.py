@@ -14,21 +14,21 @@ import msgspec
 from msgspec.structs import replace
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.store import Head, SessionStore
-from hal_engine.orchestrator.storage.guarded_store import from_store
-from hal_engine.orchestrator.storage.kinds import ALIAS, SCHEDULE
+from hal_engine.core.store import Head
+from hal_engine.core.user import User
+from hal_engine.host import Host
 from hal_engine.plugins.schedules.state import ScheduleState
 
+SCHEDULE = "schedule"
 VERSIONS_PER_LOG = 32
-_PAGE = 200
 _LOCK_SECONDS = 30
 _LOCK_WAIT_SECONDS = 10
 _LOCK_POLL_SECONDS = 0.05
 
 
 class ScheduleLogs:
-    def __init__(self, store: SessionStore) -> None:
-        self._store = store
+    def __init__(self, host: Host) -> None:
+        self._logs, self._locks, self._now = host.logs(SCHEDULE), host.logs("schedule_lock"), host.now
 
     async def read(self, id: str) -> ScheduleState | None:
         while True:
@@ -40,40 +40,32 @@ class ScheduleLogs:
                 return None
             *older, head = sorted(heads, key=lambda head: head.entry_count)
             for full in older:
-                await from_store(self._store.delete(full.id))
-            page = await from_store(self._store.read(head.id, head.length - 1, 1))
-            if page and page.records:
+                await self._logs.delete(full.id)
+            if page := await self._logs.read(head.id, head.length - 1, 1):
                 return msgspec.json.decode(page.records[0], type=ScheduleState)
 
-    async def of(self, owner: str) -> list[ScheduleState]:
-        """Oldest first."""
-        ids: list[str] = []
-        before = None
-        while heads := await from_store(self._store.find(SCHEDULE, owner, before, _PAGE)):
-            ids += (schedule_id(head.id) for head in heads)
-            before = heads[-1].updated_at, heads[-1].id
-        return [found for id in dict.fromkeys(reversed(ids)) if (found := await self.read(id))]
+    async def of(self, user: User) -> list[ScheduleState]:
+        """The user's schedules, oldest first."""
+        ids = dict.fromkeys(schedule_id(head.id) for head in reversed(await self._logs.find(user)))
+        return [found for id in ids if (found := await self.read(id))]
 
     @asynccontextmanager
-    async def locked(self, owner: str) -> AsyncIterator[None]:
-        """Lets in one caller at a time for each owner, across all processes.
+    async def locked(self, user: User) -> AsyncIterator[None]:
+        """Lets in one caller at a time for each user, across all processes.
 
         The lock is a log that only one can create. If its holder dies, it falls due and is swept away.
         """
-        id = f"adding-schedule-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
-        give_up_at = time.time() + _LOCK_WAIT_SECONDS
-        while (now := time.time()) < give_up_at:
-            head = Head(id, ALIAS, owner, 1, now, now, wake_at=now + _LOCK_SECONDS)
-            if await from_store(self._store.append(id, 0, [b""], head)):
-                break
+        name = hashlib.sha256(user.owner.encode()).hexdigest()[:32]
+        give_up_at = time.monotonic() + _LOCK_WAIT_SECONDS
+        while not await self._locks.append(name, user, [b"lock"], wake_at=self._now() + _LOCK_SECONDS):
+            if time.monotonic() > give_up_at:
+                raise HalError("BUSY", "Another of your schedules is being added.", retry_after=_LOCK_SECONDS)
             await asyncio.sleep(_LOCK_POLL_SECONDS)
-        else:
-            raise HalError("BUSY", "Another of your schedules is being added.", retry_after=_LOCK_SECONDS)
         try:
             yield
         finally:
             with suppress(HalError):
-                await from_store(self._store.delete(id))
+                await self._locks.delete(name)
 
     async def create(self, first: ScheduleState) -> bool:
         return await self._append(first)
@@ -83,41 +75,44 @@ class ScheduleLogs:
         return await self._append(replace(changed, version=changed.version + 1))
 
     async def update(
-        self, standing: ScheduleState, change: Callable[[ScheduleState], ScheduleState]
+        self, schedule: ScheduleState, change: Callable[[ScheduleState], ScheduleState]
     ) -> ScheduleState:
         """`change` is asked again if another writer comes first. Nothing revives a deleted schedule."""
-        while (changed := change(standing)) != standing and not await self.write(changed):
-            latest = await self.read(standing.id)
+        while (changed := change(schedule)) != schedule and not await self.write(changed):
+            latest = await self.read(schedule.id)
             if latest is None or (latest.is_retired and not latest.from_config):
                 break
-            standing = latest
+            schedule = latest
         return changed
 
-    async def delete(self, standing: ScheduleState) -> None:
-        await from_store(self._store.delete(_place(standing)[0]))
+    async def delete(self, schedule: ScheduleState) -> None:
+        await self._logs.delete(_place(schedule)[0])
 
     async def _head(self, id: str, side: int) -> Head | None:
-        page = await from_store(self._store.read(_log_id(id, side), 0, 0))
+        page = await self._logs.read(_log_name(id, side), 0, 0)
         return page.head if page else None
 
-    async def _append(self, standing: ScheduleState) -> bool:
-        id, position = _place(standing)
-        at = standing.created_at  # As the time of the update too, so that paging skips none that fires.
-        head = Head(
-            id, SCHEDULE, standing.owner, position + 1, at, at,
-            entry_count=standing.version, wake_at=standing.wake_at,
-        )  # fmt: skip
-        return await from_store(self._store.append(id, position, [msgspec.json.encode(standing)], head))
+    async def _append(self, schedule: ScheduleState) -> bool:
+        name, position = _place(schedule)
+        return await self._logs.append(
+            name,
+            User.from_owner(schedule.owner),
+            [msgspec.json.encode(schedule)],
+            expected_length=position,
+            wake_at=schedule.wake_at,
+            entry_count=schedule.version,
+            updated_at=schedule.created_at,  # So that a list in pages skips none that fires meanwhile.
+        )
 
 
-def schedule_id(log_id: str) -> str:
-    return log_id.split("-")[1]
+def schedule_id(log_name: str) -> str:
+    return log_name.partition("-")[0]
 
 
-def _log_id(id: str, side: int) -> str:
-    return f"schedule-{id}-{side}"
+def _log_name(id: str, side: int) -> str:
+    return f"{id}-{side}"
 
 
-def _place(standing: ScheduleState) -> tuple[str, int]:
-    logs, position = divmod(standing.version, VERSIONS_PER_LOG)
-    return _log_id(standing.id, logs % 2), position
+def _place(schedule: ScheduleState) -> tuple[str, int]:
+    logs, position = divmod(schedule.version, VERSIONS_PER_LOG)
+    return _log_name(schedule.id, logs % 2), position

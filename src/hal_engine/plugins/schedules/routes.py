@@ -10,7 +10,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.plugins.schedules.schedules import Schedule, Schedules
 from hal_engine.plugins.schedules.state import Timing
 from hal_engine.transport.http.openapi import documented
-from hal_engine.transport.http.request import Admitted, guarded_router
+from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.http.responses import respond
 
 
@@ -38,7 +38,7 @@ class KnownSchedules(Wire, frozen=True):
 
 
 def schedule_routes(schedules: Schedules) -> APIRouter:
-    router = guarded_router("schedules")
+    router = APIRouter(prefix="/schedules", tags=["schedules"])
 
     @router.get("", **documented({200: KnownSchedules}))
     async def list_schedules(visit: Admitted) -> Response:

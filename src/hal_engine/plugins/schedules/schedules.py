@@ -4,23 +4,23 @@ import asyncio
 import hashlib
 import json
 import re
-import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
-from hal_engine.config.settings import DEFAULT_AGENT, Settings
 from hal_engine.core.errors import HalError
+from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.text import fix_surrogates
 from hal_engine.core.user import User
-from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.host import Host
 from hal_engine.plugins.schedules.firing import Firing, titled_session
 from hal_engine.plugins.schedules.logs import ScheduleLogs, schedule_id
 from hal_engine.plugins.schedules.settings import ScheduleSettings
 from hal_engine.plugins.schedules.state import MAX_SECONDS, Job, ScheduleState, Timing
+from hal_engine.tasks import BackgroundTasks
 
 GRACE_SECONDS = 60
 """How long a firing that this process cannot make is left for one that can, as during a rolling deploy."""
@@ -49,59 +49,68 @@ class Schedule:
 class Schedules:
     """The methods that take a user refuse with `HalError`."""
 
-    def __init__(self, orchestrator: Orchestrator, settings: Settings) -> None:
-        self._orchestrator, self._logs = orchestrator, ScheduleLogs(orchestrator.store)
+    def __init__(self, host: Host) -> None:
+        settings = host.kernel.settings
+        self._host, self._logs = host, ScheduleLogs(host)
         self.limits = settings.scheduling
+        self.handlers = BackgroundTasks()
+        """The handlers that are running. They may be slow, so no timer waits for them."""
         self._configured = {
             hashlib.sha256(json.dumps([each.owner, each.name]).encode()).hexdigest()[:32]: each
             for each in settings.schedules
         }
 
     async def of(self, user: User) -> list[Schedule]:
-        return [_shown(each) for each in await self._logs.of(user.owner) if self._is_live(each)]
+        return [_shown(each) for each in await self._logs.of(user) if self._is_live(each)]
 
     async def add(
         self, user: User, name: str, message: str, timing: Timing, agent: str | None, session_id: str | None
     ) -> Schedule:
         if session_id is not None:
             agent = await self._agent_in(user, session_id, agent)
-        job = Job(name, fix_surrogates(message), timing, _stored_name(agent), tuple(user.scopes))
+        job = Job(name, fix_surrogates(message), timing, agent or DEFAULT_AGENT, tuple(user.scopes))
         await self._check(job)
-        async with self._logs.locked(user.owner):
+        async with self._logs.locked(user):
             return await self._add(user, job, session_id)
 
     async def _add(self, user: User, job: Job, session_id: str | None) -> Schedule:
         await self._check_room(user, 1)
-        own = None if session_id else await titled_session(self._orchestrator, user, job.name)
-        standing = _first(uuid.uuid4().hex, user.owner, self._hidden(job), own.id if own else str(session_id))
-        await self._logs.create(standing)
+        own = None if session_id else await titled_session(self._host, user, job.name)
+        schedule = _first(
+            uuid.uuid4().hex,
+            user.owner,
+            self._hidden(job),
+            own.id if own else str(session_id),
+            self._host.now(),
+        )
+        await self._logs.create(schedule)
         try:
             await self._check_room(user, 0)  # The lock may have expired while this process was stalled.
         except HalError:
-            await self.delete(user, standing.id)
+            await self.delete(user, schedule.id)
             if own:
                 await own.erase()
             raise
-        return _shown(standing)
+        return _shown(schedule)
 
     async def pause(self, user: User, id: str) -> Schedule:
-        return await self._change(user, id, lambda standing: replace(standing, paused=True, asked_at=None))
+        return await self._change(user, id, lambda schedule: replace(schedule, paused=True, asked_at=None))
 
     async def resume(self, user: User, id: str) -> Schedule:
-        return await self._change(user, id, lambda standing: standing.resumed(time.time()))
+        return await self._change(user, id, lambda schedule: schedule.resumed(self._host.now()))
 
     async def run(self, user: User, id: str, in_seconds: float = 0) -> Schedule:
         if not 0 <= in_seconds <= MAX_SECONDS:
             raise _invalid("in_seconds must be from 0 to ten years.")
         seconds = in_seconds and max(in_seconds, self.limits.min_interval_seconds)
-        return await self._change(user, id, lambda standing: standing.asked(time.time() + seconds))
+        return await self._change(user, id, lambda schedule: schedule.asked(self._host.now() + seconds))
 
     async def delete(self, user: User, id: str) -> None:
-        def retire(standing: ScheduleState) -> ScheduleState:
-            if standing.from_config:
+        def retire(schedule: ScheduleState) -> ScheduleState:
+            if schedule.from_config:
                 raise HalError("FORBIDDEN", "That schedule is in the server's config. Pause it instead.")
             # It lingers, so that a write which is under way meets it and not an empty place.
-            return replace(standing, is_retired=True, not_before=time.time() + GRACE_SECONDS)
+            return replace(schedule, is_retired=True, not_before=self._host.now() + GRACE_SECONDS)
 
         await self._change(user, id, retire)
 
@@ -109,71 +118,69 @@ class Schedules:
         """Make the store agree with this process's config. What the config lacks is left to `wake`."""
         for id, wanted in self._configured.items():
             job = self._job_of(wanted)
-            if standing := await self._logs.read(id):
-                await self._logs.update(standing, partial(ScheduleState.configured, job=job, now=time.time()))
+            if schedule := await self._logs.read(id):
+                await self._logs.update(
+                    schedule, partial(ScheduleState.configured, job=job, now=self._host.now())
+                )
                 continue
-            session = await titled_session(self._orchestrator, User.from_owner(wanted.owner), job.name)
-            first = replace(_first(id, wanted.owner, job, session.id), from_config=True)
+            session = await titled_session(self._host, User.from_owner(wanted.owner), job.name)
+            first = replace(_first(id, wanted.owner, job, session.id, self._host.now()), from_config=True)
             if not await self._logs.create(first):
                 await session.erase()
 
-    async def wake(self, log_id: str, spawn: Callable[[Coroutine[object, object, None]], object]) -> bool:
-        """Do what is due, giving `spawn` what may be slow. False means that it is for another process."""
-        standing, now = await self._logs.read(schedule_id(log_id)), time.time()
-        if standing is None or standing.wake_at is None or standing.wake_at > now:
-            return True
-        if standing.is_retired:
-            await self._logs.delete(standing)
-            return True
-        if wanted := self._configured.get(standing.id):
-            standing = standing.configured(self._job_of(wanted), now)
-        is_possible = self._is_live(standing) and standing.job.agent in self._orchestrator.runtime.agents
-        if not is_possible and now < (standing.wake_at or 0) + GRACE_SECONDS:
-            return False
-        firing = Firing(self._orchestrator, standing, wanted.handler if wanted else None)
-        if not self._is_live(standing):
-            await self._logs.write(replace(standing, is_retired=True))
-        elif not standing.unhandled:
+    async def wake(self, log_name: str) -> None:
+        """Do what is due. What this process cannot do is left, for a while, to one that can."""
+        schedule, now = await self._logs.read(schedule_id(log_name)), self._host.now()
+        if schedule is None or schedule.wake_at is None or schedule.wake_at > now:
+            return None
+        if schedule.is_retired:
+            return await self._logs.delete(schedule)
+        if wanted := self._configured.get(schedule.id):
+            schedule = schedule.configured(self._job_of(wanted), now)
+        is_possible = self._is_live(schedule) and schedule.job.agent in self._host.kernel.agents
+        if not is_possible and now < (schedule.wake_at or 0) + GRACE_SECONDS:
+            return None
+        firing = Firing(self._host, schedule, wanted.handler if wanted else None)
+        if not self._is_live(schedule):
+            await self._logs.write(replace(schedule, is_retired=True))
+        elif not schedule.unhandled:
             await firing.send()
         elif turn := await firing.claim_outcome():
-            spawn(firing.handle(turn, self.limits.min_interval_seconds))
-        return True
+            self.handlers.start(firing.handle(turn, self.limits.min_interval_seconds))
 
     def _job_of(self, wanted: ScheduleSettings) -> Job:
-        return self._hidden(wanted.as_job(_stored_name(wanted.agent)))
+        return self._hidden(wanted.as_job())
 
     def _hidden(self, job: Job) -> Job:
-        redactor = self._orchestrator.runtime.redactor
-        return replace(job, message=redactor.hide(job.message)) if redactor else job
+        return replace(job, message=self._host.redact(job.message))
 
-    def _is_live(self, standing: ScheduleState) -> bool:
-        return standing.id in self._configured if standing.from_config else not standing.is_retired
+    def _is_live(self, schedule: ScheduleState) -> bool:
+        return schedule.id in self._configured if schedule.from_config else not schedule.is_retired
 
     async def _change(
         self, user: User, id: str, change: Callable[[ScheduleState], ScheduleState]
     ) -> Schedule:
-        standing = await self._logs.read(id) if re.fullmatch("[0-9a-f]{32}", id) else None
-        if standing is None or standing.owner != user.owner or not self._is_live(standing):
+        schedule = await self._logs.read(id) if re.fullmatch("[0-9a-f]{32}", id) else None
+        if schedule is None or schedule.owner != user.owner or not self._is_live(schedule):
             raise HalError("NOT_FOUND", "You have no such schedule.")
-        return _shown(await self._logs.update(standing, change))
+        return _shown(await self._logs.update(schedule, change))
 
     async def _agent_in(self, user: User, session_id: str, wanted: str | None) -> str | None:
-        async with self._orchestrator.open(user, session_id, refresh=True) as feed:
-            state = feed.log.state
+        state = await self._host.kernel.sessions.state_of(user, session_id)
         if state.parent or state.keep_seconds:
             raise _invalid("A schedule can only write to a chat of your own list.")
-        if state.entry_count and wanted is not None and _stored_name(wanted) != state.agent:
-            raise _invalid(f"That chat is with the agent {state.agent or DEFAULT_AGENT}.")
+        if state.entry_count and wanted is not None and (wanted or DEFAULT_AGENT) != state.agent:
+            raise _invalid(f"That chat is with the agent {state.agent}.")
         return state.agent if wanted is None else wanted
 
     async def _check(self, job: Job) -> None:
-        runtime = self._orchestrator.runtime
+        runtime = self._host.kernel.sessions.runtime
         try:
-            await asyncio.to_thread(job.check, time.time())  # It reads the time zone from disk.
+            await asyncio.to_thread(job.check, self._host.now())  # It reads the time zone from disk.
         except ValueError as error:
             raise _invalid(f"{error}.") from None
         if job.agent not in runtime.agents:
-            raise _invalid(f"agent must be one of {', '.join(a or DEFAULT_AGENT for a in runtime.agents)}.")
+            raise _invalid(f"agent must be one of {', '.join(runtime.agents)}.")
         if len(job.message) > (limit := runtime.settings.max_message_chars):
             raise _invalid(f"message has {len(job.message)} characters, and the limit is {limit}.")
         if job.timing.shortest_gap < (floor := self.limits.min_interval_seconds):
@@ -184,31 +191,26 @@ class Schedules:
             raise _invalid(f"You may have {self.limits.max_per_user} schedules. Delete one first.")
 
 
-def _first(id: str, owner: str, job: Job, session_id: str) -> ScheduleState:
-    now = time.time()
+def _first(id: str, owner: str, job: Job, session_id: str, now: float) -> ScheduleState:
     return ScheduleState(id, owner, job, session_id, now, job.timing.after(now, now))
 
 
-def _stored_name(agent: str | None) -> str:
-    return "" if agent is None or agent == DEFAULT_AGENT else agent
-
-
-def _shown(standing: ScheduleState) -> Schedule:
-    job, timing = standing.job, standing.job.timing
+def _shown(schedule: ScheduleState) -> Schedule:
+    job, timing = schedule.job, schedule.job.timing
     return Schedule(
-        id=standing.id,
+        id=schedule.id,
         name=job.name,
         message=job.message,
         cron=timing.cron,
         every_seconds=timing.every_seconds,
         timezone=timing.timezone,
-        agent=job.agent or DEFAULT_AGENT,
-        session_id=standing.session_id,
-        from_config=standing.from_config,
-        paused=standing.paused,
-        next_at=standing.next_at,
-        last_at=standing.last_at,
-        error=standing.error,
+        agent=job.agent,
+        session_id=schedule.session_id,
+        from_config=schedule.from_config,
+        paused=schedule.paused,
+        next_at=schedule.next_at,
+        last_at=schedule.last_at,
+        error=schedule.error,
     )
 
 

@@ -4,13 +4,17 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from cronsim import CronSim, CronSimError
 from msgspec.structs import replace
 
 from hal_engine.core.hooks import TurnEndEvent
 from hal_engine.core.messages import Value
+from hal_engine.core.records import DEFAULT_AGENT
+
+if TYPE_CHECKING:
+    from cronsim import CronSim
 
 DAY = 86_400
 MAX_SECONDS = 3660 * DAY
@@ -42,11 +46,8 @@ class Timing(Value, frozen=True):
             raise ValueError("every_seconds must be from 0.01 to ten years")
         if self.cron is not None and (len(self.cron) > _MAX_CRON_CHARS or len(self.cron.split()) != 5):
             raise ValueError("cron must have five fields: minute, hour, day of month, month and day of week")
-        try:
-            if self.after(now, now) is None:
-                raise ValueError("cron never fires")
-        except CronSimError as error:
-            raise ValueError(f"cron is invalid or never fires: {str(error).lower()}") from None
+        if self.after(now, now) is None:
+            raise ValueError("cron never fires")
 
     def after(self, moment: float, origin: float) -> float | None:
         """The first time that is later than `moment`. Intervals count from `origin`, so they never drift."""
@@ -56,16 +57,26 @@ class Timing(Value, frozen=True):
         assert self.cron is not None
         start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
         # In an hour that the clocks repeat, the first match may be the one that has already passed.
-        return next((at for match in CronSim(self.cron, start) if (at := match.timestamp()) > moment), None)
+        return next((at for match in _matches(self.cron, start) if (at := match.timestamp()) > moment), None)
 
     @property
     def shortest_gap(self) -> float:
         """For cron, as if it fired on every day."""
         if self.cron is None:
             return self.every_seconds or 0
-        fields = CronSim(self.cron, datetime.fromtimestamp(0, UTC))
+        fields = _matches(self.cron, datetime.fromtimestamp(0, UTC))
         times = sorted(hour * 3600 + minute * 60 for hour in fields.hours for minute in fields.minutes)
         return min(later - earlier for earlier, later in pairwise([*times, times[0] + DAY]))
+
+
+def _matches(cron: str, start: datetime) -> "CronSim":
+    """The times after `start` that match. Raises ValueError with the cause."""
+    from cronsim import CronSim, CronSimError  # Only an engine with a cron schedule pays for loading it.
+
+    try:
+        return CronSim(cron, start)
+    except CronSimError as error:
+        raise ValueError(f"cron is invalid or never fires: {str(error).lower()}") from None
 
 
 class Job(Value, frozen=True):
@@ -74,7 +85,7 @@ class Job(Value, frozen=True):
     name: str
     message: str
     timing: Timing
-    agent: str = ""
+    agent: str = DEFAULT_AGENT
     scopes: tuple[str, ...] = ()
 
     def check(self, now: float) -> None:

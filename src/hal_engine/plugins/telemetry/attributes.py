@@ -43,7 +43,9 @@ def model(source: Source) -> Attributes:
     address = urlsplit(source.base_url or "")
     return _given(
         {
-            "gen_ai.provider.name": _VENDORS.get(source.type, source.type),
+            "gen_ai.provider.name": type(source.use).__name__
+            if source.use
+            else _VENDORS.get(source.type, source.type),
             **{f"gen_ai.request.{name}": getattr(source, name) for name in _PARAMETERS},
             "server.address": address.hostname,
             "server.port": address.port or {"http": 80, "https": 443}.get(address.scheme),

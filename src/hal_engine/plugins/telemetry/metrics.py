@@ -1,30 +1,34 @@
 """Prometheus metrics. They come from stored records, so a token costs nothing."""
 
 import asyncio
+import hmac
 import multiprocessing
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
-from hal_engine.callbacks import call
+from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import Hooks, RecoveryEvent, ToolCallEvent
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question, ToolResult
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.telemetry.run_segments import End, RunSegments, Start
+from hal_engine.transport.auth.tokens import bearer_token
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, token: str | None, open_connections: Callable[[str], int]) -> None:
+        self._token = token
         registry = self._registry = CollectorRegistry()
 
         def timer(name: str, meaning: str, *labels: str) -> Histogram:
@@ -39,30 +43,36 @@ class Metrics:
         self._tool_time = timer("hal_tool_seconds", "How long a tool call ran.", "tool", "status")
         # A series that appears with its first event hides that event from rate().
         for metric, values in (
-            (self._open, ("socket", "stream")),
             (self._turns, ("done", "stopped", "failed")),
             (self._tokens, _TOKEN_KINDS),
         ):
             for value in values:
                 metric.labels(value)
         self._segments = RunSegments[Start](lambda start: start, self._time_turn)
-        self.plugin = Plugin("metrics", lifespan=self._lifespan, wrap_tool=self._tool, observe=self._observe)
+        for kind in "socket", "stream":
+            self._open.labels(kind).set_function(partial(open_connections, kind))
+        routes = APIRouter(include_in_schema=False)
+        routes.add_api_route("/metrics", self._scrape, methods=["GET", "HEAD"])
+        self.plugin = Plugin(
+            "metrics",
+            lifespan=self._lifespan,
+            wrap_tool=self._tool,
+            observe=self._observe,
+            hooks=Hooks(on_recovery=self._count_recovery),
+            open_routes=routes,
+        )
 
-    def counting_recoveries(self, hooks: Hooks) -> Hooks:
+    async def _count_recovery(self, event: RecoveryEvent) -> None:
         """No record tells a takeover from any other claim."""
+        self._recoveries.inc()
 
-        async def on_recovery(event: RecoveryEvent) -> None:
-            self._recoveries.inc()
-            if hooks.on_recovery:
-                await call(hooks.on_recovery, event)
-
-        return replace(hooks, on_recovery=on_recovery)
-
-    def connection(self, kind: str) -> AbstractContextManager[object]:
-        return self._open.labels(kind).track_inprogress()
-
-    def text(self) -> bytes:
-        return generate_latest(self)
+    async def _scrape(self, request: Request) -> Response:
+        if self._token and not hmac.compare_digest(
+            (bearer_token(request) or "").encode(), self._token.encode()
+        ):
+            raise HalError("UNAUTHORIZED", "The metrics token is needed.")
+        # A scraper that kept its connection would only ever hear from one worker.
+        return Response(generate_latest(self), 200, {"Connection": "close"}, "text/plain; version=0.0.4")
 
     def collect(self) -> Iterator[Metric]:
         """Workers share a port. Without a label each, their counters would pass for one that jumps about."""

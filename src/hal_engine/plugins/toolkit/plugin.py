@@ -5,6 +5,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import get_args
 
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
 from hal_engine.tools.registry import Tool, ToolRegistry
@@ -20,7 +21,7 @@ _GROUPS: dict[str, tuple[str, ...]] = {
 }
 
 
-def toolkit_plugins(settings: ToolkitSettings) -> list[Plugin]:
+def setup(settings: ToolkitSettings, host: Host) -> list[Plugin]:
     plugins: list[Plugin] = [
         resolve_name(f"{__package__}.{group}")(settings)
         for group, names in _GROUPS.items()

@@ -1,7 +1,7 @@
 """Which built-in tools a model sees, and where they work."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -42,3 +42,6 @@ class ToolkitSettings(Section):
     web: WebSettings = WebSettings()
     plan: PlanSettings = PlanSettings()
     sandbox: SandboxSettings = SandboxSettings()
+
+    def _beside(self, directory: Path) -> Self:
+        return self.model_copy(update={"root": directory / self.root}) if self.allow else self

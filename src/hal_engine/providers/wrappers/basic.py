@@ -98,3 +98,19 @@ async def _parse(chunks: AsyncIterator[Chunk], parser: ThinkingParser) -> AsyncG
         yield piece
     if failure is not None:
         raise failure
+
+
+class Borrowed:
+    """A model as a plugin's wrapper gets it. The engine closes the model, so closing this does nothing."""
+
+    def __init__(self, inner: Provider) -> None:
+        self._inner = inner
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        return self._inner.stream(request)
+
+    async def aclose(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)

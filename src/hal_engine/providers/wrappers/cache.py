@@ -29,7 +29,7 @@ _KEY_PREFIX = "hal:reply:1:"
 
 # Listed by exclusion, so that a new setting is part of the key until someone decides otherwise.
 _NO_SAY_IN_THE_REPLY = frozenset(
-    {"api_key", "access_token", "cache", "fallbacks", "on_fallback", "routes", "retries"}
+    {"use", "api_key", "access_token", "cache", "fallbacks", "on_fallback", "routes", "retries"}
     | {"delay_seconds", "first_chunk_timeout_seconds", "idle_timeout_seconds"}
 )
 _ADDRESS_VARIABLES = {
@@ -55,6 +55,7 @@ class Cached:
         self._storage = open_storage(settings)
         self._model = (
             {name: value for name, value in model if name not in _NO_SAY_IN_THE_REPLY},
+            model.use and f"{type(model.use).__module__}.{type(model.use).__qualname__}",
             [os.environ.get(name) for name in _ADDRESS_VARIABLES.get(model.type, ())],
         )
         self._resting_until = 0.0

@@ -11,13 +11,15 @@ from typing import Literal
 from starlette.requests import HTTPConnection
 
 from hal_engine.callbacks import call
-from hal_engine.config.settings import AuthSettings, TransportSettings
+from hal_engine.config.auth import AuthSettings
+from hal_engine.config.transport import TransportSettings
 from hal_engine.core.broker import Broker, SharedRates
 from hal_engine.core.errors import ContractError, HalError
 from hal_engine.core.user import User
-from hal_engine.diagnostics import log_failure
+from hal_engine.diagnostics import log_failure, working_on
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.transport.auth.tokens import authenticators, offered_tokens
+from hal_engine.transport.auth.authenticators import authenticators
+from hal_engine.transport.auth.tokens import offered_tokens
 from hal_engine.transport.http.proxy import public_host
 from hal_engine.transport.limits.admission import Admission
 from hal_engine.transport.limits.rates import RateLimiter
@@ -35,7 +37,7 @@ class Gate:
         self._authenticators = authenticators(auth) if auth else {}
         self._settings = settings
         self.admission = Admission(settings.rate_limit or None)
-        self._connections = Counter[str]()
+        self._connections, self._open_by_kind = Counter[str](), Counter[str]()
         self._limiters: dict[str, RateLimiter] = {}
         if limit := settings.rate_limit:
             shared = broker if isinstance(broker, SharedRates) else None
@@ -61,7 +63,8 @@ class Gate:
             )
         authenticator = self._authenticators.get(connection.scope["type"])
         try:
-            user = await call(authenticator, connection) if authenticator else None
+            with working_on(owner=None):  # A user whose threads all hang must still be checked again.
+                user = await call(authenticator, connection) if authenticator else None
             if not isinstance(user, User | None):
                 raise ContractError(f"It must return a User or None, not {type(user).__name__}.")
         except Exception as error:
@@ -96,16 +99,21 @@ class Gate:
             raise HalError("TOO_MANY_REQUESTS", f"Too many {rate}. Wait a moment.", retry_after=wait)
 
     @contextmanager
-    def connection(self, user: User) -> Iterator[None]:
-        """Holds one of the user's places for a socket or an event stream."""
+    def connection(self, user: User, kind: Literal["socket", "stream", "download"]) -> Iterator[None]:
+        """Holds one of the user's places for a long-lived connection."""
         self.check_connections(user)
         self._connections[user.owner] += 1
+        self._open_by_kind[kind] += 1
         try:
             yield
         finally:
+            self._open_by_kind[kind] -= 1
             self._connections[user.owner] -= 1
             if not self._connections[user.owner]:
                 del self._connections[user.owner]
+
+    def open_connections(self, kind: str) -> int:
+        return self._open_by_kind[kind]
 
     def check_connections(self, user: User) -> None:
         if (limit := self._settings.rate_limit) and self._connections[user.owner] >= limit.max_connections:

@@ -5,7 +5,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from starlette.requests import HTTPConnection
 
 from hal_engine.callbacks import call
-from hal_engine.config.settings import Authenticator, JwtSettings
+from hal_engine.config.auth import Authenticator, JwtSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User

@@ -6,21 +6,18 @@ from typing import Annotated, Literal
 from urllib.parse import quote
 
 import msgspec
-from fastapi import Depends, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 
 from hal_engine.core import frames as f
 from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
-from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.live.watcher import entry_pages
-from hal_engine.orchestrator.session import Session, create_session
-from hal_engine.orchestrator.storage.files import no_such_file
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.transport import requests
 from hal_engine.transport.http.event_stream import event_stream
 from hal_engine.transport.http.openapi import documented
-from hal_engine.transport.http.request import Admitted, AuthenticatedRequest, guarded_router
+from hal_engine.transport.http.request import GUARDS, Admitted, AuthenticatedRequest
 from hal_engine.transport.http.responses import respond
 
 
@@ -78,11 +75,7 @@ class Exchange(Wire, frozen=True):
 class _Opened(AuthenticatedRequest):
     """A visit whose caller owns the chat that it names."""
 
-    feed: Feed
-
-    @property
-    def session(self) -> Session:
-        return Session(self.service.orchestrator, self.caller, self.feed.id)
+    session: OpenSession
 
     async def start_turn(self) -> Turn:
         await self.count("messages")
@@ -92,18 +85,18 @@ class _Opened(AuthenticatedRequest):
 
 
 async def _open(id: str, visit: Admitted) -> AsyncIterator[_Opened]:
-    async with visit.service.orchestrator.open(visit.user, id, refresh=True) as feed:
-        yield _Opened(visit.service, visit.request, visit.caller, visit.hold, feed)
+    async with visit.service.sessions.open(visit.caller, id) as session:
+        yield _Opened(visit.service, visit.request, visit.caller, visit.hold, session)
 
 
 Opened = Annotated[_Opened, Depends(_open)]
 
-router = guarded_router("chats")
+router = APIRouter(prefix="/chats", tags=["chats"], dependencies=GUARDS)
 
 
 @router.post("", **documented({201: NewChat}))
 async def create_chat(visit: Admitted) -> Response:
-    session, created_at = await create_session(visit.service.orchestrator, visit.caller)
+    session, created_at = await visit.service.sessions.create(visit.caller)
     return respond(NewChat(session.id, iso(created_at)), 201)
 
 
@@ -124,18 +117,18 @@ async def list_chats(
 
 @router.get("/{id}", **documented({200: Chat}))
 async def get_chat(chat: Opened) -> Response:
-    return await chat.paged(_chat_json(chat.feed), "application/json")
+    return await chat.paged(_chat_json(chat.session), "application/json")
 
 
 @router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
 async def rename_chat(chat: Opened) -> Response:
     await chat.session.rename((await chat.body(requests.Rename)).title)
-    return respond(requests.Rename(chat.feed.log.state.title))
+    return respond(requests.Rename(chat.session.state.title))
 
 
 @router.delete("/{id}", **documented({204: None}))
 async def erase_chat(id: str, visit: Admitted) -> Response:
-    await Session(visit.service.orchestrator, visit.caller, id).erase()
+    await visit.service.sessions.handle(visit.caller, id).erase()
     return Response(status_code=204)
 
 
@@ -145,7 +138,7 @@ async def send_message(chat: Opened) -> Response:
     result = await (await chat.start_turn())
     if failure := result.error:
         raise HalError(failure.code, failure.message, retry_after=failure.retry_after)
-    return respond(_exchange(chat.feed, result), 202 if result.status == "waiting" else 201)
+    return respond(_exchange(chat.session, result), 202 if result.status == "waiting" else 201)
 
 
 @router.post("/{id}/turns", **documented({202: NewTurn}, requests.UserMessage))
@@ -166,15 +159,13 @@ async def retry_turn(chat: Opened) -> Response:
 @router.get("/{id}/events", **documented({200: None}))
 async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
     """The server frames, as server-sent events."""
-    return event_stream(chat, chat.feed, last_event_id)
+    return event_stream(chat, chat.session, last_event_id)
 
 
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
 async def download(chat: Opened, file_id: str) -> Response:
     """The bytes of a file that an entry refers to."""
-    if not (opened := await chat.feed.files.open(file_id)):
-        raise no_such_file()
-    file, pieces = opened
+    file, pieces = await chat.session.open_file(file_id)
     headers = {
         "Content-Length": str(file.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
@@ -212,17 +203,17 @@ async def fork_chat(chat: Opened) -> Response:
     return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
 
 
-async def _chat_json(feed: Feed) -> AsyncIterator[bytes]:
+async def _chat_json(session: OpenSession) -> AsyncIterator[bytes]:
     """A `Chat` as JSON, in pieces. The log is read once for each of its two lists."""
-    state = feed.log.state
-    empty = Chat(feed.id, iso(state.created_at), state.title or state.preview, (), ())
+    state = session.state
+    empty = Chat(session.id, iso(state.created_at), state.title or state.preview, (), ())
     start, between, end = msgspec.json.encode(empty).rsplit(b"[]", 2)
     yield start
-    messages = (_messages(feed.id, page.items()) async for page in entry_pages(feed.log, state.length))
+    messages = (_messages(session.id, page.items()) async for page in session.entry_pages(state.length))
     async for piece in _json_array(messages):
         yield piece
     yield between
-    async for piece in _json_array([*page.values()] async for page in entry_pages(feed.log, state.length)):
+    async for piece in _json_array([*page.values()] async for page in session.entry_pages(state.length)):
         yield piece
     yield end
 
@@ -256,10 +247,10 @@ def _waiting(call: ToolCallResult) -> Waiting:
     return msgspec.structs.replace(waiting, reason=call.reason or None)
 
 
-def _exchange(feed: Feed, result: TurnResult) -> Exchange:
-    messages = _messages(feed.id, result.entries.items())
+def _exchange(session: OpenSession, result: TurnResult) -> Exchange:
+    messages = _messages(session.id, result.entries.items())
     asked = next((message for message in messages if message.role == "user"), None)
-    state = feed.log.state
+    state = session.state
     if result.status == "waiting":
         return Exchange(result.turn_id, result.status, asked, None, [*map(_waiting, result.waiting)])
     last = messages[-1] if messages and messages[-1].role == "assistant" else None

@@ -10,8 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
-from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.live.watcher import Watcher
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.request import AuthenticatedRequest
 
 DONE = b"data: [DONE]\n\n"
@@ -59,7 +58,7 @@ class EventStream(EventSourceResponse):
         self, events: AsyncGenerator[bytes, None], ending: Callable[[HalError], bytes]
     ) -> AsyncGenerator[bytes, None]:
         try:
-            with self._gate.connection(self._user):
+            with self._gate.connection(self._user, "stream"):
                 async with aclosing(events):
                     while (data := await self._next(events)) is not None:
                         yield data
@@ -88,16 +87,16 @@ class EventStream(EventSourceResponse):
             self._wait.reschedule(0)
 
 
-def event_stream(visit: AuthenticatedRequest, feed: Feed, after: int | None) -> EventStream:
+def event_stream(visit: AuthenticatedRequest, session: OpenSession, after: int | None) -> EventStream:
     """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
-    position = after if after is not None and after <= feed.log.state.length else None
+    position = after if after is not None and after <= session.state.length else None
 
     async def events() -> AsyncGenerator[bytes, None]:
-        with Watcher(feed, position or 0) as watcher:
+        with session.watcher(position or 0) as watcher:
             if position is None:
                 # Only the replay's last event has an id, so each page waits until the next is known.
                 last: Sequence[f.Frame] = ()
-                async for page in visit.service.greet(feed, watcher, resumed=True):
+                async for page in visit.service.greet(session, watcher, resumed=True):
                     if page and last:
                         yield _encode(last, None)
                     last = page or last

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import Depends, Request, Response
 from fastapi.security import HTTPBearer
 
 from hal_engine.core.user import User
@@ -17,6 +17,13 @@ from hal_engine.transport.requests import validate
 from hal_engine.transport.service import Service
 
 T = TypeVar("T")
+
+ADMITTED = "hal.admitted"
+"""The key under which an ASGI scope keeps its `AuthenticatedRequest`, so that a request
+is charged only once.
+"""
+READING = "hal.reading"
+"""The key that marks an ASGI scope whose body is read by `raw_body`, and so is already within the limits."""
 
 _WHOLE_BODY_BYTES = 128 * 1024
 
@@ -43,7 +50,7 @@ class AuthenticatedRequest:
         return await self.hold.parse(await self.raw_body(limit), lambda value: validate(value, shape))
 
     async def raw_body(self, limit: int | None = None) -> bytearray:
-        settings = self.service.settings
+        settings, self.request.scope[READING] = self.service.settings, True
         return await read_bytes(
             self.request, self.hold, limit or settings.max_frame_bytes, settings.receive_timeout_seconds
         )
@@ -67,7 +74,7 @@ class AuthenticatedRequest:
             if len(start) > _WHOLE_BODY_BYTES:
                 self.service.gate.check_connections(self.user)
                 place, seconds = (
-                    self.service.gate.connection(self.user),
+                    self.service.gate.connection(self.user, "download"),
                     self.service.settings.send_timeout_seconds,
                 )
                 return PagedResponse(_chain(start, pieces), place, seconds, media_type, headers)
@@ -91,14 +98,16 @@ async def admitted(
 
 
 async def _admit(request: Request) -> AsyncIterator[AuthenticatedRequest]:
+    if earlier := request.scope.get(ADMITTED):
+        yield earlier
+        return
     async with admitted(request.app.state.hal, request) as visit:
+        request.scope[ADMITTED] = visit
         yield visit
 
 
 Admitted = Annotated[AuthenticatedRequest, Depends(_admit)]
 
 
-def guarded_router(name: str) -> APIRouter:
-    """Routes under `/name` that all need a user, as the OpenAPI document then says."""
-    guards = [Depends(HTTPBearer(auto_error=False)), Depends(_admit)]
-    return APIRouter(prefix=f"/{name}", tags=[name], dependencies=guards)
+GUARDS = (Depends(HTTPBearer(auto_error=False)), Depends(_admit))
+"""The dependencies of a route that needs a user, as the OpenAPI document then says."""

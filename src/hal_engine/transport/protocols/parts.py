@@ -15,8 +15,8 @@ from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import Watcher
+from hal_engine.orchestrator.sessions import OpenSession
 
 
 @dataclass(slots=True)
@@ -117,14 +117,14 @@ class Ticket(NamedTuple):
 
 
 async def changes(
-    feed: Feed, receipt: Receipt, seen: int, held: Collection[str] = ()
+    session: OpenSession, receipt: Receipt, seen: int, held: Collection[str] = ()
 ) -> AsyncGenerator[Sequence[Change], None]:
     """The answer to a message, less what the first `seen` records showed. The last change is `Ended`.
 
     `held` has the ids of calls that the client shows as open. A child's call is closed only if it is there.
     """
     answer, children, has_begun, id = _Answer(), _Children(held), False, receipt.message_id
-    with Watcher(feed, receipt.position) as watcher:
+    with session.watcher(receipt.position) as watcher:
         while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
             if isinstance(record, r.Finished) and id in record.message_ids:
@@ -146,7 +146,7 @@ async def changes(
                     children.apply(frame, call.entry)
             if news := [*children.close(), *news]:
                 yield news
-        turn = feed.log.state.turn
+        turn = session.state.turn
         if not has_begun or turn is None:
             raise HalError("BUSY", "This message is queued behind an earlier answer that waits for you.")
         yield [Ended("waiting", turn.usage, waits=[*_waits(watcher, answer, children)])]

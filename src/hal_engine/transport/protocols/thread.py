@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -12,9 +13,6 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.aliases import Alias
-from hal_engine.orchestrator.live.watcher import entry_pages
-from hal_engine.orchestrator.runner.children import descendants
 from hal_engine.orchestrator.session import Session
 from hal_engine.transport.http.event_stream import EventStream
 from hal_engine.transport.http.request import AuthenticatedRequest
@@ -57,7 +55,8 @@ class Thread:
         if not 0 < len(name) <= MAX_NAME_CHARS:
             raise HalError("INVALID_MESSAGE", f"A chat's id must have 1 to {MAX_NAME_CHARS} characters.")
         self._visit, self._service, self._user = visit, visit.service, visit.user
-        self._alias = Alias(visit.service.orchestrator, visit.caller, f"{protocol}:{name}")
+        self._open = partial(visit.service.sessions.open, visit.caller)
+        self._alias = visit.service.sessions.alias(visit.caller, f"{protocol}:{name}")
 
     async def send(self, message: NewMessage, *, again: bool = False) -> Bookmark:
         """With `again`, it replaces the message of its id and all that followed. The old session is kept."""
@@ -66,8 +65,8 @@ class Thread:
         session = await self._alias.find_or_create()
         index = await self._index_of(session, message.id) if again else None
         if index is None:
-            return await _start(session, message)
-        agent = message.agent or (await self._state(session)).agent or None
+            return await self._latest(await _start(session, message), session)
+        agent = message.agent or (await self._state(session)).agent
         fork = await session.fork(index)  # One that keeps no message has no agent yet.
         try:
             bookmark = await _start(fork, message._replace(agent=agent))
@@ -87,12 +86,8 @@ class Thread:
         receipt = _receipt_of(state, last.under or last.call_id)
         if session is None or receipt is None:
             raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
-        below = await descendants(self._service.orchestrator, self._user, state)
-        waiting = {
-            (frame.tool_call_id, frame.status)
-            for each in (state, *(child for _, child in below))
-            for frame in map(waiting_frame, each.turn.asked if each.turn else ())
-        }
+        async with self._open(session.id) as opened:
+            waiting = {(f.tool_call_id, f.status) for f in map(waiting_frame, await opened.waiting_calls())}
         live = {each.ticket.call_id: each for each in reactions if each.ticket[:2] in waiting}
         for reaction in live.values():
             if reaction.ticket.status == "awaiting_approval":
@@ -131,8 +126,8 @@ class Thread:
         async def events() -> AsyncGenerator[bytes, None]:
             yield opening
             async with (
-                self._service.orchestrator.open(self._user, bookmark.session_id) as feed,
-                aclosing(changes(feed, bookmark.receipt, bookmark.seen, bookmark.held)) as batches,
+                self._open(bookmark.session_id, refresh=False) as session,
+                aclosing(changes(session, bookmark.receipt, bookmark.seen, bookmark.held)) as batches,
             ):
                 async for batch in batches:
                     yield b"".join(map(encode, batch))
@@ -142,16 +137,22 @@ class Thread:
     async def _index_of(self, session: Session, message_id: str) -> int | None:
         """The index of the last user entry with this id."""
         found = None
-        async with self._service.orchestrator.open(self._user, session.id, refresh=True) as feed:
-            async for page in entry_pages(feed.log):
+        async with self._open(session.id) as opened:
+            async for page in opened.entry_pages():
                 for index, entry in page.items():
                     if isinstance(entry, UserEntry) and entry.message_id == message_id:
                         found = index
         return found
 
     async def _state(self, session: Session) -> State:
-        async with self._service.orchestrator.open(self._user, session.id, refresh=True) as feed:
-            return feed.log.state
+        return await self._service.sessions.state_of(self._user, session.id)
+
+    async def _latest(self, bookmark: Bookmark, session: Session) -> Bookmark:
+        """A message that is sent again after its turn failed gets the answer of that turn's last retry."""
+        if (ending := bookmark.receipt.ending) and ending.status == "failed":
+            retry = commands.last_retry(await self._state(session), ending.message_id)
+            return bookmark._replace(receipt=retry or bookmark.receipt)
+        return bookmark
 
 
 async def _start(session: Session, message: NewMessage) -> Bookmark:

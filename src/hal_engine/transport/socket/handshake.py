@@ -6,8 +6,8 @@ from starlette.websockets import WebSocket
 
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import ConnectionEvent
-from hal_engine.core.user import User
-from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.auth.tokens import SUBPROTOCOL
 from hal_engine.transport.http.responses import error_response
 from hal_engine.transport.limits.connections import meter_socket
@@ -19,27 +19,29 @@ async def connect(service: Service, websocket: WebSocket) -> None:
     async with AsyncExitStack() as stack:
         try:
             caller = await service.admit(websocket)
-            stack.enter_context(service.gate.connection(caller.user))
-            rejoined = await _rejoin(service, stack, caller.user, websocket.query_params.get("sessionId"))
+            stack.enter_context(service.gate.connection(caller.user, "socket"))
+            rejoined = await _rejoin(service, stack, caller, websocket.query_params.get("sessionId"))
         except HalError as refusal:
             return await websocket.send_denial_response(error_response(refusal))
-        feed = rejoined or stack.enter_context(service.orchestrator.fresh(caller.user))
+        session = rejoined or stack.enter_context(service.sessions.new(caller))
         is_metered = meter_socket(websocket.scope, service.gate.admission, caller.user.owner)
         await websocket.accept(
             SUBPROTOCOL if SUBPROTOCOL in websocket.scope.get("subprotocols", ()) else None
         )
-        event = ConnectionEvent(caller.user, feed.id)
+        event = ConnectionEvent(caller.user, session.id)
         service.announce("on_connect", event)
         stack.callback(service.announce, "on_disconnect", event)
-        await Socket(service, websocket, caller, feed, is_metered).serve(resumed=rejoined is not None)
+        await Socket(service, websocket, caller, session, is_metered).serve(resumed=rejoined is not None)
 
 
-async def _rejoin(service: Service, stack: AsyncExitStack, user: User, session_id: str | None) -> Feed | None:
+async def _rejoin(
+    service: Service, stack: AsyncExitStack, caller: Caller, session_id: str | None
+) -> OpenSession | None:
     """None for an id that is unknown or someone else's. A store that is down is no reason to start afresh."""
     if not session_id:
         return None
     try:
-        return await stack.enter_async_context(service.orchestrator.open(user, session_id, refresh=True))
+        return await stack.enter_async_context(service.sessions.open(caller, session_id))
     except HalError as error:
         if error.code in ("NOT_FOUND", "FORBIDDEN"):
             return None

@@ -10,13 +10,12 @@ from typing import NoReturn
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hal_engine.core import frames as f
+from hal_engine.core.commands import MAX_ID_CHARS
 from hal_engine.core.errors import HalError, OutcomeUnknown
 from hal_engine.diagnostics import log_failure
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.live.watcher import Watcher
-from hal_engine.orchestrator.orchestrator import MAX_ID_CHARS
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport import requests
 from hal_engine.transport.limits.admission import Hold
 from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
@@ -43,12 +42,12 @@ def _ending_for(error: Exception) -> tuple[int, str]:
 
 class Socket:
     def __init__(
-        self, service: Service, websocket: WebSocket, caller: Caller, feed: Feed, is_metered: bool
+        self, service: Service, websocket: WebSocket, caller: Caller, session: OpenSession, is_metered: bool
     ) -> None:
         """`is_metered` means that the server counts this socket's frames as they arrive."""
         self._admission, self._is_metered = service.gate.admission, is_metered
-        self._service, self._websocket, self._caller, self._feed = service, websocket, caller, feed
-        self._watcher = Watcher(feed)
+        self._service, self._websocket, self._caller, self._open = service, websocket, caller, session
+        self._watcher = session.watcher()
         self._endings = Endings()
         self._has_left = False
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
@@ -73,7 +72,7 @@ class Socket:
 
     async def _greet(self, resumed: bool) -> None:
         try:
-            async for page in self._service.greet(self._feed, self._watcher, resumed=resumed):
+            async for page in self._service.greet(self._open, self._watcher, resumed=resumed):
                 await self._send(page)
                 if self._has_left:
                     break
@@ -188,7 +187,8 @@ class Socket:
 
     @property
     def _session(self) -> Session:
-        return Session(self._service.orchestrator, self._caller, self._feed.id)
+        """The session as the caller of the latest credential check reaches it."""
+        return self._service.sessions.handle(self._caller, self._open.id)
 
     async def _send(self, frames: Iterable[f.Frame]) -> None:
         """A client that has left is no error here: what it sent before leaving is still to be read."""

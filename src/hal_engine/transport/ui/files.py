@@ -1,5 +1,7 @@
 """Serves the folder `static`. Every address is relative, so it works under any prefix or proxy."""
 
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePath
 
@@ -8,11 +10,19 @@ from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse
 from starlette.staticfiles import StaticFiles
 
-from hal_engine.core.errors import HalError
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.plugin import Plugin
 
+_STATIC = Path(__file__).with_name("static")
 _CLIENT = "hal-client.js"
 # Not `mimetypes`, which follows the Windows registry: browsers refuse a module that is sent as text/plain.
-_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
@@ -24,19 +34,38 @@ _HEADERS = {
 }
 
 
-def file_routes(*, with_page: bool) -> APIRouter:
+def plugin_views(plugins: Sequence[Plugin]) -> dict[str, Path]:
+    """The files of the plugins' views, by their names under `ui/plugins`: each module,
+    and its style sheet.
+    """
+    files: dict[str, Path] = {}
+    for plugin in plugins:
+        if plugin.view is None:
+            continue
+        module, name = Path(plugin.view).absolute(), f"{plugin.name}.js"
+        if not re.fullmatch(r"[\w-]+", plugin.name, re.ASCII) or name in files:
+            raise ConfigError(
+                f"Plugin {plugin.name} has a view, so it needs a name of its own, in letters and digits."
+            )
+        if not module.is_file():
+            raise ConfigError(f"The view of plugin {plugin.name} is not a file: {module}")
+        files[name] = module
+        if (styles := module.with_suffix(".css")).is_file():
+            files[f"{plugin.name}.css"] = styles
+    return files
+
+
+def file_routes(views: Mapping[str, Path], *, with_page: bool) -> APIRouter:
     """The browser client is served with or without the page."""
     router = APIRouter(prefix="/ui", include_in_schema=False)
-    folder = StaticFiles(directory=Path(__file__).with_name("static"), check_dir=False)
 
     async def file(name: str, request: Request) -> Response:
-        try:
-            media_type = _MEDIA_TYPES[PurePath(name).suffix]
-            response = await folder.get_response(name, request.scope)
-        except (KeyError, HTTPException):
-            raise HalError("NOT_FOUND", "There is no such file.") from None
-        response.headers.update({**_HEADERS, "Content-Type": f"{media_type}; charset=utf-8"})
-        return response
+        return await static_file(_STATIC, name, request)
+
+    async def view(name: str, request: Request) -> Response:
+        if name not in views:
+            raise _no_such_file()
+        return await static_file(views[name].parent, views[name].name, request)
 
     async def client(request: Request) -> Response:
         return await file(_CLIENT, request)
@@ -53,4 +82,19 @@ def file_routes(*, with_page: bool) -> APIRouter:
         serve("", add_slash)
         serve("/", page)
         serve("/{name}", file)
+        serve("/plugins/{name}", view)
     return router
+
+
+async def static_file(folder: Path, name: str, request: Request) -> Response:
+    try:
+        media_type = _MEDIA_TYPES[PurePath(name).suffix]
+        response = await StaticFiles(directory=folder, check_dir=False).get_response(name, request.scope)
+    except (KeyError, HTTPException):
+        raise _no_such_file() from None
+    response.headers.update({**_HEADERS, "Content-Type": f"{media_type}; charset=utf-8"})
+    return response
+
+
+def _no_such_file() -> HalError:
+    return HalError("NOT_FOUND", "There is no such file.")

@@ -1,12 +1,13 @@
 """What the page asks of the server beyond the public API. It ships with the page, and may change with it."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.responses import RedirectResponse
 
-from hal_engine.config.settings import TransportSettings
+from hal_engine.config.transport import TransportSettings
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.transport.http.request import admitted
@@ -30,18 +31,20 @@ class _Info(Wire, frozen=True):
     max_attachments: int
     max_attachment_bytes: int
     max_frame_bytes: int
+    views: list[str]
+    """The files under `ui/plugins` that the page loads."""
 
 
-def page_routes(service: Service) -> APIRouter:
+def page_routes(service: Service, views: Collection[str]) -> APIRouter:
     router = APIRouter(prefix="/ui/api", include_in_schema=False)
 
     @router.get("/info")
     async def info(request: Request) -> Response:
         await service.admit(request, "renders")
-        limits = service.orchestrator.runtime.settings
+        limits = service.sessions.runtime.settings
         frame_bytes = service.settings.max_frame_bytes
         return respond(
-            _Info(service.is_mock, limits.max_attachments, limits.max_attachment_bytes, frame_bytes)
+            _Info(service.is_mock, limits.max_attachments, limits.max_attachment_bytes, frame_bytes, [*views])
         )
 
     @router.post("/markdown")

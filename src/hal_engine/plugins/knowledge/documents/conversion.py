@@ -8,10 +8,13 @@ from contextlib import AsyncExitStack
 from bs4.dammit import EncodingDetector
 
 from hal_engine.core.text import fix_surrogates
-from hal_engine.plugins.knowledge.documents import conversion_program
+from hal_engine.extras import needs
 from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, decode
 from hal_engine.plugins.knowledge.settings import DocumentsSettings
 from hal_engine.plugins.parser_process import parser_process
+
+with needs("documents", "documents"):
+    from hal_engine.plugins.knowledge.documents import conversion_program
 
 PLAIN = (".txt", ".pdf")
 """Formats whose text has no headings, whatever it looks like."""

@@ -13,13 +13,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from hal_engine.config.redact import RedactSettings, hider
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import fix_surrogates
 from hal_engine.core.tool import Note
 from hal_engine.diagnostics import logger
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.chunking import chunk
 from hal_engine.plugins.knowledge.collection import Collection, digest
@@ -28,20 +28,20 @@ from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_byt
 from hal_engine.plugins.knowledge.settings import DocumentsSettings
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.shared import retriever_for
 
 _TITLE = "Passages from the documents that may bear on the user's message"
 _READER_VERSION = 1  # Raise it when the same file and settings would give other passages.
 
 
-def documents_plugin(
-    settings: DocumentsSettings, retriever: Retriever, redact: RedactSettings | None
-) -> Plugin:
+def setup(settings: DocumentsSettings, host: Host) -> Plugin:
+    retriever = retriever_for("documents", host)
     identity = settings.collection or digest(sorted(str(path.absolute()) for path in settings.sources))
     collection = Collection(retriever, "documents", identity, settings.top_k, settings.max_chars)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        async with aclosing(_Reader(settings, redact)) as reader:
+        async with aclosing(_Reader(settings, host)) as reader:
             await _index(settings.sources, reader, retriever, collection.collection)
         yield
 
@@ -119,8 +119,9 @@ def _find(roots: Sequence[Path]) -> dict[str, Path]:
 
 
 class _Reader:
-    def __init__(self, settings: DocumentsSettings, redact: RedactSettings | None) -> None:
-        self._settings, self._hide, self._converter = settings, hider(redact), Converter(settings)
+    def __init__(self, settings: DocumentsSettings, host: Host) -> None:
+        redact = host.kernel.settings.redact
+        self._settings, self._hide, self._converter = settings, host.redact, Converter(settings)
         self._redaction = (redact.secrets, redact.patterns, redact.key) if redact else None
 
     async def read(self, name: str, path: Path, known: str | None) -> tuple[str, list[Passage]]:

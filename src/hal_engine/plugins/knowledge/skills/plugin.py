@@ -8,20 +8,22 @@ from itertools import chain
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.tool import Note, ToolResult
+from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.collection import Collection, digest
 from hal_engine.plugins.knowledge.files import Unreadable
 from hal_engine.plugins.knowledge.settings import SkillsSettings
 from hal_engine.plugins.knowledge.skills.packs import Skill, read_skills
 from hal_engine.plugins.quoting import Passage
-from hal_engine.plugins.retrieval.retriever import Retriever
+from hal_engine.plugins.retrieval.shared import retriever_for
 from hal_engine.tools.registry import Tool, ToolRegistry
 
 _MAX_LISTED_CHARS = 20_000
 _MAX_LISTED_FILES = 200
 
 
-def skills_plugin(settings: SkillsSettings, retriever: Retriever) -> Plugin:
+def setup(settings: SkillsSettings, host: Host) -> Plugin:
+    retriever = retriever_for("skills", host)
     identity = digest(
         [(each.path and each.path.absolute(), each.git, each.folder) for each in settings.sources]
     )

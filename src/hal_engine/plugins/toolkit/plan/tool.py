@@ -1,11 +1,15 @@
 """A plan that the model keeps in the session's log, and reads again until it is finished."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from hal_engine.core.hooks import ContextEvent
+from hal_engine.core.messages import Value
 from hal_engine.core.text import JsonObject, one_line
 from hal_engine.core.tool import Note, ToolContext, ToolResult
 from hal_engine.plugin import Plugin
+from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.toolkit.plan.checklists import checklists
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.tools.registry import ToolRegistry
@@ -19,6 +23,17 @@ _REMINDER = (
 )
 
 
+class _Phase(Value, frozen=True):
+    title: str
+    status: str
+
+
+class _Plan(Value, frozen=True):
+    goal: str
+    phases: list[_Phase]
+    kind: str = ""
+
+
 def plan_plugin(settings: ToolkitSettings) -> Plugin:
     tools, lists = ToolRegistry(), checklists(settings.plan)
 
@@ -27,7 +42,7 @@ def plan_plugin(settings: ToolkitSettings) -> Plugin:
         return [f"Checklist for {plan['kind']}:", *(f"- {item}" for item in items)] if items else []
 
     async def write(arguments: JsonObject, context: ToolContext) -> ToolResult:
-        before = context.notes.get(_NOTE, {})
+        before = _plan_in(context.notes)
         plan = _revised(before, arguments)
         if not plan["phases"]:
             lines = ["The plan is cleared."]
@@ -41,7 +56,7 @@ def plan_plugin(settings: ToolkitSettings) -> Plugin:
         return ToolResult("\n".join(lines), notes=[Note(_NOTE, plan, shown=True)])
 
     async def remind(event: ContextEvent) -> str | None:
-        if not _open_phases(plan := event.notes.get(_NOTE, {})):
+        if not _open_phases(plan := _plan_in(event.notes)):
             return None
         phases = (f"{n}. [{each['status']}] {each['title']}" for n, each in enumerate(plan["phases"], 1))
         return "\n".join([_REMINDER, f"Goal: {plan['goal']}", *phases, *checklist(plan)])
@@ -58,6 +73,11 @@ def plan_plugin(settings: ToolkitSettings) -> Plugin:
         ),
     )
     return Plugin("plan", tools=tools, prompt=remind)
+
+
+def _plan_in(notes: Mapping[str, JsonObject]) -> JsonObject:
+    plan = read_note(notes, _NOTE, _Plan)
+    return msgspec.to_builtins(plan) if plan else {}
 
 
 def _open_phases(plan: JsonObject) -> int:

@@ -6,19 +6,12 @@ from collections.abc import Awaitable, Callable
 from fastapi import Response
 
 from hal_engine.core.errors import ConfigError, HalError
-from hal_engine.core.text import JsonObject
 from hal_engine.extras import needs
 from hal_engine.transport.http.request import Admitted, AuthenticatedRequest
 from hal_engine.transport.http.responses import error_response
+from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
 from hal_engine.transport.protocols.router import protocol_router
 from hal_engine.transport.protocols.thread import Thread
-
-PROTOCOL = "ag-ui"
-
-
-def run_error(error: HalError) -> JsonObject:
-    return {"type": "RUN_ERROR", "message": error.message, "code": error.code}
-
 
 router = protocol_router(PROTOCOL, lambda error: error_response(error, run_error(error)))
 

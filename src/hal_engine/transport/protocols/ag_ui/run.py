@@ -10,8 +10,8 @@ from starlette.responses import Response
 from hal_engine.core.errors import HalError
 from hal_engine.transport.http.event_stream import event
 from hal_engine.transport.http.request import AuthenticatedRequest
+from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
 from hal_engine.transport.protocols.ag_ui.events import Approval, Reply, Run
-from hal_engine.transport.protocols.ag_ui.routes import PROTOCOL, run_error
 from hal_engine.transport.protocols.parts import Ticket
 from hal_engine.transport.protocols.thread import NewMessage, Reaction, Thread
 from hal_engine.transport.protocols.uploads import from_base64, not_inline

@@ -10,7 +10,7 @@ from hal_engine.core.entries import TextEntry
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
-from hal_engine.orchestrator.storage.log import SessionLog
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.orchestrator.turn import Turn
 from hal_engine.transport.http.event_stream import DONE, event
 from hal_engine.transport.http.responses import STATUS, error_response, respond
@@ -21,9 +21,9 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class Completion:
-    def __init__(self, turn: Turn, log: SessionLog, model: str) -> None:
-        self._turn, self._log = turn, log
-        self._head = {"id": f"chatcmpl-{turn.id}", "created": int(log.state.created_at), "model": model}
+    def __init__(self, turn: Turn, session: OpenSession, model: str) -> None:
+        self._turn, self._session = turn, session
+        self._head = {"id": f"chatcmpl-{turn.id}", "created": int(session.state.created_at), "model": model}
 
     async def whole(self) -> Response:
         result = await self._turn
@@ -47,7 +47,7 @@ class Completion:
         async for frame in self._turn:
             if delta := deltas.of(frame):
                 yield event({**head, "choices": [_choice(delta=delta)]})
-        ending = self._log.state.endings[-1]
+        ending = self._session.state.endings[-1]
         if ending.status != "done":
             raise _cause(ending.failure)
         yield event({**head, "choices": [_choice(await self._finish_reason(), delta={})]})
@@ -56,7 +56,7 @@ class Completion:
         yield DONE
 
     async def _finish_reason(self) -> str:
-        pages = self._log.pages(self._turn.receipt.position)
+        pages = self._session.record_pages(self._turn.receipt.position)
         reasons = [record.reason async for page in pages for record in page if isinstance(record, r.Replied)]
         return _FINISH_REASONS[reasons[-1]] if reasons else "stop"
 

@@ -6,17 +6,10 @@ leaves a key in the store under a digest of its body, where a retry finds it fro
 
 import hashlib
 import json
-import time
-import uuid
 from collections.abc import Mapping
 
-from hal_engine.core.store import Head
 from hal_engine.core.user import User
-from hal_engine.orchestrator.storage.guarded_store import GuardedStore
-from hal_engine.orchestrator.storage.kinds import ALIAS
-
-KEY_SECONDS = 3600
-"""Longer than an SDK keeps trying: by default three times, for ten minutes each."""
+from hal_engine.orchestrator.sessions import Sessions
 
 
 def request_digest(user: User, headers: Mapping[str, str], body: bytearray) -> str:
@@ -25,16 +18,8 @@ def request_digest(user: User, headers: Mapping[str, str], body: bytearray) -> s
     return digest.hexdigest()[:32]
 
 
-async def request_key(store: GuardedStore, headers: Mapping[str, str], digest: str) -> str:
+async def request_key(sessions: Sessions, headers: Mapping[str, str], digest: str) -> str:
     """The same for every attempt at one request, and for no other request."""
     if headers.get("idempotency-key"):
         return digest
-    id, key = f"attempts-{digest}", uuid.uuid4().hex
-    while True:
-        page = await store.last(id)
-        if page and headers.get("x-stainless-retry-count", "0") != "0":
-            return page.head.owner
-        length, now = page.head.length if page else 0, time.time()
-        head = Head(id, ALIAS, key, length + 1, now, now, wake_at=now + KEY_SECONDS)
-        if await store.append(id, length, [key.encode()], head):
-            return key
+    return await sessions.attempt_key(digest, is_repeat=headers.get("x-stainless-retry-count", "0") != "0")

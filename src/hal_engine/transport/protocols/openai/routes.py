@@ -7,12 +7,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request, Response
 
-from hal_engine.config.settings import DEFAULT_AGENT
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.window import latest
-from hal_engine.orchestrator.aliases import scratch_session
-from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.orchestrator.turn import Turn
 from hal_engine.transport import requests
 from hal_engine.transport.http.event_stream import EventStream
@@ -48,7 +46,7 @@ async def get_model(name: str, visit: Admitted) -> Response:
 async def complete(
     visit: Admitted, afterwards: Annotated[AsyncExitStack, Depends(_after_response)]
 ) -> Response:
-    orchestrator, user, headers = visit.service.orchestrator, visit.user, visit.request.headers
+    sessions, user, headers = visit.service.sessions, visit.user, visit.request.headers
     body = await visit.raw_body()
     asked = await visit.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
     _model(visit, asked.model)
@@ -56,22 +54,22 @@ async def complete(
     # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
     digest = await visit.compute(partial(request_digest, user, headers, body), len(body))
     body.clear()
-    key = await request_key(orchestrator.store, headers, digest)
+    key = await request_key(sessions, headers, digest)
     await visit.count("messages")
     if asked.stream:
         visit.service.gate.check_connections(user)
 
-    history = latest(history, orchestrator.runtime.settings.context.max_messages)
-    session = await scratch_session(orchestrator, visit.caller, key, history)
-    feed = await afterwards.enter_async_context(orchestrator.open(user, session.id))
+    history = latest(history, sessions.runtime.settings.context.max_messages)
+    scratch = await sessions.scratch(visit.caller, key, history)
+    session = await afterwards.enter_async_context(sessions.open(visit.caller, scratch.id, refresh=False))
     turn = await session.start_turn(
         content, id=key, attachments=attachments, agent=asked.model, unattended=True
     )
-    completion = Completion(turn, feed.log, asked.model)
+    completion = Completion(turn, session, asked.model)
     if not asked.stream:
         return await completion.whole()
     if not headers.get("idempotency-key"):
-        afterwards.push_async_callback(_stop_if_unfinished, turn, feed)
+        afterwards.push_async_callback(_stop_if_unfinished, turn, session)
     chunks = completion.chunks(with_usage=bool(asked.stream_options and asked.stream_options.include_usage))
     stream = EventStream(visit, chunks, error_event)
     # A client that asked again after a failure in mid-stream would repeat the turn's tool calls.
@@ -86,7 +84,7 @@ def is_for_us(request: Request) -> bool:
 
 
 def _names(visit: AuthenticatedRequest) -> list[str]:
-    return [name or DEFAULT_AGENT for name in visit.service.orchestrator.runtime.agents]
+    return [*visit.service.sessions.runtime.agents]
 
 
 def _model(visit: AuthenticatedRequest, name: str) -> JsonObject:
@@ -95,8 +93,8 @@ def _model(visit: AuthenticatedRequest, name: str) -> JsonObject:
     return {"id": name, "object": "model", "created": 0, "owned_by": "hal-engine"}
 
 
-async def _stop_if_unfinished(turn: Turn, feed: Feed) -> None:
+async def _stop_if_unfinished(turn: Turn, session: OpenSession) -> None:
     """Closing the stream is the only way that this protocol has to say stop."""
-    if feed.log.state.turn:
+    if session.state.turn:
         with suppress(HalError):
             await turn.stop()

@@ -1,0 +1,186 @@
+"""`create_hal_engine()`: the one place that picks implementations and sets the plugins up."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from importlib import import_module
+from typing import Unpack
+
+from hal_engine.brokers import is_redis, open_broker
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.config.settings import AgentSettings
+from hal_engine.core.broker import Broker
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.provider import Provider
+from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.core.redaction import Redactor
+from hal_engine.core.steps import Limits
+from hal_engine.engine import Engine, Resource
+from hal_engine.host import Host, Kernel, ModelSource
+from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.credentials import Credentials
+from hal_engine.orchestrator.delegate_tool import delegate_plugin
+from hal_engine.orchestrator.hooks import join_hooks
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.runtime import Runtime
+from hal_engine.orchestrator.sessions import Sessions
+from hal_engine.orchestrator.storage.budget import DailyBudget
+from hal_engine.orchestrator.storage.log import Storage, system_clock
+from hal_engine.plugin import Plugin, PluginSetup
+from hal_engine.providers import build_provider
+from hal_engine.providers.wrappers.basic import Borrowed, close
+from hal_engine.providers.wrappers.redacted import Redacted
+from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
+from hal_engine.stores import open_store
+from hal_engine.tools.registry import ToolRegistry
+from hal_engine.transport.service import Service
+
+_DAY = 86_400
+
+
+def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
+    """Compose an engine. Does no I/O. Raises ConfigError for a bad setting."""
+    return build_engine(parse_settings(arguments))
+
+
+def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) -> Engine:
+    store = open_store(url) if isinstance(url := settings.session_store, str) else url
+    broker = _broker(settings)
+    redactor = Redactor(**dict(settings.redact)) if settings.redact else None
+    storage = Storage(store, redactor, settings.orchestrator.max_stored_bytes_per_user, clock)
+    orchestrator = Orchestrator(storage, _runtime(settings, storage), broker)
+    sessions = Sessions(orchestrator)
+    host = Host(Kernel(settings, storage, sessions, Service(settings, sessions)))
+
+    models = _Models(host.kernel)
+    for name, plugins in _set_up_plugins(settings, host).items():
+        own = settings.agents.get(name, AgentSettings())
+        orchestrator.runtime.add_agent(name, _agent(settings, own, plugins, models))
+
+    resources: list[Resource] = [
+        models.closing,
+        *(partial(_opened, part) for part in (store, broker, *host.kernel.resources())),
+        *(plugin.lifespan for plugin in host.kernel.plugins if plugin.lifespan),
+    ]
+    return Engine(host, orchestrator, resources)
+
+
+def _set_up_plugins(settings: Settings, host: Host) -> dict[str, list[Plugin]]:
+    """Each agent's plugins, outermost first: those that all agents have, and then its own."""
+    common: list[Plugin] = []
+    own: dict[str, list[Plugin]] = {DEFAULT_AGENT: []}
+    for key, module in FEATURES.items():
+        value = getattr(settings, key)
+        if module is None:
+            common += _set_up(value, host)
+            own |= {name: _set_up(agent.plugins, host) for name, agent in settings.agents.items()}
+        elif key in ALWAYS_ON or value != Settings.model_fields[key].default:
+            common += _set_up([PluginSetup(import_module(f"hal_engine.plugins.{module}").setup, value)], host)
+    if settings.agents:
+        common += _set_up(
+            [delegate_plugin({name: a.description for name, a in settings.agents.items()})], host
+        )
+    return {name: [*common, *plugins] for name, plugins in own.items()}
+
+
+def _set_up(entries: Iterable[Plugin | PluginSetup], host: Host) -> list[Plugin]:
+    plugins: list[Plugin] = []
+    for entry in entries:
+        if isinstance(entry, Plugin):
+            plugins.append(entry)
+            continue
+        made = entry.function(host) if entry.settings is None else entry.function(entry.settings, host)
+        made = [made] if isinstance(made, Plugin) else made
+        if not isinstance(made, list | tuple) or not all(isinstance(each, Plugin) for each in made):
+            name = getattr(entry.function, "__module__", "a plugin")
+            raise ConfigError(f"The set-up function of {name} must return a Plugin, or a list of them.")
+        plugins += made
+    # Several agents may have been given the same plugin object.
+    host.kernel.plugins += [p for p in plugins if not any(p is known for known in host.kernel.plugins)]
+    return plugins
+
+
+def _agent(settings: Settings, own: AgentSettings, plugins: Sequence[Plugin], models: "_Models") -> Agent:
+    source = own.provider or settings.provider
+    routes = source.routes if isinstance(source, ProviderSettings) else []
+    agent = Agent(
+        prompt=own.prompt or settings.prompt,
+        provider=models.wrapped(source, plugins),
+        registry=settings.tools or ToolRegistry(),
+        plugins=plugins,
+        hooks=join_hooks(
+            [settings.orchestrator.hooks, *(plugin.hooks for plugin in plugins if plugin.hooks)]
+        ),
+        routes=frozenset(route.name for route in routes if route.name),
+        description=own.description,
+        allow_lists=() if own.allow is None else (own.allow,),
+    )
+    agent.tools()  # Names that clash fail here.
+    return agent
+
+
+class _Models:
+    """Builds each model and each wrapper once, however many agents share it, and closes each once."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._built: dict[tuple[int, ...], Provider] = {}
+        """By the identities of a model's source and of the plugins that wrap it, from the inside out."""
+
+    def wrapped(self, source: ModelSource, plugins: Sequence[Plugin]) -> Provider:
+        key: tuple[int, ...] = (id(source),)
+        if key not in self._built:
+            self._built[key] = self._build(source)
+        for plugin in reversed(plugins):
+            if plugin.wrap_model:
+                inner, key = self._built[key], (*key, id(plugin))
+                if key not in self._built:
+                    self._built[key] = plugin.wrap_model(Borrowed(inner))
+        return self._built[key]
+
+    @asynccontextmanager
+    async def closing(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await close(*{id(model): model for model in self._built.values()}.values())
+
+    def _build(self, source: ModelSource) -> Provider:
+        model = build_provider(source, self._kernel.build_each_model)
+        if redactor := self._kernel.storage.redactor:
+            return Redacted(model, redactor, is_wrapped=any(p.wrap_model for p in self._kernel.plugins))
+        return model
+
+
+def _runtime(settings: Settings, storage: Storage) -> Runtime:
+    turns = settings.orchestrator
+    daily_tokens = turns.budget.tokens_per_user_per_day
+    return Runtime(
+        agents={},
+        settings=turns,
+        limits=Limits(
+            max_tool_rounds=turns.max_tool_rounds,
+            max_tool_calls=turns.max_tool_calls,
+            max_recoveries=turns.max_recoveries if turns.recovery == "resume" else 0,
+            max_messages=turns.context.max_messages,
+            turn_seconds=turns.turn_timeout_seconds,
+            turn_tokens=turns.budget.tokens_per_turn,
+            screens_input=False,
+        ),
+        budget=DailyBudget(storage, daily_tokens) if daily_tokens else None,
+        host_state=settings.state,
+        redactor=storage.redactor,
+        credentials=Credentials(turns.wait_timeout_seconds + _DAY),
+        log_error_text=settings.log_error_text,
+    )
+
+
+def _broker(settings: Settings) -> Broker | None:
+    named, store = settings.broker, settings.session_store
+    if named is None and isinstance(store, str) and is_redis(store):
+        named = store
+    return open_broker(named) if isinstance(named, str) else named
+
+
+def _opened(part: object) -> AbstractAsyncContextManager[object]:
+    return part if isinstance(part, AbstractAsyncContextManager) else nullcontext()

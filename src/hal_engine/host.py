@@ -1,0 +1,98 @@
+"""What the engine offers a plugin's set-up function."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar, cast
+
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.provider import Provider
+from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.core.user import User
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.sessions import Sessions
+from hal_engine.orchestrator.storage.log import Storage
+from hal_engine.orchestrator.storage.plugin_logs import Logs
+from hal_engine.plugin import Plugin
+from hal_engine.settings import Settings
+from hal_engine.transport.http.request import Admitted
+from hal_engine.transport.service import Service
+
+T = TypeVar("T")
+ModelSource = ProviderSettings | Provider
+
+
+class Kernel:
+    """The private parts of the engine, for the built-in plugins. Any of this may change between releases."""
+
+    def __init__(self, settings: Settings, storage: Storage, sessions: Sessions, service: Service) -> None:
+        self.settings, self.storage, self.sessions, self.service = settings, storage, sessions, service
+        self.agents = sessions.runtime.agents
+        """Empty until every plugin has been set up."""
+        self.plugins: list[Plugin] = []
+        """The plugins that have been set up so far, those of single agents included."""
+        self.logs: dict[str, Logs] = {}
+        self.shared: dict[Callable[[Host], object], object] = {}
+        self.build_each_model: Callable[[ModelSource, Callable[[ModelSource], Provider]], Provider] | None = (
+            None
+        )
+        """Builds each route's model.
+
+        `Plugin.wrap_model` sits above the routes, and cannot tell which answers.
+        """
+
+    def resources(self) -> list[AbstractAsyncContextManager[object]]:
+        """The shared objects that must be open while the engine runs."""
+        return [each for each in self.shared.values() if isinstance(each, AbstractAsyncContextManager)]
+
+
+class Host:
+    """Keep it for the plugin's routes, hooks and timers.
+
+    While the set-up function runs, only `logs` is ready.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    async def current_user(self, request: Admitted) -> User:
+        """For `Depends()` in the plugin's routes."""
+        return request.user
+
+    async def create_session(self, user: User) -> Session:
+        return (await self.kernel.sessions.create(Caller(user)))[0]
+
+    async def get_session(self, user: User, session_id: str) -> Session:
+        """Raises HalError if there is no such session, or if it is someone else's."""
+        return await self.kernel.sessions.get(Caller(user), session_id)
+
+    def logs(self, kind: str) -> Logs:
+        """The plugin's own logs of one kind, such as `reminder`."""
+        return self.kernel.logs.setdefault(kind, Logs(self.kernel.storage, kind))
+
+    def model(self, agent: str = DEFAULT_AGENT) -> Provider:
+        """An agent's model, with its retries, fallbacks and wrappers."""
+        if agent not in self.kernel.agents:
+            known = ", ".join(self.kernel.agents) or "none yet, since the plugins are still being set up"
+            raise ConfigError(f"There is no agent {agent}. The agents are: {known}.")
+        return self.kernel.agents[agent].provider
+
+    def redact(self, text: str) -> str:
+        """Puts placeholders in place of secrets. For a text of many pages, call it in a thread."""
+        redactor = self.kernel.storage.redactor
+        return redactor.hide_long(text) if redactor else text
+
+    def now(self) -> float:
+        """The engine's clock, in Unix seconds."""
+        return self.kernel.storage.now()
+
+
+def shared(host: Host, make: Callable[[Host], T]) -> T:
+    """The engine's one object of this maker, for built-in plugins that work on the same thing.
+
+    If it is an async context manager, it is entered before any plugin's lifespan.
+    """
+    if make not in host.kernel.shared:
+        host.kernel.shared[make] = make(host)
+    return cast(T, host.kernel.shared[make])

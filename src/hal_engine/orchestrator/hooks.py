@@ -1,0 +1,71 @@
+"""Joins the hooks of the engine and of its plugins into one `Hooks`, which is all that a runner sees."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+from hal_engine.callbacks import call, notify
+from hal_engine.core.hooks import Hooks, InputEvent, PromptEvent, ToolCallEvent, TurnEvent
+from hal_engine.core.text import JsonObject
+from hal_engine.core.tool import ToolResult
+
+_Hook = Callable[[Any], Any]
+
+
+def join_hooks(all_hooks: Sequence[Hooks]) -> Hooks:
+    """Hooks of one name run in order. A `before_` hook sees what the one before it returned."""
+    joined: dict[str, _Hook] = {}
+    for name in (field.name for field in fields(Hooks)):
+        hooks = [hook for each in all_hooks if (hook := getattr(each, name))]
+        if len(hooks) == 1:
+            joined[name] = hooks[0]
+        elif hooks:
+            joined[name] = partial(_JOINERS.get(name, partial(_tell_each, name)), hooks)
+    return Hooks(**joined)
+
+
+async def _tell_each(name: str, hooks: Sequence[_Hook], event: object) -> object:
+    """One that fails keeps no other from running. The first answer counts."""
+    answers = [await notify(name, hook, event) for hook in hooks]
+    return next(filter(None, answers), None)
+
+
+async def _before_turn(hooks: Sequence[_Hook], event: TurnEvent) -> None:
+    for hook in hooks:
+        await call(hook, event)
+
+
+async def _before_user_input(hooks: Sequence[_Hook], event: InputEvent) -> str:
+    for hook in hooks:
+        if (content := await call(hook, event)) is not None:
+            event = replace(event, content=content)
+    return event.content
+
+
+async def _before_model_response(hooks: Sequence[_Hook], event: PromptEvent) -> str:
+    for hook in hooks:
+        if (system_prompt := await call(hook, event)) is not None:
+            event = replace(event, system_prompt=system_prompt)
+    return event.system_prompt
+
+
+async def _before_tool_call(hooks: Sequence[_Hook], event: ToolCallEvent) -> JsonObject | ToolResult | None:
+    """The first hook that gives a result settles the call, and the rest do not run."""
+    arguments = None
+    for hook in hooks:
+        change = await call(hook, event)
+        if isinstance(change, ToolResult):
+            return change
+        if change is not None:
+            arguments = dict(change)
+            event = replace(event, arguments=arguments)
+    return arguments
+
+
+_JOINERS: dict[str, Callable[[Sequence[_Hook], Any], Awaitable[object]]] = {
+    "before_turn": _before_turn,
+    "before_user_input": _before_user_input,
+    "before_model_response": _before_model_response,
+    "before_tool_call": _before_tool_call,
+}

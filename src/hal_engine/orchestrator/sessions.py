@@ -1,0 +1,199 @@
+"""Makes, finds and opens sessions. Transports and plugins reach the orchestrator only through this module."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+
+from hal_engine.core import commands
+from hal_engine.core import records as r
+from hal_engine.core.entries import Entry
+from hal_engine.core.errors import HalError
+from hal_engine.core.messages import Attachment, Message
+from hal_engine.core.state import State
+from hal_engine.core.store import Head
+from hal_engine.core.user import User
+from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
+from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.storage.files import no_such_file
+from hal_engine.orchestrator.storage.kinds import ALIAS, SESSION
+from hal_engine.orchestrator.turn import Turn
+
+SCRATCH_SECONDS = 600
+"""How long after its turn a scratch session can still answer a repeated request."""
+ATTEMPT_KEY_SECONDS = 3600
+"""Longer than a client keeps repeating a request. OpenAI's SDKs try three times, for ten minutes each."""
+
+
+class OpenSession(Session):
+    """A session that stays loaded, and so can be read and watched without asking the store each time."""
+
+    def __init__(self, orchestrator: Orchestrator, caller: Caller, feed: Feed) -> None:
+        super().__init__(orchestrator, caller, feed.id)
+        self._feed = feed
+
+    @property
+    def state(self) -> State:
+        return self._feed.log.state
+
+    @property
+    def agent(self) -> Agent:
+        return self._orchestrator.runtime.agent_of(self.state)
+
+    @property
+    def shown_entry_count(self) -> int:
+        """The stored entries, plus those that the model is still writing."""
+        return self.state.entry_count + len(self._feed.drafts)
+
+    def watcher(self, position: int = 0) -> Watcher:
+        """Enter it, and it gives the frames for all that follows this position of the log."""
+        return Watcher(self._feed, position)
+
+    def entry_pages(self, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
+        return entry_pages(self._feed.log, length)
+
+    def record_pages(self, start: int = 0) -> AsyncIterator[Sequence[r.Record]]:
+        return self._feed.log.pages(start)
+
+    async def open_file(self, id: str) -> tuple[Attachment, AsyncIterator[bytes]]:
+        """A file's description, and its bytes in pieces that are read only as they are taken."""
+        if opened := await self._feed.files.open(id):
+            return opened
+        raise no_such_file()
+
+    def turn_of(self, message_id: str) -> Turn | None:
+        """The turn of a message that is waiting, running or among the last to have ended."""
+        return self._turn(self.state, message_id) if commands.receipt(self.state, message_id) else None
+
+    async def waiting_calls(self) -> list[r.Parked]:
+        """The calls that wait for a person, here or in a child."""
+        below = await self._orchestrator.descendants(self._caller.user, self.state)
+        states = (self.state, *(child for _, child in below))
+        return [parked for state in states if state.turn for parked in state.turn.asked]
+
+
+class Sessions:
+    """Its methods refuse with `HalError`."""
+
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        self._orchestrator, self._store = orchestrator, orchestrator.store
+        self.runtime, self.broker, self.now = (
+            orchestrator.runtime,
+            orchestrator.broker,
+            orchestrator.storage.now,
+        )
+        self.check_ready = orchestrator.check_ready
+
+    def handle(self, caller: Caller, id: str, *, schedule: str = "", granted: Sequence[str] = ()) -> Session:
+        """Reads nothing: each of the session's methods checks that it exists and whose it is."""
+        return Session(self._orchestrator, caller, id, schedule=schedule, granted=granted)
+
+    @contextmanager
+    def new(self, caller: Caller) -> Iterator[OpenSession]:
+        """A session that is stored only once something is written to it."""
+        with self._orchestrator.fresh(caller.user) as feed:
+            yield OpenSession(self._orchestrator, caller, feed)
+
+    @asynccontextmanager
+    async def open(self, caller: Caller, id: str, *, refresh: bool = True) -> AsyncIterator[OpenSession]:
+        async with self._orchestrator.open(caller.user, id, refresh=refresh) as feed:
+            yield OpenSession(self._orchestrator, caller, feed)
+
+    async def state_of(self, user: User, id: str) -> State:
+        async with self._orchestrator.open(user, id, refresh=True) as feed:
+            return feed.log.state
+
+    async def get(self, caller: Caller, id: str) -> Session:
+        await self.state_of(caller.user, id)
+        return self.handle(caller, id)
+
+    async def create(self, caller: Caller) -> tuple[Session, float]:
+        """A stored, empty session, and its time of creation."""
+        with self._orchestrator.fresh(caller.user) as feed:
+            await self._orchestrator.storage.quota.check(caller.user.owner)
+            await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
+            return self.handle(caller, feed.id), feed.log.state.created_at
+
+    async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
+        return await self._store.find(SESSION, user.owner, before, limit)
+
+    async def scratch(self, caller: Caller, key: str, history: Sequence[Message]) -> Session:
+        """A session that starts from the caller's history.
+
+        While it lasts, the same key gives the same one.
+        """
+        id = str(uuid.UUID(_digest(caller, key)))
+        await self._orchestrator.create(
+            caller.user,
+            id,
+            lambda now: [r.Created(now, r.FORMAT, SCRATCH_SECONDS), r.Seeded(now, tuple(history))],
+        )
+        return self.handle(caller, id)
+
+    async def attempt_key(self, digest: str, *, is_repeat: bool) -> str:
+        """A new key for a request with this digest. A repeat gets the latest one instead, on any replica."""
+        id, key = f"attempts-{digest}", uuid.uuid4().hex
+        while True:
+            page = await self._store.last(id)
+            if page and is_repeat:
+                return page.head.owner
+            length, now = page.head.length if page else 0, self.now()
+            head = Head(id, ALIAS, key, length + 1, now, now, wake_at=now + ATTEMPT_KEY_SECONDS)
+            if await self._store.append(id, length, [key.encode()], head):
+                return key
+
+    def alias(self, caller: Caller, name: str) -> "Alias":
+        return Alias(self, caller, name)
+
+
+class Alias:
+    """A name that a caller gave to a session. It is a log whose last record is that session's id."""
+
+    def __init__(self, sessions: Sessions, caller: Caller, name: str) -> None:
+        self._sessions, self._caller, self._store = sessions, caller, sessions._store
+        self._id = f"alias-{_digest(caller, name)}"
+
+    async def find(self) -> Session | None:
+        return (await self._read())[1]
+
+    async def find_or_create(self) -> Session:
+        """A name whose session was erased gets a new one."""
+        while True:
+            length, session = await self._read()
+            if session:
+                return session
+            session, _ = await self._sessions.create(self._caller)
+            if await self._append(length, session):
+                return session
+            await session.erase()
+
+    async def point_to(self, session: Session) -> None:
+        """Give the name to another session, as after a fork that edits or regenerates."""
+        while not await self._append((await self._read())[0], session):
+            pass
+
+    async def _read(self) -> tuple[int, Session | None]:
+        page = await self._store.last(self._id)
+        if page is None:
+            return 0, None
+        try:
+            return page.head.length, await self._sessions.get(self._caller, page.head.owner)
+        except HalError as error:
+            if error.code != "NOT_FOUND":
+                raise
+            return page.head.length, None
+
+    async def _append(self, length: int, session: Session) -> bool:
+        now = self._sessions.now()
+        head = Head(self._id, ALIAS, session.id, length + 1, now, now)
+        return await self._store.append(self._id, length, [session.id.encode()], head)
+
+
+def _digest(caller: Caller, name: str) -> str:
+    """A name means something only together with its user."""
+    return hashlib.sha256(json.dumps([caller.user.owner, name]).encode()).hexdigest()[:32]

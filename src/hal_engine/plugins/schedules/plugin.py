@@ -1,0 +1,41 @@
+"""Sets up schedules."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from hal_engine.core.errors import HalError, StoreFull
+from hal_engine.diagnostics import log_failure
+from hal_engine.host import Host, shared
+from hal_engine.plugin import Plugin
+from hal_engine.plugins.schedules.logs import SCHEDULE
+from hal_engine.plugins.schedules.routes import schedule_routes
+from hal_engine.plugins.schedules.schedules import Schedules
+from hal_engine.plugins.schedules.settings import SchedulingSettings
+
+_RECONCILE_EVERY_SECONDS = 60
+
+
+def setup(settings: SchedulingSettings, host: Host) -> Plugin:
+    schedules = shared(host, Schedules)
+
+    async def keep_reconciling() -> None:
+        """In a rolling deploy, a process with the old config may have written last."""
+        while True:
+            await asyncio.sleep(_RECONCILE_EVERY_SECONDS)
+            try:
+                await schedules.reconcile()
+            except Exception as error:
+                if not isinstance(error, HalError):
+                    log_failure("Reconciling the schedules", error)
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        with suppress(StoreFull):  # The engine must start on a full store, so that it can be emptied.
+            await schedules.reconcile()
+        async with schedules.handlers.running(keep_reconciling()):
+            yield
+
+    is_served = bool({"schedules", "scheduling"} & host.kernel.settings.model_fields_set)
+    routes = schedule_routes(schedules) if is_served else None
+    return Plugin("schedules", lifespan=lifespan, routes=routes, on_due={SCHEDULE: schedules.wake})
