@@ -10,6 +10,8 @@ from playwright.async_api import expect
 
 from hal_engine import (
     MockProvider,
+    Note,
+    Plugin,
     ProviderError,
     Thinking,
     ToolCall,
@@ -365,3 +367,62 @@ async def test_a_scheduled_message_names_its_schedule_and_cannot_be_edited(serve
     await server.engine.run_schedule(ada, news.id)
     await expect(page.get_by_label("Scheduled message")).to_contain_text("Sent by the schedule “News”")
     await expect(page.get_by_role("button", name="Edit", exact=True)).to_have_count(1)
+
+
+VIEWS = {
+    "broken": "export const underMessage = {",
+    "throws": "export const underMessage = { score(element, data) { delete data.points; throw Error(); } };",
+    "scores": """
+        const draw = (element, { points }) => element.append(`[${points}]`);
+        export const underMessage = { score: draw, constructor: draw };
+        export const underAnswer = { score: draw };
+    """,
+}
+
+
+async def test_plugins_draw_their_notes_and_a_view_that_fails_harms_no_other(serve, page, tmp_path):
+    tools, go_on = ToolRegistry(), asyncio.Event()
+
+    @tools.tool
+    def score(points: int) -> ToolResult:
+        foreign = {"goal": {}, "phases": [None, 1], "sources": [None, {"source": 1}]}
+        notes = {"score": {"points": points}, "plan": foreign, "sources": foreign}
+        return ToolResult("Noted", notes=[Note(name, data, shown=True) for name, data in notes.items()])
+
+    for name, source in VIEWS.items():
+        (tmp_path / f"{name}.js").write_text(source)
+    (tmp_path / "scores.css").write_text('[data-note="score"] { color: rgb(1, 2, 3); }')
+    (tmp_path / "rules.md").write_text("Otters win.")
+    one, two, nine = (ToolCall("score", {"points": points}) for points in (1, 2, 9))
+    server = await serve(
+        [["So far", one], [go_on, one], two, ToolCall("delegate", {"agent": "judge", "task": "Go"}), "Done"],
+        tools=tools,
+        toolkit={"allow": ["plan"]},
+        documents=tmp_path / "rules.md",
+        agents={"judge": {"provider": MockProvider([nine, "Nine"])}},
+        plugins=[Plugin(name, view=tmp_path / f"{name}.js") for name in VIEWS],
+    )
+    scores = page.locator('.note-view[data-note="score"]')
+    await begin(page, server, "Play")
+    await expect(scores).to_have_text(["", "[1]", "[1]"])
+    await expect(scores.last).to_have_css("color", "rgb(1, 2, 3)")
+
+    # Each element is drawn again only for new data, and the one under the answer moves to the last answer.
+    go_on.set()
+    await expect(scores).to_have_text(["", "[1][2]", "", "[9]", "[9]", "[1][2]"])
+    await expect(page.locator("#entries > :last-child [data-note=score]")).to_have_text("[1][2]")
+    await expect(page.locator("[data-note=plan], [data-note=sources]")).to_have_text([""] * 4)
+    await expect(page.locator("[data-note=constructor]")).to_have_count(0)
+
+    # A module that arrives after the notes draws them all, the child's too.
+    arrive = asyncio.Event()
+
+    async def delay(route):
+        await arrive.wait()
+        await route.continue_()
+
+    await page.route("**/scores.js", delay)
+    await page.reload()
+    await expect(scores).to_have_text(["", ""])
+    arrive.set()
+    await expect(scores).to_have_text(["", "[2]", "", "[9]", "[9]", "[2]"])

@@ -58,7 +58,7 @@ def setup(settings: DocumentsSettings, host: Host) -> Plugin:
             notes.append(Note("sources", {"sources": sources}, shown=True))
         return [section, *notes]
 
-    return Plugin("documents", lifespan=lifespan, prompt=prompt)
+    return Plugin("documents", lifespan=lifespan, prompt=prompt, view=Path(__file__).with_name("view.js"))
 
 
 async def _index(roots: Sequence[Path], reader: "_Reader", retriever: Retriever, collection: str) -> None:

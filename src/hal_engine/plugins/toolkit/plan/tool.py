@@ -1,6 +1,7 @@
 """A plan that the model keeps in the session's log, and reads again until it is finished."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -72,7 +73,7 @@ def plan_plugin(settings: ToolkitSettings) -> Plugin:
             "Do so in the same reply as your other calls. A simple request needs no plan."
         ),
     )
-    return Plugin("plan", tools=tools, prompt=remind)
+    return Plugin("plan", tools=tools, prompt=remind, view=Path(__file__).with_name("view.js"))
 
 
 def _plan_in(notes: Mapping[str, JsonObject]) -> JsonObject:

@@ -6,21 +6,25 @@ import { find, setText } from "./dom.js";
 
 /**
  * It opens when the child starts or asks, and closes when it ends. In between, the reader's choice lasts.
- * @param {HTMLDetailsElement} element @param {Host} host @returns {(call: ToolEntry) => void}
+ * @param {HTMLDetailsElement} element @param {Host} host
  */
 export function childView(element, host) {
   /** @type {EntryList | undefined} */
   let list;
   let stage = "";
-  return (call) => {
-    element.hidden = !call.child;
-    if (!call.child) return;
-    setText(find(element, ".agent"), call.child.agent);
-    list ??= host.nest(find(element, ".work"), call.child.sessionId);
-    list.show(call.entries ?? []);
-    const before = stage;
-    stage = [call.status, ...waiting(call)].join();
-    if (stage !== before) element.open = call.status === "running";
+  return {
+    refreshNotes: () => list?.refreshNotes(),
+    /** @param {ToolEntry} call */
+    update(call) {
+      element.hidden = !call.child;
+      if (!call.child) return;
+      setText(find(element, ".agent"), call.child.agent);
+      list ??= host.nest(find(element, ".work"), call.child.sessionId);
+      list.show(call.entries ?? []);
+      const before = stage;
+      stage = [call.status, ...waiting(call)].join();
+      if (stage !== before) element.open = call.status === "running";
+    },
   };
 }
 

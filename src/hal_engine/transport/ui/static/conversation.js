@@ -6,6 +6,7 @@ import { showAgents } from "./agents.js";
 import { announce, clone, find, setText } from "./dom.js";
 import { EntryList } from "./entries.js";
 import { Markdown } from "./markdown.js";
+import { PluginViews } from "./notes.js";
 import { dismiss, explain, report } from "./notice.js";
 
 /**
@@ -22,6 +23,7 @@ export class Conversation {
   #client;
   #actions;
   #entries;
+  #pluginViews = new PluginViews();
   /** @type {Omit<StreamEnd, "type"> | undefined} */
   #ending;
   /** @type {ErrorFrame | undefined} The latest. A failed turn's comes just before its ending. */
@@ -34,6 +36,7 @@ export class Conversation {
     this.#actions = actions;
     /** @type {Host} */
     const host = {
+      pluginViews: this.#pluginViews,
       render: (prose) => markdown.render(prose),
       file: (id) => client.file(id),
       decide: (id, verdict, reason) => client.decide(id, verdict, reason),
@@ -47,6 +50,11 @@ export class Conversation {
       if (this.#ending?.status === "failed") actions.retry();
       else actions.askAgain(client.entries.length - 1);
     };
+  }
+
+  /** @param {string[]} files The plugins' modules and style sheets, as the server lists them. */
+  loadViews(files) {
+    this.#pluginViews.load(files, () => this.#entries.refreshNotes());
   }
 
   /** @param {Frame} frame */

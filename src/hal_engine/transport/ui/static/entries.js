@@ -1,15 +1,16 @@
 /** Shows any list of entries. It knows no client: what a person does goes to the `Host`. */
 
 /** @import { Entry, TextEntry, UserEntry, Verdict } from "./hal-client.js" */
+/** @import { PluginViews } from "./notes.js" */
 import { clone, copyOnClick, find, findAs, setChildren, setText } from "./dom.js";
 import { showFiles } from "./files.js";
-import { showPlan } from "./plan.js";
+import { TurnNotes } from "./notes.js";
 import { Prose } from "./prose.js";
-import { showSources, sourcesByAnswer } from "./sources.js";
 import { toolView } from "./tool.js";
 
 /**
  * @typedef {object} Host
+ * @property {PluginViews} pluginViews
  * @property {(prose: Prose) => void} render
  * @property {(id: string) => Promise<Blob>} file
  * @property {(error: unknown) => void} report
@@ -20,7 +21,14 @@ import { toolView } from "./tool.js";
  * @property {(index: number, content?: string) => void} [askAgain] Ask again for the message at or before `index`.
  */
 
-/** @template T @typedef {{element: HTMLElement, update: (entry: T) => void}} View */
+/**
+ * @template T
+ * @typedef {object} View
+ * @property {HTMLElement} element
+ * @property {(entry: T) => void} update
+ * @property {HTMLElement} [noteViews] Where plugins draw under a message or an answer.
+ * @property {() => void} [refreshNotes] Passes `EntryList.refreshNotes` on to a child's entries.
+ */
 
 /** By role. An entry of any other role is not shown. */
 const VIEWS = { user: userView, assistant: assistantView, thinking: thinkingView, tool: toolView };
@@ -30,6 +38,8 @@ export class EntryList {
   #host;
   /** @type {({entry: Entry, view: View<Entry>} | null)[]} */
   #shown = [];
+  /** @type {WeakMap<View<Entry>, TurnNotes>} By the view of the message that began the turn. */
+  #turns = new WeakMap();
 
   /** @param {HTMLElement} element @param {Host} host */
   constructor(element, host) {
@@ -50,11 +60,39 @@ export class EntryList {
       view.update(entry);
       return { entry, view };
     });
-    const sources = sourcesByAnswer(entries);
-    this.#shown.forEach((shown, index) => {
-      if (shown?.entry.role === "assistant") showSources(shown.view.element, sources.get(index));
-    });
     setChildren(this.#element, this.#shown.flatMap((shown) => (shown ? [shown.view.element] : [])));
+    this.#showNotes();
+  }
+
+  /** Draws the notes, children's too, that came before the module that draws them had loaded. */
+  refreshNotes() {
+    this.#showNotes();
+    for (const shown of this.#shown) shown?.view.refreshNotes?.();
+  }
+
+  /** A turn's notes are on its user entry. Only its last answer shows any, and only once that has finished. */
+  #showNotes() {
+    const views = this.#host.pluginViews.all;
+    /** @type {HTMLElement | undefined} */
+    let underAnswer;
+    let isLastAnswer = true;
+    for (const shown of this.#shown.toReversed()) {
+      if (!shown?.view.noteViews) continue;
+      const { entry, view } = shown;
+      const container = shown.view.noteViews;
+      if (entry.role === "assistant") {
+        if (isLastAnswer && !entry.isStreaming) underAnswer = container;
+        else if (container.firstChild) container.replaceChildren();
+        isLastAnswer = false;
+      } else if (entry.role === "user") {
+        const turn = this.#turns.get(view) ?? new TurnNotes();
+        this.#turns.set(view, turn);
+        turn.show(container, "underMessage", views, entry.notes ?? {});
+        if (underAnswer) turn.show(underAnswer, "underAnswer", views, entry.notes ?? {});
+        underAnswer = undefined;
+        isLastAnswer = true;
+      }
+    }
   }
 }
 
@@ -91,13 +129,13 @@ function userView(host, index) {
   };
   return {
     element,
-    update({ content, attachments = [], notes, schedule }) {
+    noteViews: find(element, ".note-views"),
+    update({ content, attachments = [], schedule }) {
       element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : "You";
       edit.hidden = !host.askAgain || Boolean(schedule);
       setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : "");
       setText(bubble, content);
       showFiles(find(element, ".files"), host, attachments);
-      showPlan(find(element, ".plan"), notes?.plan);
     },
   };
 }
@@ -113,6 +151,7 @@ function assistantView(host, index) {
   again.onclick = () => host.askAgain?.(index);
   return {
     element,
+    noteViews: find(element, ".note-views"),
     update({ content, isStreaming, truncated }) {
       text = content;
       element.ariaBusy = String(isStreaming);

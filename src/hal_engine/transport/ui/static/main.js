@@ -128,6 +128,7 @@ function show() {
 async function loadInfo() {
   const info = await (await client.request("ui/api/info")).json();
   composer.limits = info;
+  conversation.loadViews(info.views);
   find(document, "#mock").hidden = !info.mock;
   conversation.moreExamples = info.mock ? ["Show me some Markdown"] : [];
   conversation.show();

@@ -20,9 +20,10 @@ const STATUSES = {
 export function toolView(host) {
   const element = clone("tool");
   const [progress, prompt] = [find(element, ".progress"), find(element, ".prompt")];
-  const showChild = childView(findAs(element, ".child", HTMLDetailsElement), host);
+  const child = childView(findAs(element, ".child", HTMLDetailsElement), host);
   return {
     element,
+    refreshNotes: child.refreshNotes,
     update(entry) {
       const { status, toolName, toolInput } = entry;
       element.dataset.status = status;
@@ -32,7 +33,7 @@ export function toolView(host) {
       progress.hidden = !entry.progress;
       find(element, "dl").replaceChildren(...Object.entries(toolInput).flatMap(argument));
       showFiles(find(element, ".files"), host, entry.files ?? []);
-      showChild(entry);
+      child.update(entry);
 
       // The call is only described in full, with an expiry, once its `tool_status` has come.
       const awaited = entry.expiresAt ? status : null;
