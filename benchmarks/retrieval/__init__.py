@@ -1,1 +1,1 @@
-"""How well and how fast the retriever finds passages. See docs/retrieval.md."""
+"""How well and how fast the retriever finds passages. See docs/knowledge/retrieval.md."""

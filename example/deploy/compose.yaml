@@ -1,4 +1,4 @@
-# Three replicas behind nginx, with sessions in PostgreSQL and Redis as the broker. See docs/deployment.md.
+# Three replicas behind nginx, with sessions in PostgreSQL and Redis as the broker. See docs/operate/deployment.md.
 
 x-replica: &replica
   build:

@@ -1,4 +1,4 @@
-"""Prints the figures in docs/stores.md: python -m tests.stores.measure"""
+"""Prints the figures in docs/operate/stores.md: python -m tests.stores.measure"""
 
 import asyncio
 import statistics

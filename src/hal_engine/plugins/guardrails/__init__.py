@@ -1,1 +1,1 @@
-"""Rules on which tool calls may run. See docs/control/guardrails.md."""
+"""Rules on which tool calls may run. See docs/tools/guardrails.md."""

@@ -1,1 +1,1 @@
-"""Turns that start by the clock. See docs/agents/schedules.md."""
+"""Turns that start by the clock. See docs/tools/schedules.md."""
