@@ -108,3 +108,9 @@ def test_the_relative_links_on_a_page_resolve(page):
         if not target.exists() or (names_a_heading and unquote(link.fragment) not in anchors(target)):
             broken.append(link.geturl())
     assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / link.path).resolve() for link in links(index)}
+    assert set(ROOT.glob("docs/**/*.md")) - listed == {index}

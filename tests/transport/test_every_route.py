@@ -89,12 +89,14 @@ async def test_a_fault_has_each_protocols_shape_and_its_text_stays_out_of_the_lo
 
 
 async def test_the_docs_name_every_route_and_every_field_of_a_frame(server):
-    page = (DOCS / "http.md").read_text()
+    page = (DOCS / "clients/http.md").read_text()
     for method, path in routes(server):
         shown = path.replace("{rest:path}", "").replace(":path", "").replace("file_id", "fileId")
         assert (
             f"`{shown}`" if method == "WEBSOCKET" else f"`{method.replace('HEAD', 'GET')} {shown}`"
         ) in page
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (DOCS / "protocol.md").read_text()))))
+    named = set(
+        re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (DOCS / "clients/protocol.md").read_text())))
+    )
     fields = {line.split()[2].rpartition(".")[2] for line in wire() if line.startswith("frame ")}
     assert fields - named == {"client_message"}  # On the wire it has a type that its tool chose.
