@@ -18,7 +18,10 @@ class Expected:
 
     @property
     def section(self) -> type[BaseModel] | None:
-        return next((o for o in self.options if isinstance(o, type) and issubclass(o, BaseModel)), None)
+        return next(
+            (option for option in self.options if isinstance(option, type) and issubclass(option, BaseModel)),
+            None,
+        )
 
     @property
     def item(self) -> "Expected | None":
@@ -35,7 +38,9 @@ class Expected:
 
     @property
     def choices(self) -> tuple[object, ...]:
-        return tuple(choice for o in self.options if get_origin(o) is Literal for choice in get_args(o))
+        return tuple(
+            choice for option in self.options if get_origin(option) is Literal for choice in get_args(option)
+        )
 
     @property
     def takes_a_protocol(self) -> bool:
@@ -48,7 +53,7 @@ class Expected:
         return any(map(_is_code, self.options))
 
     def _arguments(self, *origins: object) -> tuple[object, ...]:
-        return next((get_args(o) for o in self.options if get_origin(o) in origins), ())
+        return next((get_args(option) for option in self.options if get_origin(option) in origins), ())
 
     def _anything(self) -> "Expected | None":
         return self if Any in self or object in self else None

@@ -28,7 +28,7 @@ def import_reference(reference: str, directory: Path | None = None) -> object:
     # It stays on the path, because the user's code may import its neighbours later.
     if directory and str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
-    is_ours, directory = directory and is_beside(reference, directory), directory or Path.cwd()
+    is_local, directory = directory and is_beside(reference, directory), directory or Path.cwd()
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
@@ -38,7 +38,7 @@ def import_reference(reference: str, directory: Path | None = None) -> object:
                 f"there is no module {module_name} in {directory}, and none installed."
             ) from None
         raise ConfigError(f"importing {module_name} failed{_describe(error, directory)}") from error
-    if is_ours and not Path(vars(module).get("__file__") or "").is_relative_to(directory):
+    if is_local and not Path(vars(module).get("__file__") or "").is_relative_to(directory):
         raise ConfigError(f"another module is already called {module_name}. Rename yours.")
     try:
         return reduce(getattr, name.split("."), module)

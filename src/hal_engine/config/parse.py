@@ -67,17 +67,17 @@ class _Parser:
         may_be_secret: bool = False,
     ) -> dict[str, object]:
         names = {spelling: name for name in known for spelling in (name, to_camel(name))}
-        spelt: dict[str, object] = {}
+        spellings: dict[str, object] = {}
         values: dict[str, object] = {}
         for spelling, value in given.items():
             name = names.get(str(spelling))
             if name is None:
                 raise unknown_key(key, spelling, known, may_be_secret=may_be_secret)
-            if name in spelt:
+            if name in spellings:
                 raise ConfigError(
-                    f"{join(key, name)} is given twice, as {spelt[name]} and {spelling}. Keep one."
+                    f"{join(key, name)} is given twice, as {spellings[name]} and {spelling}. Keep one."
                 )
-            spelt[name] = spelling
+            spellings[name] = spelling
             expected = Expected(known[name])
             if value is not None or type(None) in expected:
                 values[name] = self._value(value, expected, join(key, name))

@@ -27,7 +27,7 @@ from hal_engine.transport.protocols import ai_sdk
 from hal_engine.transport.protocols.ag_ui import routes as ag_ui
 from hal_engine.transport.protocols.openai import routes as openai
 from hal_engine.transport.protocols.openai.reply import error_body
-from hal_engine.transport.server import quieten
+from hal_engine.transport.server import limit_log_level
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.handshake import connect
 from hal_engine.transport.ui.files import file_routes, plugin_views
@@ -47,7 +47,7 @@ def create_app(
     plugins: Sequence[Plugin],
 ) -> FastAPI:
     settings, base = service.settings, service.settings.base_path
-    quieten("sse_starlette")
+    limit_log_level("sse_starlette")
     app = FastAPI(
         title="HAL Engine",
         version=version("hal-engine"),
@@ -56,10 +56,10 @@ def create_app(
         docs_url=None,
         redoc_url=None,
         exception_handlers={
-            HalError: _refused,
-            HTTPException: _unrouted,
-            RequestValidationError: _invalid,
-            Exception: _failed,
+            HalError: _handle_hal_error,
+            HTTPException: _handle_http_exception,
+            RequestValidationError: _handle_validation_error,
+            Exception: _handle_exception,
             **cast(Any, settings.exception_handlers),
         },
     )
@@ -122,11 +122,11 @@ def _routers(given: object, key: str) -> list[APIRouter]:
     return routers
 
 
-async def _refused(request: Request, error: HalError) -> Response:
+async def _handle_hal_error(request: Request, error: HalError) -> Response:
     return error_response(error)
 
 
-async def _unrouted(request: Request, error: HTTPException) -> Response:
+async def _handle_http_exception(request: Request, error: HTTPException) -> Response:
     """The router's own refusals get our shape. What an extra route raises keeps FastAPI's."""
     if isinstance(error, BodyRefused):
         return error_response(error.error)
@@ -136,16 +136,16 @@ async def _unrouted(request: Request, error: HTTPException) -> Response:
         cause = HalError("NOT_FOUND", "There is no such route.")
     else:
         return await http_exception_handler(request, error)
-    body = error_body(cause) if openai.is_for_us(request) else ErrorBody(cause.message, cause.code)
+    body = error_body(cause) if openai.is_under_prefix(request) else ErrorBody(cause.message, cause.code)
     return respond(body, error.status_code, error.headers)
 
 
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
+async def _handle_validation_error(request: Request, error: RequestValidationError) -> Response:
     if request.scope["endpoint"].__module__ != chats.__name__:
         return await request_validation_exception_handler(request, error)
     problem = error.errors()[0]
     return error_response(HalError("INVALID_MESSAGE", f"{problem['loc'][-1]}: {problem['msg']}"))
 
 
-async def _failed(request: Request, error: Exception) -> Response:
+async def _handle_exception(request: Request, error: Exception) -> Response:
     return error_response(server_fault())

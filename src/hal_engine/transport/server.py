@@ -85,15 +85,15 @@ class _Uvicorn(uvicorn.Server):
             elif isinstance(connection, LimitedWebSocket):
                 connection.refuse_if_late(now, timeout)
         waiting.sort(key=itemgetter(0))
-        for place, (seconds, transport) in enumerate(waiting):
-            if seconds > (min(timeout, HEADER_SECONDS) if place < MAX_SILENT else _CROWDED_SECONDS):
+        for rank, (seconds, transport) in enumerate(waiting):
+            if seconds > (min(timeout, HEADER_SECONDS) if rank < MAX_SILENT else _CROWDED_SECONDS):
                 transport.close()
 
     def _transports(self) -> list[asyncio.Transport]:
         return [connection.transport for connection in self.server_state.connections]
 
 
-def quieten(library: str) -> None:
+def limit_log_level(library: str) -> None:
     """Keep a logger that shows addresses, headers or frames from inheriting a verbose level."""
     if not (logger := logging.getLogger(library)).level:
         logger.setLevel(logging.WARNING)
@@ -159,7 +159,7 @@ class Server:
         self.port: int = self._socket.getsockname()[1]
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{self.port}{settings.base_path}"
-        quieten("uvicorn.error")
+        limit_log_level("uvicorn.error")
         logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         config = uvicorn.Config(
             LimitedApp(app, settings.rate_limit or None),

@@ -80,10 +80,14 @@ class Gate:
         Raises HalError if the check itself fails, which says nothing about the credential.
         """
         while True:
-            await asyncio.sleep(min(_seconds_left(user), self._settings.recheck_seconds or _NEVER))
+            await asyncio.sleep(min(_seconds_left(user), self._settings.recheck_seconds or _FOREVER_SECONDS))
             try:
                 async with asyncio.timeout(_seconds_left(user)):  # A check that hangs extends no credential.
-                    checked = await self.authenticate(connection) if _seconds_left(user) > _EARLY else None
+                    checked = (
+                        await self.authenticate(connection)
+                        if _seconds_left(user) > _TIMER_SLACK_SECONDS
+                        else None
+                    )
             except TimeoutError:
                 return
             except HalError as error:
@@ -124,18 +128,18 @@ class Gate:
     def _check_origin(self, connection: HTTPConnection) -> None:
         """A browser sends cookies for any site that asks, and CORS guards neither sockets nor form posts."""
         origin, allowed = connection.headers.get("origin", "").lower(), self._settings.cors_origin
-        is_ours = (
+        is_same_origin = (
             origin.partition("://")[2] == public_host(connection, self._settings.trusted_proxies).lower()
         )
-        if origin and not (is_ours or origin in allowed or "*" in allowed):
+        if origin and not (is_same_origin or origin in allowed or "*" in allowed):
             raise HalError("FORBIDDEN", "This origin is not allowed. Add it to transport.cors_origin.")
 
 
-_NEVER = 1e9
-_EARLY = 0.01
+_FOREVER_SECONDS = 1e9
+_TIMER_SLACK_SECONDS = 0.01
 """How much sooner than asked a timer may fire."""
 
 
 def _seconds_left(user: User) -> float:
     end = user.expires_at.timestamp() if isinstance(user.expires_at, datetime) else user.expires_at
-    return _NEVER if end is None else end - time.time()
+    return _FOREVER_SECONDS if end is None else end - time.time()

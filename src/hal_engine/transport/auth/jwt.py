@@ -12,14 +12,25 @@ from hal_engine.core.user import User
 from hal_engine.diagnostics import logger
 from hal_engine.transport.auth.tokens import bearer_token
 
-_SHARED = ["HS256", "HS384", "HS512"]
-_PUBLIC = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+_SYMMETRIC_ALGORITHMS = ["HS256", "HS384", "HS512"]
+_ASYMMETRIC_ALGORITHMS = [
+    "RS256",
+    "RS384",
+    "RS512",
+    "PS256",
+    "PS384",
+    "PS512",
+    "ES256",
+    "ES384",
+    "ES512",
+    "EdDSA",
+]
 
 
 def jwt_authenticator(settings: JwtSettings) -> Authenticator:
     keys = jwt.PyJWKClient(settings.jwks_url, timeout=5) if settings.jwks_url else None
     is_public = keys is not None or _is_public_key(settings.secret or "")
-    known = _PUBLIC if is_public else _SHARED
+    known = _ASYMMETRIC_ALGORITHMS if is_public else _SYMMETRIC_ALGORITHMS
     if unknown := [name for name in settings.algorithms if name not in known]:
         raise ConfigError(
             f"auth.jwt.algorithms: {unknown[0]} does not fit this key. Use one of {', '.join(known)}."

@@ -72,7 +72,7 @@ class Exchange(Wire, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class _Opened(AuthenticatedRequest):
+class _ChatRequest(AuthenticatedRequest):
     """A visit whose caller owns the chat that it names."""
 
     session: OpenSession
@@ -84,25 +84,25 @@ class _Opened(AuthenticatedRequest):
             return await message.send(self.session, message.id)
 
 
-async def _open(id: str, visit: Admitted) -> AsyncIterator[_Opened]:
-    async with visit.service.sessions.open(visit.caller, id) as session:
-        yield _Opened(visit.service, visit.request, visit.caller, visit.hold, session)
+async def _open(id: str, request: Admitted) -> AsyncIterator[_ChatRequest]:
+    async with request.service.sessions.open(request.caller, id) as session:
+        yield _ChatRequest(request.service, request.raw, request.caller, request.hold, session)
 
 
-Opened = Annotated[_Opened, Depends(_open)]
+OpenChat = Annotated[_ChatRequest, Depends(_open)]
 
 router = APIRouter(prefix="/chats", tags=["chats"], dependencies=GUARDS)
 
 
 @router.post("", **documented({201: NewChat}))
-async def create_chat(visit: Admitted) -> Response:
-    session, created_at = await visit.service.sessions.create(visit.caller)
+async def create_chat(request: Admitted) -> Response:
+    session, created_at = await request.service.sessions.create(request.caller)
     return respond(NewChat(session.id, iso(created_at)), 201)
 
 
 @router.get("", **documented({200: Chats}))
 async def list_chats(
-    visit: Admitted,
+    request: Admitted,
     limit: Annotated[int, Query(ge=1, le=requests.MAX_PAGE)] = requests.DEFAULT_PAGE,
     updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
     session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
@@ -112,28 +112,28 @@ async def list_chats(
     if updated_at is not None:
         before = requests.validate({"updatedAt": updated_at, "sessionId": session_id}, requests.Cursor)
     page = requests.ListConversations(limit, before)
-    return respond(Chats(await visit.service.conversations(visit.user, page)))
+    return respond(Chats(await request.service.conversations(request.user, page)))
 
 
 @router.get("/{id}", **documented({200: Chat}))
-async def get_chat(chat: Opened) -> Response:
+async def get_chat(chat: OpenChat) -> Response:
     return await chat.paged(_chat_json(chat.session), "application/json")
 
 
 @router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
-async def rename_chat(chat: Opened) -> Response:
+async def rename_chat(chat: OpenChat) -> Response:
     await chat.session.rename((await chat.body(requests.Rename)).title)
     return respond(requests.Rename(chat.session.state.title))
 
 
 @router.delete("/{id}", **documented({204: None}))
-async def erase_chat(id: str, visit: Admitted) -> Response:
-    await visit.service.sessions.handle(visit.caller, id).erase()
+async def erase_chat(id: str, request: Admitted) -> Response:
+    await request.service.sessions.handle(request.caller, id).erase()
     return Response(status_code=204)
 
 
 @router.post("/{id}/messages", **documented({201: Exchange, 202: Exchange}, requests.UserMessage))
-async def send_message(chat: Opened) -> Response:
+async def send_message(chat: OpenChat) -> Response:
     """Send a message and wait for the answer. 202 means that a tool call waits for a person."""
     result = await (await chat.start_turn())
     if failure := result.error:
@@ -142,28 +142,28 @@ async def send_message(chat: Opened) -> Response:
 
 
 @router.post("/{id}/turns", **documented({202: NewTurn}, requests.UserMessage))
-async def start_turn(chat: Opened) -> Response:
+async def start_turn(chat: OpenChat) -> Response:
     """Send a message, and follow its turn at `events`."""
     return _accepted(await chat.start_turn())
 
 
 @router.post("/{id}/retry", **documented({202: NewTurn}, requests.Retry, is_body_required=False))
-async def retry_turn(chat: Opened) -> Response:
+async def retry_turn(chat: OpenChat) -> Response:
     """Go on with the last turn, which failed, and follow it at `events`."""
     await chat.count("messages")
     body = await chat.raw_body() or b"{}"
-    request = await chat.hold.parse(body, lambda value: requests.validate(value, requests.Retry))
-    return _accepted(await chat.session.retry(id=request.id))
+    retry = await chat.hold.parse(body, lambda value: requests.validate(value, requests.Retry))
+    return _accepted(await chat.session.retry(id=retry.id))
 
 
 @router.get("/{id}/events", **documented({200: None}))
-async def watch_chat(chat: Opened, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
+async def watch_chat(chat: OpenChat, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
     """The server frames, as server-sent events."""
     return event_stream(chat, chat.session, last_event_id)
 
 
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
-async def download(chat: Opened, file_id: str) -> Response:
+async def download(chat: OpenChat, file_id: str) -> Response:
     """The bytes of a file that an entry refers to."""
     file, pieces = await chat.session.open_file(file_id)
     headers = {
@@ -177,13 +177,13 @@ async def download(chat: Opened, file_id: str) -> Response:
 
 
 @router.post("/{id}/stop", **documented({202: None}))
-async def stop_turn(chat: Opened) -> Response:
+async def stop_turn(chat: OpenChat) -> Response:
     await chat.session.stop()
     return respond({}, 202)
 
 
 @router.post("/{id}/decisions", **documented({202: NewTurn}, requests.Decide))
-async def decide(chat: Opened) -> Response:
+async def decide(chat: OpenChat) -> Response:
     decision = await chat.body(requests.Decide)
     return _accepted(
         await chat.session.decide(decision.tool_call_id, decision.verdict, decision.reason or "")
@@ -191,13 +191,13 @@ async def decide(chat: Opened) -> Response:
 
 
 @router.post("/{id}/answers", **documented({202: NewTurn}, requests.Answer))
-async def answer(chat: Opened) -> Response:
+async def answer(chat: OpenChat) -> Response:
     given = await chat.body(requests.Answer)
     return _accepted(await chat.session.answer(given.tool_call_id, given.content))
 
 
 @router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))
-async def fork_chat(chat: Opened) -> Response:
+async def fork_chat(chat: OpenChat) -> Response:
     """A new chat with the entries before `index`."""
     await chat.count("messages")
     return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
@@ -241,20 +241,20 @@ def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list
 
 
 def _waiting(call: ToolCallResult) -> Waiting:
-    asked = call.question
-    details = (asked.text, asked.options, asked.multiple) if asked else ()
+    question = call.question
+    details = (question.text, question.options, question.multiple) if question else ()
     waiting = Waiting(call.id, call.name, call.arguments, call.status, *details)
     return msgspec.structs.replace(waiting, reason=call.reason or None)
 
 
 def _exchange(session: OpenSession, result: TurnResult) -> Exchange:
     messages = _messages(session.id, result.entries.items())
-    asked = next((message for message in messages if message.role == "user"), None)
+    user_message = next((message for message in messages if message.role == "user"), None)
     state = session.state
     if result.status == "waiting":
-        return Exchange(result.turn_id, result.status, asked, None, [*map(_waiting, result.waiting)])
+        return Exchange(result.turn_id, result.status, user_message, None, [*map(_waiting, result.waiting)])
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
     id, timestamp = (last.id, last.timestamp) if last else (result.turn_id, iso(state.updated_at))
     return Exchange(
-        result.turn_id, result.status, asked, ChatMessage(id, "assistant", result.text, timestamp)
+        result.turn_id, result.status, user_message, ChatMessage(id, "assistant", result.text, timestamp)
     )

@@ -32,11 +32,11 @@ class EventStream(EventSourceResponse):
 
     def __init__(
         self,
-        visit: AuthenticatedRequest,
+        request: AuthenticatedRequest,
         events: AsyncGenerator[bytes, None],
         ending: Callable[[HalError], bytes],
     ) -> None:
-        self._gate, self._request, self._user = visit.service.gate, visit.request, visit.user
+        self._gate, self._raw, self._user = request.service.gate, request.raw, request.user
         self._gate.check_connections(self._user)
         self._refusal: HalError | None = None
         self._wait: asyncio.Timeout | None = None
@@ -44,8 +44,8 @@ class EventStream(EventSourceResponse):
         super().__init__(
             self._body,
             sep="\n",
-            ping=visit.service.settings.heartbeat_seconds,
-            send_timeout=visit.service.settings.send_timeout_seconds,
+            ping=request.service.settings.heartbeat_seconds,
+            send_timeout=request.service.settings.send_timeout_seconds,
             data_sender_callable=self._recheck,
         )
 
@@ -78,7 +78,7 @@ class EventStream(EventSourceResponse):
 
     async def _recheck(self) -> None:
         try:
-            async for _ in self._gate.recheck(self._request, self._user):
+            async for _ in self._gate.recheck(self._raw, self._user):
                 pass
             self._refusal = HalError("UNAUTHORIZED", "The credential is no longer valid.")
         except HalError as error:
@@ -87,7 +87,7 @@ class EventStream(EventSourceResponse):
             self._wait.reschedule(0)
 
 
-def event_stream(visit: AuthenticatedRequest, session: OpenSession, after: int | None) -> EventStream:
+def event_stream(request: AuthenticatedRequest, session: OpenSession, after: int | None) -> EventStream:
     """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
     position = after if after is not None and after <= session.state.length else None
 
@@ -96,7 +96,7 @@ def event_stream(visit: AuthenticatedRequest, session: OpenSession, after: int |
             if position is None:
                 # Only the replay's last event has an id, so each page waits until the next is known.
                 last: Sequence[f.Frame] = ()
-                async for page in visit.service.greet(session, watcher, resumed=True):
+                async for page in request.service.greet(session, watcher, resumed=True):
                     if page and last:
                         yield _encode(last, None)
                     last = page or last
@@ -106,7 +106,7 @@ def event_stream(visit: AuthenticatedRequest, session: OpenSession, after: int |
                 if frames:
                     yield _encode(frames, watcher.position if record else None)
 
-    return EventStream(visit, events(), _ending)
+    return EventStream(request, events(), _ending)
 
 
 def _ending(error: HalError) -> bytes:

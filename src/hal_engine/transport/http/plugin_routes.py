@@ -61,20 +61,20 @@ class _AdmitBeforeBody:
         async def receive_checked() -> Message:
             if scope.get("endpoint") not in self._endpoints or scope.get(READING):
                 return await receive()
-            scope[READING], request = True, Request(scope, receive)
+            scope[READING], raw = True, Request(scope, receive)
             try:
                 if ADMITTED not in scope:
-                    scope[ADMITTED] = await stack.enter_async_context(admitted(self._service, request))
-                return {"type": "http.request", "body": await self._body(scope[ADMITTED], request)}
+                    scope[ADMITTED] = await stack.enter_async_context(admitted(self._service, raw))
+                return {"type": "http.request", "body": await self._body(scope[ADMITTED], raw)}
             except HalError as error:
                 raise BodyRefused(error) from None
 
         async with AsyncExitStack() as stack:
             await self._app(scope, receive_checked, send)
 
-    async def _body(self, caller: AuthenticatedRequest, request: Request) -> bytes:
+    async def _body(self, request: AuthenticatedRequest, raw: Request) -> bytes:
         limits = self._service.settings
-        body = await read_bytes(request, caller.hold, limits.max_frame_bytes, limits.receive_timeout_seconds)
-        if body and "json" in request.headers.get("content-type", "json").lower():
-            await caller.hold.parse(body, lambda value: None)
+        body = await read_bytes(raw, request.hold, limits.max_frame_bytes, limits.receive_timeout_seconds)
+        if body and "json" in raw.headers.get("content-type", "json").lower():
+            await request.hold.parse(body, lambda value: None)
         return bytes(body)

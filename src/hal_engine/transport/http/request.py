@@ -31,7 +31,7 @@ _WHOLE_BODY_BYTES = 128 * 1024
 @dataclass(frozen=True, slots=True)
 class AuthenticatedRequest:
     service: Service
-    request: Request
+    raw: Request
     caller: Caller
     hold: Hold
     """The memory that the request's body takes. It is released when the response has been sent."""
@@ -50,9 +50,9 @@ class AuthenticatedRequest:
         return await self.hold.parse(await self.raw_body(limit), lambda value: validate(value, shape))
 
     async def raw_body(self, limit: int | None = None) -> bytearray:
-        settings, self.request.scope[READING] = self.service.settings, True
+        settings, self.raw.scope[READING] = self.service.settings, True
         return await read_bytes(
-            self.request, self.hold, limit or settings.max_frame_bytes, settings.receive_timeout_seconds
+            self.raw, self.hold, limit or settings.max_frame_bytes, settings.receive_timeout_seconds
         )
 
     async def compute(self, function: Callable[[], T], size: int) -> T:
@@ -73,11 +73,11 @@ class AuthenticatedRequest:
             start += piece
             if len(start) > _WHOLE_BODY_BYTES:
                 self.service.gate.check_connections(self.user)
-                place, seconds = (
+                slot, seconds = (
                     self.service.gate.connection(self.user, "download"),
                     self.service.settings.send_timeout_seconds,
                 )
-                return PagedResponse(_chain(start, pieces), place, seconds, media_type, headers)
+                return PagedResponse(_chain(start, pieces), slot, seconds, media_type, headers)
         return Response(start, headers=headers, media_type=media_type)
 
 
@@ -90,20 +90,20 @@ async def _chain(first: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[byt
 
 @asynccontextmanager
 async def admitted(
-    service: Service, request: Request, rate: Rate = "requests"
+    service: Service, raw: Request, rate: Rate = "requests"
 ) -> AsyncIterator[AuthenticatedRequest]:
-    caller = await service.admit(request, rate)
+    caller = await service.admit(raw, rate)
     with service.gate.admission.hold(caller.user.owner) as hold:
-        yield AuthenticatedRequest(service, request, caller, hold)
+        yield AuthenticatedRequest(service, raw, caller, hold)
 
 
-async def _admit(request: Request) -> AsyncIterator[AuthenticatedRequest]:
-    if earlier := request.scope.get(ADMITTED):
+async def _admit(raw: Request) -> AsyncIterator[AuthenticatedRequest]:
+    if earlier := raw.scope.get(ADMITTED):
         yield earlier
         return
-    async with admitted(request.app.state.hal, request) as visit:
-        request.scope[ADMITTED] = visit
-        yield visit
+    async with admitted(raw.app.state.hal, raw) as request:
+        raw.scope[ADMITTED] = request
+        yield request
 
 
 Admitted = Annotated[AuthenticatedRequest, Depends(_admit)]

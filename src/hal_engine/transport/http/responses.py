@@ -88,19 +88,19 @@ async def read_bytes(request: Request, hold: Hold, limit: int, silence_seconds: 
 class PagedResponse(StreamingResponse):
     """Sends a long body a piece at a time, and gives up on a client that stops reading.
 
-    `place` is held meanwhile, so that a user can have only so many of them.
+    `slot` is held meanwhile, so that a user can have only so many of them.
     """
 
     def __init__(
         self,
         pieces: AsyncGenerator[bytes, None],
-        place: AbstractContextManager[object],
+        slot: AbstractContextManager[object],
         send_seconds: float,
         media_type: str,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(pieces, headers=headers, media_type=media_type)
-        self._pieces, self._place, self._send_seconds = pieces, place, send_seconds
+        self._pieces, self._slot, self._send_seconds = pieces, slot, send_seconds
 
     async def stream_response(self, send: Send) -> None:
         """No error leaves this method: Starlette's task group would keep it, with the pages that it saw."""
@@ -115,5 +115,5 @@ class PagedResponse(StreamingResponse):
                 await super().stream_response(send_in_time)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._place:
+        with self._slot:
             await super().__call__(scope, receive, send)

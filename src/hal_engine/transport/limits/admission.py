@@ -32,8 +32,8 @@ _PAUSE_ABOVE_BYTES = 1_000_000
 _CPU_SHARE = 0.25
 _CPU_BURST_SECONDS = 2
 _MAX_WAIT_SECONDS = 5
-_MAX_DEBTORS = 100_000
-_MAX_DEBT_SECONDS = 600
+_MAX_WORKERS = 100_000
+_WORKER_TTL_SECONDS = 600
 
 
 class Admission:
@@ -43,40 +43,40 @@ class Admission:
         self._frames = limits and RateLimiter(
             limits.messages_per_minute * FRAMES_PER_MESSAGE, limits.burst * FRAMES_PER_MESSAGE, None
         )
-        self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_DEBTORS, _MAX_DEBT_SECONDS)
-        self._next_passes: dict[str, deque[Callable[[], None]]] = {}
+        self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_WORKERS, _WORKER_TTL_SECONDS)
+        self._callbacks: dict[str, deque[Callable[[], None]]] = {}
 
     def hold(self, owner: str) -> "Hold":
         return Hold(self, owner)
 
     def count_frames(self, owner: str, count: int) -> bool:
         """False if the user has sent too many. The count is this process's own, so it costs no round trip."""
-        return not (self._frames and self._frames.take_here(owner, count))
+        return not (self._frames and self._frames.take_locally(owner, count))
 
     def call_in_turn(self, owner: str, callback: Callable[[], None]) -> None:
         """Run `callback` in a later pass of the event loop. Each pass runs one of a user's callbacks."""
-        loop, waiting = asyncio.get_running_loop(), self._next_passes.setdefault(owner, deque())
+        loop, waiting = asyncio.get_running_loop(), self._callbacks.setdefault(owner, deque())
 
         def call_next() -> None:
             if len(waiting) > 1:
                 loop.call_soon(call_next)
             else:
-                del self._next_passes[owner]
+                del self._callbacks[owner]
             waiting.popleft()()
 
         waiting.append(callback)
         if len(waiting) == 1:
             loop.call_soon(call_next)
 
-    async def compute(self, owner: str, function: Callable[[], R], *, patient: bool = False) -> R:
+    async def compute(self, owner: str, function: Callable[[], R], *, wait_forever: bool = False) -> R:
         """Run work whose cost the user's input decides: in a thread, one piece at a time, within their share.
 
-        Unless it is `patient`, it raises HalError rather than wait long for its turn.
+        Unless it is `wait_forever`, it raises HalError rather than wait long for its turn.
         """
         if not self._limits:
             return await run_in_thread(function)
         worker = self._workers[owner] = self._workers.get(owner) or _Worker()
-        return await worker.run(function, None if patient else _MAX_WAIT_SECONDS)
+        return await worker.run(function, None if wait_forever else _MAX_WAIT_SECONDS)
 
     def change_pending(self, owner: str, held: int, wanted: int) -> None:
         """One input alone is never refused here, whatever its size: `max_frame_bytes` limits that."""
@@ -111,7 +111,7 @@ class Hold:
         self.resize(max(size, self._size))
 
     async def parse(
-        self, source: str | bytes | bytearray, read: Callable[[object], R], *, patient: bool = False
+        self, source: str | bytes | bytearray, read: Callable[[object], R], *, wait_forever: bool = False
     ) -> R:
         """Parse JSON, and return what `read` makes of the value. Both may run in a thread."""
         if is_quick_to_parse(source):
@@ -129,7 +129,7 @@ class Hold:
             return read(value), size
 
         self.at_least(getsizeof(source))
-        result, size = await self._admission.compute(self._owner, work, patient=patient)
+        result, size = await self._admission.compute(self._owner, work, wait_forever=wait_forever)
         self.at_least(size)
         return result
 

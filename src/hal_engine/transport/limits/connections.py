@@ -114,7 +114,7 @@ class LimitedHttp(HttpToolsProtocol):
             self._refuse_headers()
         elif self._is_in_body and self.cycle.response_complete and not self.transport.is_closing():
             self.flow.pause_reading()
-            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._read_on)
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
 
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
@@ -145,7 +145,7 @@ class LimitedHttp(HttpToolsProtocol):
         if not self.transport.is_closing():
             super().send_400_response(msg)
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         if not self.transport.is_closing():
             self.flow.resume_reading()
 
@@ -180,7 +180,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
             return self.transport.abort()
         if self._is_refused:
             self.transport.pause_reading()
-            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._read_on)
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
             return None
         # In slices, because one read may hold tens of thousands of frames.
         for start in range(0, len(data), MAX_INLINE_BYTES):
@@ -193,7 +193,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         if self._meter and self._unfinished_bytes > MAX_INLINE_BYTES and self.transport.is_reading():
             # A large message is unmasked and decoded in one step, so a user's sockets take turns to read.
             self.transport.pause_reading()
-            self._meter[0].call_in_turn(self._meter[1], self._read_on)
+            self._meter[0].call_in_turn(self._meter[1], self._resume_reading)
 
     def handle_events(self) -> None:
         frames = [event for event in self.conn.events if isinstance(event, Frame)]
@@ -268,7 +268,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         self.queue.put_nowait({"type": "websocket.disconnect", "code": 1008})
         self._drop_input()
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         if not self.transport.is_closing():
             self.transport.resume_reading()
 

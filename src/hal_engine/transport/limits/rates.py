@@ -22,14 +22,14 @@ class RateLimiter:
     async def take(self, key: str) -> float:
         """0 if the key may go ahead, or else the seconds that it must wait."""
         # This process's own count spares the shared one a flood, and still holds while that is unreachable.
-        if (wait := self.take_here(key)) or not self._shared:
+        if (wait := self.take_locally(key)) or not self._shared:
             return wait
         with suppress(Exception):
             async with asyncio.timeout(_SHARED_SECONDS):
                 return await self._shared.take(key, self._per_minute, self._burst)
         return 0
 
-    def take_here(self, key: str, count: int = 1) -> float:
+    def take_locally(self, key: str, count: int = 1) -> float:
         """As `take`, but for this process alone, and for `count` tokens at once."""
         now = time.monotonic()
         while self._full_at and next(iter(self._full_at.values())) <= now:

@@ -14,7 +14,7 @@ from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.http.responses import error_response
 from hal_engine.transport.protocols import parts as p
 from hal_engine.transport.protocols.router import protocol_router
-from hal_engine.transport.protocols.thread import Bookmark, NewMessage, Reaction, Thread
+from hal_engine.transport.protocols.thread import NewMessage, StreamPosition, Thread, WaitResponse
 from hal_engine.transport.protocols.uploads import from_data_url
 from hal_engine.transport.requests import validate
 
@@ -54,9 +54,9 @@ class _UiMessage(Wire, frozen=True):
             if part.state in ("approval-requested", "approval-responded")
         ]
 
-    def reactions(self) -> list[Reaction]:
+    def responses(self) -> list[WaitResponse]:
         return [
-            Reaction(p.Ticket.parse(given.id), "allow" if given.approved else "deny", given.reason or "")
+            WaitResponse(p.WaitId.parse(given.id), "allow" if given.approved else "deny", given.reason or "")
             for part in self.parts
             if part.state == "approval-responded" and (given := part.approval)
         ]
@@ -75,41 +75,41 @@ router = protocol_router(_PROTOCOL, lambda error: error_response(error, error.me
 
 
 @router.post("")
-async def submit(visit: Admitted) -> Response:
-    body = await visit.body(_Submission)
-    thread, last = Thread(visit, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
+async def submit(request: Admitted) -> Response:
+    body = await request.body(_Submission)
+    thread, last = Thread(request, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
-        again = body.trigger == "regenerate-message" or body.message_id == last.id
-        return _stream(thread, await thread.send(last.as_input(body.agent), again=again))
-    if last.role == "assistant" and (reactions := last.reactions()):
-        bookmark = await thread.settle(reactions)
+        regenerate = body.trigger == "regenerate-message" or body.message_id == last.id
+        return _stream(thread, await thread.send(last.as_input(body.agent), regenerate=regenerate))
+    if last.role == "assistant" and (responses := last.responses()):
+        position = await thread.respond_to_waits(responses)
         return _stream(
-            thread, bookmark._replace(held=last.open_calls() if bookmark.seen else ()), continues=True
+            thread, position._replace(open_calls=last.open_calls() if position.seen else ()), continues=True
         )
     raise HalError("INVALID_MESSAGE", "The last message must be the user's, or respond to an approval.")
 
 
 @router.get("/{id:path}/stream")
-async def resume(id: str, visit: Admitted) -> Response:
-    thread = Thread(visit, _PROTOCOL, id)
-    bookmark = await thread.running()
-    return _stream(thread, bookmark) if bookmark else Response(status_code=204)
+async def resume(id: str, request: Admitted) -> Response:
+    thread = Thread(request, _PROTOCOL, id)
+    position = await thread.running()
+    return _stream(thread, position) if position else Response(status_code=204)
 
 
 @router.post("/{id:path}/stop")
-async def stop(id: str, visit: Admitted) -> Response:
-    return await Thread(visit, _PROTOCOL, id).stop()
+async def stop(id: str, request: Admitted) -> Response:
+    return await Thread(request, _PROTOCOL, id).stop()
 
 
-def _stream(thread: Thread, bookmark: Bookmark, *, continues: bool = False) -> Response:
+def _stream(thread: Thread, position: StreamPosition, *, continues: bool = False) -> Response:
     """A whole answer is one step, so that `reset-step` can take back any of it."""
-    start = {"type": "start", "messageMetadata": {"sessionId": bookmark.session_id}}
+    start = {"type": "start", "messageMetadata": {"sessionId": position.session_id}}
     if continues:
-        opening = [start] if bookmark.seen else [start, {"type": "reset-step"}]
+        opening = [start] if position.seen else [start, {"type": "reset-step"}]
     else:
-        id = f"{bookmark.receipt.turn_id}-{bookmark.receipt.message_id}"
+        id = f"{position.receipt.turn_id}-{position.receipt.message_id}"
         opening = [{**start, "messageId": id}, {"type": "start-step"}]
-    response = thread.stream(bookmark, b"".join(map(event, opening)), _encode, _ending)
+    response = thread.stream(position, b"".join(map(event, opening)), _encode, _ending)
     response.headers["x-vercel-ai-ui-message-stream"] = "v1"
     return response
 
@@ -126,7 +126,7 @@ def _chunks(change: p.Change) -> Iterator[JsonObject]:
     match change:
         case p.Opened(p.Text() as text):
             yield _text(text, "start")
-        case p.Grew(text, delta):
+        case p.Extended(text, delta):
             yield _text(text, "delta") | {"delta": delta}
         case p.Closed(p.Text() as text):
             yield _text(text, "end")
@@ -134,21 +134,21 @@ def _chunks(change: p.Change) -> Iterator[JsonObject]:
             yield _input(entry, entry.tool_input)
         case p.Closed(p.Call() as call):
             yield from _outcome(call)
-        case p.Restated(parts):
+        case p.Replaced(parts):
             yield {"type": "reset-step"}
-            for again in _retold(parts):
-                yield from _chunks(again)
-        case p.Aside(name, data):
+            for replayed in _replay(parts):
+                yield from _chunks(replayed)
+        case p.SideEvent(name, data):
             yield {"type": f"data-{name}", "data": data, "transient": True}
         case p.Ended():
             yield from _end(change)
 
 
-def _retold(parts: Sequence[p.Part]) -> Iterator[p.Change]:
+def _replay(parts: Sequence[p.Part]) -> Iterator[p.Change]:
     for part in parts:
         yield p.Opened(part)
         if isinstance(part, p.Text):
-            yield p.Grew(part, part.content)
+            yield p.Extended(part, part.content)
         if isinstance(part, p.Text) or part.outcome:
             yield p.Closed(part)
 
@@ -186,8 +186,8 @@ def _end(end: p.Ended) -> Iterator[JsonObject]:
     for id, call, frame, delegated in end.waits:
         if delegated:
             # The SDK sends responses by itself only when every other call has an output.
-            under, output = delegated.under.tool_call_id, {"status": "waiting"}
-            yield {"type": "tool-output-available", "toolCallId": under, "output": output}
+            parent_id, output = delegated.parent_call.tool_call_id, {"status": "waiting"}
+            yield {"type": "tool-output-available", "toolCallId": parent_id, "output": output}
             yield _input(call, call.tool_input) | {"title": f"{delegated.agent}: {call.tool_name}"}
         request: JsonObject = {
             "type": "tool-approval-request",

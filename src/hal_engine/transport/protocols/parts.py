@@ -44,7 +44,7 @@ class Opened(NamedTuple):
     part: Part
 
 
-class Grew(NamedTuple):
+class Extended(NamedTuple):
     part: Text
     delta: str
 
@@ -55,13 +55,13 @@ class Closed(NamedTuple):
     part: Part
 
 
-class Restated(NamedTuple):
+class Replaced(NamedTuple):
     """Text was withdrawn. These parts, of which no text is open, are now the whole answer."""
 
     parts: Sequence[Part]
 
 
-class Aside(NamedTuple):
+class SideEvent(NamedTuple):
     """A tool's progress, or a frame of its own. It is no part of the answer."""
 
     name: str
@@ -72,12 +72,12 @@ class Delegated(NamedTuple):
     """The agent that made a call, and the answer's own call that it works for, however far below."""
 
     agent: str
-    under: ToolEntry
+    parent_call: ToolEntry
 
 
 class Wait(NamedTuple):
     id: str
-    """What the client quotes in its response. `Ticket` reads it."""
+    """What the client quotes in its response. `WaitId` reads it."""
     call: ToolEntry
     frame: f.ToolStatus
     delegated: Delegated | None = None
@@ -92,38 +92,38 @@ class Ended(NamedTuple):
     truncated: bool = False
 
 
-Change = Opened | Grew | Closed | Restated | Aside | Ended
+Change = Opened | Extended | Closed | Replaced | SideEvent | Ended
 
 
-class Ticket(NamedTuple):
+class WaitId(NamedTuple):
     """Names a wait, and how much of the log the client had been shown when it was asked."""
 
     call_id: str
     status: str
     seen: int
-    under: str = ""
+    parent_call_id: str = ""
     """For a child's call, the id of the delegation in this chat."""
 
     def __str__(self) -> str:
         return ":".join(map(str, self)).removesuffix(":")
 
     @classmethod
-    def parse(cls, text: str) -> "Ticket":
+    def parse(cls, text: str) -> "WaitId":
         try:
-            call_id, status, seen, *under = text.split(":", 3)
-            return cls(call_id, status, int(seen), *under)
+            call_id, status, seen, *parent_call_id = text.split(":", 3)
+            return cls(call_id, status, int(seen), *parent_call_id)
         except ValueError:
             raise HalError("INVALID_MESSAGE", "That is not the id of an approval or a question.") from None
 
 
 async def changes(
-    session: OpenSession, receipt: Receipt, seen: int, held: Collection[str] = ()
+    session: OpenSession, receipt: Receipt, seen: int, open_calls: Collection[str] = ()
 ) -> AsyncGenerator[Sequence[Change], None]:
     """The answer to a message, less what the first `seen` records showed. The last change is `Ended`.
 
-    `held` has the ids of calls that the client shows as open. A child's call is closed only if it is there.
+    `open_calls` has the ids of calls that the client shows as open. A child's call is closed only if it is there.
     """
-    answer, children, has_begun, id = _Answer(), _Children(held), False, receipt.message_id
+    answer, children, has_begun, id = _Answer(), _Children(open_calls), False, receipt.message_id
     with session.watcher(receipt.position) as watcher:
         while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
@@ -134,18 +134,18 @@ async def changes(
             has_begun |= r.begins_turn_of(record, id)
             if not has_begun:
                 continue
-            news = [change for frame in frames for change in answer.apply(frame)]
+            batch = [change for frame in frames for change in answer.apply(frame)]
             if record and watcher.position <= seen:
-                news = []
-            if any(isinstance(change, Restated) for change in news):
-                children.held.clear()
+                batch = []
+            if any(isinstance(change, Replaced) for change in batch):
+                children.open_calls.clear()
             for frame in frames:
                 if isinstance(frame, f.ChildFrame) and isinstance(
                     call := answer.parts.get(frame.index), Call
                 ):
                     children.apply(frame, call.entry)
-            if news := [*children.close(), *news]:
-                yield news
+            if batch := [*children.close(), *batch]:
+                yield batch
         turn = session.state.turn
         if not has_begun or turn is None:
             raise HalError("BUSY", "This message is queued behind an earlier answer that waits for you.")
@@ -157,9 +157,12 @@ def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterat
         frame = waiting_frame(parked)
         call, delegated = children.calls.get(parked.call_id) or (answer.parts[frame.index], None)
         assert isinstance(call, Call)
-        under = delegated.under.tool_call_id if delegated else ""
+        parent_call_id = delegated.parent_call.tool_call_id if delegated else ""
         yield Wait(
-            str(Ticket(parked.call_id, frame.status, watcher.position, under)), call.entry, frame, delegated
+            str(WaitId(parked.call_id, frame.status, watcher.position, parent_call_id)),
+            call.entry,
+            frame,
+            delegated,
         )
 
 
@@ -170,27 +173,27 @@ def _outcome(status: r.ToolStatus) -> r.Outcome | None:
 class _Children:
     """The tool calls of delegated agents, at any depth."""
 
-    def __init__(self, held: Collection[str]) -> None:
+    def __init__(self, open_calls: Collection[str]) -> None:
         self.calls: dict[str, tuple[Call, Delegated]] = {}
-        self.held = set(held)
+        self.open_calls = set(open_calls)
 
-    def apply(self, wrapped: f.ChildFrame, under: ToolEntry) -> None:
+    def apply(self, wrapped: f.ChildFrame, parent_call: ToolEntry) -> None:
         match wrapped.frame:
             case f.ChildFrame() as deeper:
-                self.apply(deeper, under)
+                self.apply(deeper, parent_call)
             case f.EntryUpsert(index, ToolEntry() as entry):
                 call = Call(index, entry, _outcome(entry.status))
-                self.calls[entry.tool_call_id] = call, Delegated(wrapped.agent, under)
+                self.calls[entry.tool_call_id] = call, Delegated(wrapped.agent, parent_call)
             case f.ToolStatus(_, id, status):
                 call, _ = self.calls[id]
                 call.entry, call.outcome = replace(call.entry, status=status), _outcome(status)
 
     def close(self, *, is_over: bool = False) -> Iterator[Change]:
         """A turn that is stopped may end before its children do."""
-        for id in sorted(self.held & self.calls.keys()):
+        for id in sorted(self.open_calls & self.calls.keys()):
             call, _ = self.calls[id]
             if call.outcome or is_over:
-                self.held.remove(id)
+                self.open_calls.remove(id)
                 call.outcome = call.outcome or ("interrupted" if call.entry.status == "running" else "denied")
                 yield Closed(call)
 
@@ -209,7 +212,7 @@ class _Answer:
                 yield from self._put(index, None)
             case f.EntryDelta(index, delta) if self._open and self._open.index == index:
                 self._open.chunks.append(delta)
-                yield Grew(self._open, delta)
+                yield Extended(self._open, delta)
             case f.EntryCommit(index) if self._open and self._open.index == index:
                 yield from self.close()
             case f.ToolStatus(index, id, status) if isinstance(call := self.parts.get(index), Call):
@@ -217,9 +220,9 @@ class _Answer:
                     call.outcome = outcome
                     yield Closed(call)
                 elif frame.progress:
-                    yield Aside("progress", {"toolCallId": id, "text": frame.progress})
+                    yield SideEvent("progress", {"toolCallId": id, "text": frame.progress})
             case f.ClientMessage(content):
-                yield Aside(content["type"], content)
+                yield SideEvent(content["type"], content)
 
     def close(self) -> Iterator[Change]:
         text, self._open = self._open, None
@@ -232,7 +235,7 @@ class _Answer:
             return
         yield from self.close()
         if self.parts.pop(index, None):
-            yield Restated([*self.parts.values()])
+            yield Replaced([*self.parts.values()])
         if isinstance(entry, ToolEntry):
             self.parts[index] = call = Call(index, entry)
             yield Opened(call)

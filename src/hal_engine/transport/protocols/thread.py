@@ -17,7 +17,7 @@ from hal_engine.orchestrator.session import Session
 from hal_engine.transport.http.event_stream import EventStream
 from hal_engine.transport.http.request import AuthenticatedRequest
 from hal_engine.transport.http.responses import respond
-from hal_engine.transport.protocols.parts import Change, Ticket, changes
+from hal_engine.transport.protocols.parts import Change, WaitId, changes
 
 MAX_NAME_CHARS = 256
 
@@ -29,86 +29,86 @@ class NewMessage(NamedTuple):
     agent: str | None = None
 
 
-class Reaction(NamedTuple):
+class WaitResponse(NamedTuple):
     """A person's response to a wait."""
 
-    ticket: Ticket
+    wait_id: WaitId
     verdict: Decision
     text: str | Sequence[str] = ""
     """The reason for a decision, or the answer to a question."""
 
 
-class Bookmark(NamedTuple):
+class StreamPosition(NamedTuple):
     """An answer to stream, and how many of the log's records the client has been shown."""
 
     session_id: str
     receipt: commands.Receipt
     seen: int = 0
-    held: Collection[str] = ()
+    open_calls: Collection[str] = ()
     """The ids of the calls that the client shows as open."""
 
 
 class Thread:
     """Each protocol has its own names, and so has each user."""
 
-    def __init__(self, visit: AuthenticatedRequest, protocol: str, name: str) -> None:
+    def __init__(self, request: AuthenticatedRequest, protocol: str, name: str) -> None:
         if not 0 < len(name) <= MAX_NAME_CHARS:
             raise HalError("INVALID_MESSAGE", f"A chat's id must have 1 to {MAX_NAME_CHARS} characters.")
-        self._visit, self._service, self._user = visit, visit.service, visit.user
-        self._open = partial(visit.service.sessions.open, visit.caller)
-        self._alias = visit.service.sessions.alias(visit.caller, f"{protocol}:{name}")
+        self._request, self._service, self._user = request, request.service, request.user
+        self._open = partial(request.service.sessions.open, request.caller)
+        self._alias = request.service.sessions.alias(request.caller, f"{protocol}:{name}")
 
-    async def send(self, message: NewMessage, *, again: bool = False) -> Bookmark:
-        """With `again`, it replaces the message of its id and all that followed. The old session is kept."""
+    async def send(self, message: NewMessage, *, regenerate: bool = False) -> StreamPosition:
+        """With `regenerate`, it replaces the message of its id and all that followed. The old session is kept."""
         self._service.gate.check_connections(self._user)
-        await self._visit.count("messages")
+        await self._request.count("messages")
         session = await self._alias.find_or_create()
-        index = await self._index_of(session, message.id) if again else None
+        index = await self._index_of(session, message.id) if regenerate else None
         if index is None:
-            return await self._latest(await _start(session, message), session)
+            return await self._follow_retries(await _start(session, message), session)
         agent = message.agent or (await self._state(session)).agent
         fork = await session.fork(index)  # One that keeps no message has no agent yet.
         try:
-            bookmark = await _start(fork, message._replace(agent=agent))
+            position = await _start(fork, message._replace(agent=agent))
         except HalError:
             await fork.erase()
             raise
         await self._alias.point_to(fork)
         await session.stop()
-        return bookmark
+        return position
 
-    async def settle(self, reactions: Sequence[Reaction]) -> Bookmark:
+    async def respond_to_waits(self, responses: Sequence[WaitResponse]) -> StreamPosition:
         """A wait that is already over stays as it is, and then the client gets the whole answer again."""
         self._service.gate.check_connections(self._user)
         session = await self._alias.find()
         state = await self._state(session) if session else State()
-        last = reactions[-1].ticket
-        receipt = _receipt_of(state, last.under or last.call_id)
+        last = responses[-1].wait_id
+        receipt = _receipt_of(state, last.parent_call_id or last.call_id)
         if session is None or receipt is None:
             raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
         async with self._open(session.id) as opened:
             waiting = {(f.tool_call_id, f.status) for f in map(waiting_frame, await opened.waiting_calls())}
-        live = {each.ticket.call_id: each for each in reactions if each.ticket[:2] in waiting}
-        for reaction in live.values():
-            if reaction.ticket.status == "awaiting_approval":
-                reason = reaction.text if isinstance(reaction.text, str) else ""
-                await session.decide(reaction.ticket.call_id, reaction.verdict, reason)
-            elif reaction.verdict != "deny":
-                await session.answer(reaction.ticket.call_id, reaction.text)
+        live = {each.wait_id.call_id: each for each in responses if each.wait_id[:2] in waiting}
+        for response in live.values():
+            if response.wait_id.status == "awaiting_approval":
+                reason = response.text if isinstance(response.text, str) else ""
+                await session.decide(response.wait_id.call_id, response.verdict, reason)
+            elif response.verdict != "deny":
+                await session.answer(response.wait_id.call_id, response.text)
         if any(
-            each.ticket.status != "awaiting_approval" and each.verdict == "deny" for each in live.values()
+            each.wait_id.status != "awaiting_approval" and each.verdict == "deny" for each in live.values()
         ):
             await session.stop()
-        seen = max(each.ticket.seen for each in reactions) if len(live) == len(reactions) else 0
-        return Bookmark(session.id, receipt, seen)
+        seen = max(each.wait_id.seen for each in responses) if len(live) == len(responses) else 0
+        return StreamPosition(session.id, receipt, seen)
 
-    async def running(self) -> Bookmark | None:
+    async def running(self) -> StreamPosition | None:
         """The answer that is being written, is about to be, or waits for a person."""
         if session := await self._alias.find():
             state = await self._state(session)
             for message in state.turn.inputs[-1:] if state.turn else state.queue:
                 if receipt := commands.receipt(state, message.id):
-                    return Bookmark(session.id, receipt)
+                    return StreamPosition(session.id, receipt)
         return None
 
     async def stop(self) -> Response:
@@ -118,7 +118,7 @@ class Thread:
 
     def stream(
         self,
-        bookmark: Bookmark,
+        position: StreamPosition,
         opening: bytes,
         encode: Callable[[Change], bytes],
         ending: Callable[[HalError], bytes],
@@ -126,13 +126,13 @@ class Thread:
         async def events() -> AsyncGenerator[bytes, None]:
             yield opening
             async with (
-                self._open(bookmark.session_id, refresh=False) as session,
-                aclosing(changes(session, bookmark.receipt, bookmark.seen, bookmark.held)) as batches,
+                self._open(position.session_id, refresh=False) as session,
+                aclosing(changes(session, position.receipt, position.seen, position.open_calls)) as batches,
             ):
                 async for batch in batches:
                     yield b"".join(map(encode, batch))
 
-        return EventStream(self._visit, events(), ending)
+        return EventStream(self._request, events(), ending)
 
     async def _index_of(self, session: Session, message_id: str) -> int | None:
         """The index of the last user entry with this id."""
@@ -147,19 +147,19 @@ class Thread:
     async def _state(self, session: Session) -> State:
         return await self._service.sessions.state_of(self._user, session.id)
 
-    async def _latest(self, bookmark: Bookmark, session: Session) -> Bookmark:
+    async def _follow_retries(self, position: StreamPosition, session: Session) -> StreamPosition:
         """A message that is sent again after its turn failed gets the answer of that turn's last retry."""
-        if (ending := bookmark.receipt.ending) and ending.status == "failed":
+        if (ending := position.receipt.ending) and ending.status == "failed":
             retry = commands.last_retry(await self._state(session), ending.message_id)
-            return bookmark._replace(receipt=retry or bookmark.receipt)
-        return bookmark
+            return position._replace(receipt=retry or position.receipt)
+        return position
 
 
-async def _start(session: Session, message: NewMessage) -> Bookmark:
+async def _start(session: Session, message: NewMessage) -> StreamPosition:
     turn = await session.start_turn(
         message.content, id=message.id, attachments=message.files, agent=message.agent
     )
-    return Bookmark(session.id, turn.receipt)
+    return StreamPosition(session.id, turn.receipt)
 
 
 def _receipt_of(state: State, call_id: str) -> commands.Receipt | None:

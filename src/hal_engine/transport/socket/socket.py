@@ -32,7 +32,7 @@ class _Close(Exception):
         self.code, self.reason = code, reason
 
 
-def _ending_for(error: Exception) -> tuple[int, str]:
+def _close_code_and_reason(error: Exception) -> tuple[int, str]:
     """The code and the reason with which to close."""
     if isinstance(error, _Close):
         return error.code, error.reason
@@ -46,7 +46,7 @@ class Socket:
     ) -> None:
         """`is_metered` means that the server counts this socket's frames as they arrive."""
         self._admission, self._is_metered = service.gate.admission, is_metered
-        self._service, self._websocket, self._caller, self._open = service, websocket, caller, session
+        self._service, self._websocket, self._caller, self._open_session = service, websocket, caller, session
         self._watcher = session.watcher()
         self._endings = Endings()
         self._has_left = False
@@ -54,25 +54,28 @@ class Socket:
 
     async def serve(self, *, resumed: bool) -> None:
         # The exception is not kept while the socket closes, since its traceback holds what was being sent.
-        ending: tuple[int, str] | None = None
+        close_with: tuple[int, str] | None = None
         try:
             with self._watcher:
                 await self._greet(resumed)
                 async with asyncio.TaskGroup() as group:
-                    helpers = group.create_task(self._show_feed()), group.create_task(self._guard())
+                    helpers = (
+                        group.create_task(self._show_feed()),
+                        group.create_task(self._recheck_credential()),
+                    )
                     await self._read()
                     for task in helpers:
                         task.cancel()
         except* Exception as errors:
-            ending = _ending_for(errors.exceptions[0])
-        if ending:
+            close_with = _close_code_and_reason(errors.exceptions[0])
+        if close_with:
             with suppress(TimeoutError, RuntimeError, WebSocketDisconnect):
                 async with asyncio.timeout(1):
-                    await self._websocket.close(*ending)
+                    await self._websocket.close(*close_with)
 
     async def _greet(self, resumed: bool) -> None:
         try:
-            async for page in self._service.greet(self._open, self._watcher, resumed=resumed):
+            async for page in self._service.greet(self._open_session, self._watcher, resumed=resumed):
                 await self._send(page)
                 if self._has_left:
                     break
@@ -92,7 +95,7 @@ class Socket:
         async with self._showing:
             await self._send(list(self._endings.merge_into(frames, is_caught_up)))
 
-    async def _guard(self) -> None:
+    async def _recheck_credential(self) -> None:
         try:
             async for user in self._service.gate.recheck(self._websocket, self._caller.user):
                 self._caller = replace(self._caller, user=user)
@@ -130,7 +133,7 @@ class Socket:
         if len(text) > self._service.settings.max_frame_bytes:  # For ASGI servers with a higher limit.
             raise _Close(1009, "The frame is too large")
         try:
-            return await hold.parse(text, lambda value: value, patient=True)
+            return await hold.parse(text, lambda value: value, wait_forever=True)
         except HalError as error:
             if error.code == "TOO_MANY_REQUESTS":  # The client rejoins, and sends its message again.
                 raise _Close(1008, TOO_MANY_BYTES) from None
@@ -138,7 +141,7 @@ class Socket:
 
     async def _handle(self, value: object) -> None:
         if isinstance(value, dict) and value.get("type") in ("user_message", "retry"):
-            return await self._accept(value)
+            return await self._handle_message(value)
         frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
         if isinstance(frame, requests.Ping):
             if len(str(frame.timestamp)) > MAX_TIMESTAMP_CHARS:
@@ -157,7 +160,7 @@ class Socket:
             case requests.Answer(tool_call_id, content):
                 await self._session.answer(tool_call_id, content)
 
-    async def _accept(self, value: dict[str, object]) -> None:
+    async def _handle_message(self, value: dict[str, object]) -> None:
         """Whatever is wrong with a message or a retry, it gets its `stream_end`."""
         if self._endings.backlog >= MAX_BACKLOG:
             raise _Close(1008, "Too many messages wait for their endings")
@@ -188,7 +191,7 @@ class Socket:
     @property
     def _session(self) -> Session:
         """The session as the caller of the latest credential check reaches it."""
-        return self._service.sessions.handle(self._caller, self._open.id)
+        return self._service.sessions.handle(self._caller, self._open_session.id)
 
     async def _send(self, frames: Iterable[f.Frame]) -> None:
         """A client that has left is no error here: what it sent before leaving is still to be read."""

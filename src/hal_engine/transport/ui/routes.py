@@ -48,15 +48,15 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
         )
 
     @router.post("/markdown")
-    async def markdown(request: Request) -> Response:
-        async with admitted(service, request, "renders") as visit:
-            sources = (await visit.body(_Batch, _MAX_BODY_BYTES)).sources
+    async def markdown(raw: Request) -> Response:
+        async with admitted(service, raw, "renders") as request:
+            sources = (await request.body(_Batch, _MAX_BODY_BYTES)).sources
             if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
                 raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")
             for _ in range(chars // _CHARS_PER_RENDER):
-                await visit.count("renders")
+                await request.count("renders")
             return respond(
-                await service.gate.admission.compute(visit.user.owner, lambda: render_all(sources))
+                await service.gate.admission.compute(request.user.owner, lambda: render_all(sources))
             )
 
     return router

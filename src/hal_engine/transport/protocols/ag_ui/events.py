@@ -11,7 +11,7 @@ from hal_engine.core.entries import Wire
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.transport.protocols import parts as p
-from hal_engine.transport.protocols.thread import Bookmark
+from hal_engine.transport.protocols.thread import StreamPosition
 
 
 class Approval(Wire, frozen=True):
@@ -37,11 +37,11 @@ class Run:
     def __init__(
         self,
         body: ag.RunAgentInput,
-        bookmark: Bookmark,
+        position: StreamPosition,
         history: Sequence[ag.Message],
         answer: Sequence[ag.Message],
     ) -> None:
-        self._thread_id, self._run_id, self._bookmark = body.thread_id, body.run_id, bookmark
+        self._thread_id, self._run_id, self._position = body.thread_id, body.run_id, position
         self._history, self._answer = history, answer
         self._thoughts = {message.id for message in answer if message.role == "reasoning"}
 
@@ -50,9 +50,9 @@ class Run:
             thread_id=self._thread_id,
             run_id=self._run_id,
             protocol_version=ag.PROTOCOL_VERSION,
-            metadata={"sessionId": self._bookmark.session_id},
+            metadata={"sessionId": self._position.session_id},
         )
-        starts_over = self._answer and not self._bookmark.seen
+        starts_over = self._answer and not self._position.seen
         return _encode([started, self._snapshot(())] if starts_over else [started])
 
     def encode(self, change: p.Change) -> bytes:
@@ -64,14 +64,14 @@ class Run:
                 self._thoughts.add(id := self._id(text))
                 yield ag.ReasoningStartEvent(message_id=id)
                 yield ag.ReasoningMessageStartEvent(message_id=id)
-            case p.Grew(p.Text(role="thinking") as text, delta):
+            case p.Extended(p.Text(role="thinking") as text, delta):
                 yield ag.ReasoningMessageContentEvent(message_id=self._id(text), delta=delta)
             case p.Closed(p.Text(role="thinking") as text):
                 yield ag.ReasoningMessageEndEvent(message_id=self._id(text))
                 yield ag.ReasoningEndEvent(message_id=self._id(text))
             case p.Opened(p.Text() as text):
                 yield ag.TextMessageStartEvent(message_id=self._id(text), role="assistant")
-            case p.Grew(text, delta):
+            case p.Extended(text, delta):
                 yield ag.TextMessageContentEvent(message_id=self._id(text), delta=delta)
             case p.Closed(p.Text() as text):
                 yield ag.TextMessageEndEvent(message_id=self._id(text))
@@ -90,9 +90,9 @@ class Run:
                     content=result.content,
                     role="tool",
                 )
-            case p.Restated(parts):
+            case p.Replaced(parts):
                 yield self._snapshot(parts)
-            case p.Aside(name, data):
+            case p.SideEvent(name, data):
                 yield ag.CustomEvent(name=name, value=data)
             case p.Ended():
                 yield self._end(change)
@@ -100,7 +100,7 @@ class Run:
     def _id(self, part: p.Part) -> str:
         """A client appends to a message whose id it knows, so the id of a draft also holds its role."""
         role = part.role if isinstance(part, p.Text) else "call"
-        return f"{self._bookmark.receipt.turn_id}-{part.index}-{role}"
+        return f"{self._position.receipt.turn_id}-{part.index}-{role}"
 
     def _result(self, call: p.Call) -> ag.ToolMessage:
         id = call.entry.tool_call_id
@@ -143,18 +143,20 @@ class Run:
 
 def _interrupt(wait: p.Wait) -> ag.Interrupt:
     id, call, frame, delegated = wait
-    asks = frame.question is not None
+    is_question = frame.question is not None
     details: JsonObject = (
-        {"options": frame.options, "multiple": frame.multiple} if asks else {"toolInput": frame.tool_input}
+        {"options": frame.options, "multiple": frame.multiple}
+        if is_question
+        else {"toolInput": frame.tool_input}
     )
     if delegated:
         details |= {"agent": delegated.agent, "toolName": call.tool_name}
-    (schema,) = msgspec.json.schema(Reply if asks else Approval)["$defs"].values()
+    (schema,) = msgspec.json.schema(Reply if is_question else Approval)["$defs"].values()
     return ag.Interrupt(
         id=id,
-        reason="input_required" if asks else "tool_call",
-        message=frame.question if asks else f"Allow {call.tool_name}? {frame.reason or ''}".strip(),
-        tool_call_id=(delegated.under if delegated else call).tool_call_id,
+        reason="input_required" if is_question else "tool_call",
+        message=frame.question if is_question else f"Allow {call.tool_name}? {frame.reason or ''}".strip(),
+        tool_call_id=(delegated.parent_call if delegated else call).tool_call_id,
         response_schema=schema,
         expires_at=frame.expires_at,
         metadata=details,

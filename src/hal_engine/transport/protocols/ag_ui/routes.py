@@ -17,14 +17,14 @@ router = protocol_router(PROTOCOL, lambda error: error_response(error, run_error
 
 
 @router.post("")
-async def run(visit: Admitted) -> Response:
+async def run(request: Admitted) -> Response:
     start_run = await asyncio.to_thread(_load)  # The first import builds some hundred models.
-    return await start_run(visit)
+    return await start_run(request)
 
 
 @router.post("/{id:path}/stop")
-async def stop(id: str, visit: Admitted) -> Response:
-    return await Thread(visit, PROTOCOL, id).stop()
+async def stop(id: str, request: Admitted) -> Response:
+    return await Thread(request, PROTOCOL, id).stop()
 
 
 def _load() -> Callable[[AuthenticatedRequest], Awaitable[Response]]:

@@ -12,8 +12,8 @@ from hal_engine.transport.http.event_stream import event
 from hal_engine.transport.http.request import AuthenticatedRequest
 from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
 from hal_engine.transport.protocols.ag_ui.events import Approval, Reply, Run
-from hal_engine.transport.protocols.parts import Ticket
-from hal_engine.transport.protocols.thread import NewMessage, Reaction, Thread
+from hal_engine.transport.protocols.parts import WaitId
+from hal_engine.transport.protocols.thread import NewMessage, Thread, WaitResponse
 from hal_engine.transport.protocols.uploads import from_base64, not_inline
 from hal_engine.transport.requests import validate
 
@@ -30,20 +30,22 @@ _LISTS: dict[str, TypeAdapter[Any]] = {
 }
 
 
-async def start_run(visit: AuthenticatedRequest) -> Response:
-    body = await visit.hold.parse(await visit.raw_body(), _parse)
-    thread, entries = Thread(visit, PROTOCOL, body.thread_id), body.resume or []
-    asked = max((i for i, message in enumerate(body.messages) if message.role == "user"), default=-1)
-    history, answer = body.messages[: asked + 1], body.messages[asked + 1 :]
+async def start_run(request: AuthenticatedRequest) -> Response:
+    body = await request.hold.parse(await request.raw_body(), _parse)
+    thread, entries = Thread(request, PROTOCOL, body.thread_id), body.resume or []
+    last_user_index = max(
+        (i for i, message in enumerate(body.messages) if message.role == "user"), default=-1
+    )
+    history, answer = body.messages[: last_user_index + 1], body.messages[last_user_index + 1 :]
     resolves = any(entry.status == "resolved" for entry in entries)
     if entries and (resolves or answer or not history):
-        bookmark = await thread.settle([*map(_reaction, entries)])
+        position = await thread.respond_to_waits([*map(_wait_response, entries)])
         if history and not answer:  # A new message came with the responses.
-            bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
+            position = await thread.send(_message(history)._replace(agent=_agent(body)))
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
-        bookmark = await thread.send(_message(history)._replace(agent=_agent(body)))
-    run = Run(body, bookmark, history, answer)
-    return thread.stream(bookmark, run.opening(), run.encode, lambda error: event(run_error(error)))
+        position = await thread.send(_message(history)._replace(agent=_agent(body)))
+    run = Run(body, position, history, answer)
+    return thread.stream(position, run.opening(), run.encode, lambda error: event(run_error(error)))
 
 
 def _parse(body: object) -> ag.RunAgentInput:
@@ -89,13 +91,13 @@ def _bytes(source: object) -> bytes:
     return from_base64(source.value)
 
 
-def _reaction(entry: ag.ResumeEntry) -> Reaction:
-    ticket = Ticket.parse(entry.interrupt_id)
+def _wait_response(entry: ag.ResumeEntry) -> WaitResponse:
+    wait_id = WaitId.parse(entry.interrupt_id)
     if entry.status == "cancelled":
-        return Reaction(ticket, "deny")
-    if ticket.status != "awaiting_approval":
-        return Reaction(ticket, "allow", validate(entry.payload, Reply).answer)
+        return WaitResponse(wait_id, "deny")
+    if wait_id.status != "awaiting_approval":
+        return WaitResponse(wait_id, "allow", validate(entry.payload, Reply).answer)
     given = validate(entry.payload, Approval)
     if not given.approved:
-        return Reaction(ticket, "deny", given.reason)
-    return Reaction(ticket, "allow_and_remember" if given.remember else "allow", given.reason)
+        return WaitResponse(wait_id, "deny", given.reason)
+    return WaitResponse(wait_id, "allow_and_remember" if given.remember else "allow", given.reason)

@@ -105,8 +105,8 @@ def _cause(failure: r.Failure | None) -> HalError:
     return HalError("BUSY", "This answer was stopped before it was complete. Ask again.")
 
 
-def _choice(finish_reason: str | None = None, **said: JsonObject) -> JsonObject:
-    return {"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}
+def _choice(finish_reason: str | None = None, **content: JsonObject) -> JsonObject:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def _usage(usage: Usage) -> JsonObject:

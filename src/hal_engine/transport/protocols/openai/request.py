@@ -100,33 +100,39 @@ class CompletionRequest(Value, frozen=True):
 
     def conversation(self) -> Conversation:
         """Nothing in it has more authority than the user's own words."""
-        spoken = [message for message in self.messages if message.role not in ("system", "developer")]
-        if not spoken or spoken[-1].role != "user":
+        dialogue = [message for message in self.messages if message.role not in ("system", "developer")]
+        if not dialogue or dialogue[-1].role != "user":
             raise _invalid("messages must end with a user message.")
-        *earlier, last = spoken
-        if not all(url.startswith("data:") for message in spoken for _, url in message.files()):
+        *earlier, last = dialogue
+        if not all(url.startswith("data:") for message in dialogue for _, url in message.files()):
             raise _invalid("An image or a file must be a data URL. This server fetches no URLs or file ids.")
         attachments = [(name, from_data_url(url)) for name, url in last.files()]
         if not last.text.strip() and not attachments:
             raise _invalid("The last message must not be blank.")
-        wishes = _joined([m.text for m in self.messages if m.role in ("system", "developer")])
-        content = _joined([wishes and f"[From the user's app:]\n{wishes}\n[End.]", last.text])
+        instructions = _joined(
+            [message.text for message in self.messages if message.role in ("system", "developer")]
+        )
+        content = _joined([instructions and f"[From the user's app:]\n{instructions}\n[End.]", last.text])
         return Conversation(_history(earlier), content or "[See the attachment.]", attachments)
 
 
 def _history(messages: Sequence[_Message]) -> tuple[Message, ...]:
     """It starts with the user, alternates, and has no blank text and no tool calls: any vendor takes it."""
-    said = [
-        (m.role, text)
-        for m in messages
-        if m.role in ("user", "assistant")
-        and (text := _joined([m.text, *("[You can no longer see a file sent here.]" for _ in m.files())]))
+    texts = [
+        (message.role, text)
+        for message in messages
+        if message.role in ("user", "assistant")
+        and (
+            text := _joined(
+                [message.text, *("[You can no longer see a file sent here.]" for _ in message.files())]
+            )
+        )
     ]
-    if sum(len(text) for _, text in said) > MAX_HISTORY_CHARS:
+    if sum(len(text) for _, text in texts) > MAX_HISTORY_CHARS:
         raise HalError("TOO_LARGE", f"The earlier messages may have {MAX_HISTORY_CHARS} characters in all.")
-    if said and said[0][0] != "user":
-        said.insert(0, ("user", "[The conversation begins.]"))
-    runs = ((role, _joined([text for _, text in run])) for role, run in groupby(said, lambda pair: pair[0]))
+    if texts and texts[0][0] != "user":
+        texts.insert(0, ("user", "[The conversation begins.]"))
+    runs = ((role, _joined([text for _, text in run])) for role, run in groupby(texts, lambda pair: pair[0]))
     return tuple(
         UserMessage(text) if role == "user" else AssistantMessage((Text(text),)) for role, text in runs
     )

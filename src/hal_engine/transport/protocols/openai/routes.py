@@ -33,63 +33,65 @@ router = protocol_router(_NAME, refusal)
 
 
 @router.get("/models")
-async def list_models(visit: Admitted) -> Response:
-    return respond({"object": "list", "data": [_model(visit, name) for name in _names(visit)]})
+async def list_models(request: Admitted) -> Response:
+    return respond({"object": "list", "data": [_model(request, name) for name in _model_names(request)]})
 
 
 @router.get("/models/{name}")
-async def get_model(name: str, visit: Admitted) -> Response:
-    return respond(_model(visit, name))
+async def get_model(name: str, request: Admitted) -> Response:
+    return respond(_model(request, name))
 
 
 @router.post("/chat/completions")
 async def complete(
-    visit: Admitted, afterwards: Annotated[AsyncExitStack, Depends(_after_response)]
+    request: Admitted, cleanup: Annotated[AsyncExitStack, Depends(_after_response)]
 ) -> Response:
-    sessions, user, headers = visit.service.sessions, visit.user, visit.request.headers
-    body = await visit.raw_body()
-    asked = await visit.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
-    _model(visit, asked.model)
-    history, content, attachments = await visit.compute(asked.conversation, len(body))
+    sessions, user, headers = request.service.sessions, request.user, request.raw.headers
+    body = await request.raw_body()
+    params = await request.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
+    _model(request, params.model)
+    history, content, attachments = await request.compute(params.conversation, len(body))
     # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
-    digest = await visit.compute(partial(request_digest, user, headers, body), len(body))
+    digest = await request.compute(partial(request_digest, user, headers, body), len(body))
     body.clear()
     key = await request_key(sessions, headers, digest)
-    await visit.count("messages")
-    if asked.stream:
-        visit.service.gate.check_connections(user)
+    await request.count("messages")
+    if params.stream:
+        request.service.gate.check_connections(user)
 
     history = latest(history, sessions.runtime.settings.context.max_messages)
-    scratch = await sessions.scratch(visit.caller, key, history)
-    session = await afterwards.enter_async_context(sessions.open(visit.caller, scratch.id, refresh=False))
+    scratch = await sessions.scratch(request.caller, key, history)
+    session = await cleanup.enter_async_context(sessions.open(request.caller, scratch.id, refresh=False))
     turn = await session.start_turn(
-        content, id=key, attachments=attachments, agent=asked.model, unattended=True
+        content, id=key, attachments=attachments, agent=params.model, unattended=True
     )
-    completion = Completion(turn, session, asked.model)
-    if not asked.stream:
+    completion = Completion(turn, session, params.model)
+    if not params.stream:
         return await completion.whole()
     if not headers.get("idempotency-key"):
-        afterwards.push_async_callback(_stop_if_unfinished, turn, session)
-    chunks = completion.chunks(with_usage=bool(asked.stream_options and asked.stream_options.include_usage))
-    stream = EventStream(visit, chunks, error_event)
+        cleanup.push_async_callback(_stop_if_unfinished, turn, session)
+    chunks = completion.chunks(with_usage=bool(params.stream_options and params.stream_options.include_usage))
+    stream = EventStream(request, chunks, error_event)
     # A client that asked again after a failure in mid-stream would repeat the turn's tool calls.
     stream.headers["x-should-retry"] = "false"
     return stream
 
 
-def is_for_us(request: Request) -> bool:
+def is_under_prefix(request: Request) -> bool:
     """Whether a request that matched no route is under our prefix, wherever the app is mounted."""
     prefix, path = f"{request.app.state.hal.settings.base_path}/{_NAME}/", f"{request.scope['path']}/"
     return path.startswith((prefix, request.scope.get("root_path", "") + prefix))
 
 
-def _names(visit: AuthenticatedRequest) -> list[str]:
-    return [*visit.service.sessions.runtime.agents]
+def _model_names(request: AuthenticatedRequest) -> list[str]:
+    return [*request.service.sessions.runtime.agents]
 
 
-def _model(visit: AuthenticatedRequest, name: str) -> JsonObject:
-    if name not in _names(visit):
-        raise HalError("NOT_FOUND", f"There is no such model. Use one of: {', '.join(_names(visit))}.")
+def _model(request: AuthenticatedRequest, name: str) -> JsonObject:
+    if name not in _model_names(request):
+        raise HalError(
+            "NOT_FOUND", f"There is no such model. Use one of: {', '.join(_model_names(request))}."
+        )
     return {"id": name, "object": "model", "created": 0, "owned_by": "hal-engine"}
 
 
