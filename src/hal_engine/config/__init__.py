@@ -1,1 +1,1 @@
-"""Settings, and the files that hold them."""
+"""Defines the settings, and reads them from Python values and from config files."""

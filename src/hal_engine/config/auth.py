@@ -16,6 +16,8 @@ Authenticator = Callable[[HTTPConnection], User | Awaitable[User | None] | None]
 
 
 class UserSettings(Section):
+    """The user that a static token stands for. A bare id or a `User` may be given instead."""
+
     id: str = Field(min_length=1)
     tenant: str | None = None
     scopes: list[str] = []
@@ -30,11 +32,15 @@ class UserSettings(Section):
 
 
 class TokenSettings(Section):
+    """A static bearer token with its user."""
+
     token: str = Field(min_length=1, repr=False)
     user: UserSettings
 
 
 class JwtSettings(Section):
+    """How to verify JSON Web Tokens, and which claims name the user."""
+
     secret: str | None = Field(default=None, min_length=1, repr=False)
     jwks_url: str | None = None
     algorithms: list[str] = []
@@ -52,6 +58,8 @@ class JwtSettings(Section):
 
 
 class AuthSettings(Section):
+    """The method of authentication. A bare function serves both WebSockets and HTTP."""
+
     ws: Authenticator | None = None
     http: Authenticator | None = None
     tokens: list[TokenSettings] = []

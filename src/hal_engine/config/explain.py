@@ -1,4 +1,7 @@
-"""Words a bad setting: the key, the cause and the remedy. Never the value, which may be a secret."""
+"""Writes the error for a bad setting: its key, the cause and the remedy.
+
+An error never shows the value, which may be a secret.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -27,20 +30,23 @@ _FORMS = {
     "is_instance_of": "a {class} object",
     "literal_error": "{expected}",
 }
+"""What a value must be, by the type of Pydantic's error."""
 
 
 def join(key: str, part: object) -> str:
-    """The path of a part of `key`, as in `auth.tokens[0].user`."""
+    """Return the path of a field or a list item under `key`, as in `auth.tokens[0].user`."""
     if isinstance(part, int):
         return f"{key}[{part}]"
     return f"{key}.{part}" if key else str(part)
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
+    """Return the known word that `word` is probably a misspelling of, if there is one."""
     return next(iter(get_close_matches(to_snake(word), known, n=1, cutoff=0.7)), None)
 
 
 def unknown_key(key: str, given: object, known: Collection[str], *, may_be_secret: bool) -> ConfigError:
+    """Return the error for a key that is not a setting. With `may_be_secret`, the key is not quoted."""
     # A missing space, as in `{api_key:abc}`, makes the value a part of the key.
     name = re.split(r"[:=\n]", str(given))[0][:60]
     if name in known:
@@ -64,7 +70,10 @@ def invalid(key: str, error: ValidationError, values: Mapping[str, object]) -> C
 
 
 def _path(key: str, detail: ErrorDetails, value: object) -> str:
-    """Follow the location through the value, which leaves out the names of union members."""
+    """Return the path of the bad value.
+
+    Pydantic's location also holds the names of union members. Following it through the value drops them.
+    """
     for depth, part in enumerate(detail["loc"]):
         if isinstance(value, Mapping) and (depth == 0 or part in value):
             key, value = join(key, part), value.get(part)
@@ -74,6 +83,7 @@ def _path(key: str, detail: ErrorDetails, value: object) -> str:
 
 
 def _cause(details: list[ErrorDetails]) -> str:
+    """Return the end of the sentence that starts with the path of the bad value."""
     for detail in details:
         if detail["type"] == "missing":
             return " is required."

@@ -26,6 +26,7 @@ _SQLITE = "sqlite:///"
 
 
 def load_file(section: type[S], path: str | os.PathLike[str]) -> S:
+    """Read a config file as `section`. Raises a ConfigError that starts with the file's path."""
     directory = Path(path).absolute().parent.resolve()
     try:
         settings = parse_section(section, read_document(Path(path)), "", partial(_resolve, directory))
@@ -42,6 +43,7 @@ def load_file(section: type[S], path: str | os.PathLike[str]) -> S:
 
 
 def _resolve(directory: Path, value: object, expected: Expected) -> object:
+    """Give a value from a file its meaning: substitute variables, anchor paths and import code."""
     if isinstance(value, Unquoted):
         if not _takes_text(expected):
             return value.value
@@ -66,17 +68,19 @@ def _resolve(directory: Path, value: object, expected: Expected) -> object:
 
 
 def _stands_for_a_path(expected: Expected, text: str) -> bool:
+    """Whether the text is the shorthand of a section, and that section reads it as a path."""
     section = expected.section
     return bool(text.strip() and section and issubclass(section, Section) and section._names_a_path(text))
 
 
 def _takes_text(expected: Expected) -> bool:
-    """A section does if its shorthand is text, as a token's user is."""
+    """Whether text fits here. A section counts, since its shorthand may be text, unless it is a switch."""
     is_switch = any(isinstance(choice, bool) for choice in expected.choices)
     return str in expected or Path in expected or (expected.section is not None and not is_switch)
 
 
 def _is_import(text: str, expected: Expected, directory: Path) -> bool:
+    """Whether the text is a `module:name` reference to import, rather than plain text."""
     if not REFERENCE.fullmatch(text):
         return False
     if expected.section is ProviderSettings:
@@ -90,6 +94,7 @@ def _is_import(text: str, expected: Expected, directory: Path) -> bool:
 
 
 def _substitute(match: re.Match[str]) -> str:
+    """Return the text that replaces one `${NAME}`, `${NAME:-default}` or escaped `$${`."""
     if match[0] == "$${":
         return "${"
     name, default = match["name"], match["default"]
@@ -106,4 +111,8 @@ def _substitute(match: re.Match[str]) -> str:
 
 
 def _beside(directory: Path, path: str) -> Path:
-    return directory / os.path.expanduser(path)  # noqa: PTH111  (Path's raises for a name such as ~draft)
+    """Resolve a path against the config file's folder.
+
+    `Path.expanduser` is not used because it raises for a name such as `~draft`.
+    """
+    return directory / os.path.expanduser(path)  # noqa: PTH111

@@ -33,7 +33,11 @@ class Unquoted:
 
 
 def read_document(path: Path) -> object:
-    """Raises ConfigError, with the line for a syntax error. It never quotes the file, which holds secrets."""
+    """Read a file in the format that its suffix names.
+
+    A failure raises ConfigError, with the line of a syntax error. The message never quotes the file, which
+    holds secrets.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -83,7 +87,7 @@ def _read_toml(data: bytes) -> object:
 
 
 def _hint(text: str, line: int) -> str:
-    """Names what pasting from a web page leaves at a syntax error, which its author may not see."""
+    """Name what pasting from a web page has left near a syntax error, since the author may not see it."""
     near = "\n".join(text.split("\n")[max(line - 2, 0) : line])
     if "\N{NO-BREAK SPACE}" in near:
         return ". Replace the no-break space on this line or the one above with a plain one"
@@ -95,7 +99,10 @@ def _unquoted_float(text: str) -> Unquoted:
 
 
 def _checked(value: object, key: str, depth: int) -> object:
-    """A tuple is a JSON object as its pairs, which is the only form that shows a repeated key."""
+    """Check JSON or TOML data for its depth and for repeated keys, and return it with plain dicts.
+
+    A JSON object arrives as a tuple of pairs, which is the only form that shows a repeated key.
+    """
     if depth > MAX_DEPTH:
         raise ConfigError(_TOO_DEEP)
     if isinstance(value, list):
@@ -124,6 +131,7 @@ def _read_yaml(data: bytes) -> object:
 
 
 def _syntax_error(error: MarkedYAMLError, data: bytes) -> ConfigError:
+    """Turn the YAML library's error into one that gives the place and a likely remedy."""
     mark = error.problem_mark or error.context_mark
     # A secret that starts with * or ! is read as an alias or a tag, and the library quotes those.
     problem = re.sub(r"(alias|handle) .*", r"\1", error.problem or error.context or "")
@@ -176,6 +184,7 @@ class _YamlTree:
         raise ConfigError(f"line {_line(node)}: {key} has a YAML tag. Quote text that starts with !.")
 
     def _mapping(self, node: Node, key: str, depth: int) -> dict[str, object]:
+        """Read a mapping, applying its `<<` merge keys and refusing a repeated key."""
         inherited: dict[str, object] = {}
         own: dict[str, object] = {}
         lines: dict[str, int] = {}

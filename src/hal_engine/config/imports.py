@@ -23,9 +23,9 @@ def is_beside(reference: str, directory: Path) -> bool:
 
 
 def import_reference(reference: str, directory: Path | None = None) -> object:
-    """Look in `directory` first, if there is one, then wherever Python does. Raises ConfigError."""
+    """Import `module:name`, or raise ConfigError. `directory` is searched before Python's own path."""
     module_name, name = _module(reference), reference.partition(":")[2]
-    # It stays on the path, because the user's code may import its neighbours later.
+    # The directory stays on the path, because the user's code may import its neighbours later.
     if directory and str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
     is_local, directory = directory and is_beside(reference, directory), directory or Path.cwd()
@@ -69,7 +69,7 @@ def _module(reference: str) -> str:
 
 
 def _describe(error: Exception, directory: Path) -> str:
-    """The failure on one line, placed at the last line of the user's own code that ran."""
+    """Describe a failure in one line, with the last line of the user's own code that ran."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         f" at {Path(frame.filename).name}:{frame.lineno}"

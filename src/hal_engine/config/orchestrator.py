@@ -15,16 +15,22 @@ from hal_engine.core.hooks import Hooks
 
 
 class ContextSettings(Section):
+    """How much of a session's history is sent to the model."""
+
     max_messages: PositiveInt = 200
     max_tokens: PositiveInt | None = None
 
 
 class BudgetSettings(Section):
+    """How many tokens a turn and a user may spend."""
+
     tokens_per_turn: PositiveInt | None = None
     tokens_per_user_per_day: PositiveInt | None = None
 
 
 class OrchestratorSettings(Section):
+    """How turns run, and the limits on their messages, tools and time."""
+
     max_message_chars: PositiveInt = 100_000
     max_attachments: NonNegativeInt = 10
     max_attachment_bytes: PositiveInt = 5_000_000

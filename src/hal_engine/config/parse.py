@@ -1,4 +1,4 @@
-"""Turns mappings, from Python or from a file, into typed settings. Each field's type says how."""
+"""Turns mappings, from Python or from a file, into typed settings. Each field's type says how to read it."""
 
 import inspect
 import math
@@ -21,15 +21,20 @@ from hal_engine.plugin import PluginSetup
 
 S = TypeVar("S", bound=BaseModel)
 Resolver = Callable[[object, Expected], object]
-"""Gives a value the meaning that it has in a file. Raises ValueError with a cause that is safe to show."""
+"""A function that gives a value the meaning that it has in a file.
+
+It raises ValueError with a cause that is safe to show.
+"""
 
 
 def parse_section(section: type[S], value: object, key: str, resolve: Resolver | None = None) -> S:
-    """Read a mapping, a shorthand or a ready `section`. Errors call it `key`."""
+    """Build `section` from a mapping, a shorthand or an instance. Errors refer to the value as `key`."""
     return _Parser(resolve).section(section, value, key)
 
 
 class _Parser:
+    """Walks a value together with its expected type, and keeps the path of each key for error messages."""
+
     def __init__(self, resolve: Resolver | None) -> None:
         self._resolve = resolve
 
@@ -51,7 +56,7 @@ class _Parser:
             may_be_secret=any(field.is_required() and not field.repr for field in known.values()),
         )
         for name, field in known.items():
-            # Such a default reads the environment, so it can be wrong too.
+            # A section that a factory builds by default reads the environment, so it can be wrong too.
             if name not in values and (default := Expected(field.default_factory).section):
                 values[name] = self.section(default, {}, join(key, name))
         try:
@@ -66,6 +71,7 @@ class _Parser:
         key: str,
         may_be_secret: bool = False,
     ) -> dict[str, object]:
+        """Read each given field by its annotation in `known`. Keys may be snake_case or camelCase."""
         names = {spelling: name for name in known for spelling in (name, to_camel(name))}
         spellings: dict[str, object] = {}
         values: dict[str, object] = {}
@@ -84,6 +90,7 @@ class _Parser:
         return values
 
     def _value(self, value: object, expected: Expected, key: str) -> object:
+        """Read one value as its expected type, ready for Pydantic to validate."""
         if resolve := self._resolve:
             written = value
             value = _explained(key, lambda: resolve(written, expected))
@@ -115,7 +122,10 @@ class _Parser:
         return _scalar(value, expected, key)
 
     def _plugin(self, given: Mapping[object, object], key: str) -> PluginSetup:
-        """The annotation of the set-up function's first parameter says which other keys there may be."""
+        """Read a plugin's set-up function, `use`, and its settings.
+
+        The annotation of the function's first parameter says which other keys there may be.
+        """
         own = {name: value for name, value in given.items() if name != "use"}
         use = self._value(given.get("use"), Expected(Callable[..., object]), join(key, "use"))
         if isinstance(use, str) and REFERENCE.fullmatch(reference := use):
@@ -143,14 +153,14 @@ def _expand(section: type[BaseModel], value: object) -> object:
 
 
 def _settings_type(setup: Callable[..., object], key: str) -> type[BaseModel] | None:
-    """None for a set-up function that takes only the host."""
+    """Return the settings class of a plugin's set-up function, or None if it takes only the host."""
     parameters = [*inspect.signature(setup).parameters.values()]
     if inspect.iscoroutinefunction(setup):
         raise ConfigError(f"{key}.use must be a plain def. Open connections in the plugin's lifespan.")
     if len(parameters) == 1:
         return None
     annotation = parameters[0].annotation if len(parameters) == 2 else None
-    if isinstance(annotation, str):  # Under `from __future__ import annotations`.
+    if isinstance(annotation, str):  # Annotations are strings under `from __future__ import annotations`.
         annotation = getattr(setup, "__globals__", {}).get(annotation)
     if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         raise ConfigError(
@@ -160,7 +170,10 @@ def _settings_type(setup: Callable[..., object], key: str) -> type[BaseModel] | 
 
 
 def _check_object(value: object, expected: Expected, key: str) -> None:
-    """These mistakes have the right method names, which is all that a protocol checks."""
+    """Refuse a class in place of an object, and a provider whose `stream` is async.
+
+    Both mistakes have the right method names, which is all that a check against a Protocol looks at.
+    """
     if isinstance(value, type) and expected.takes_a_protocol:
         raise ConfigError(f"{key} must be an object, not a class. Write {value.__name__}().")
     if Provider in expected and isinstance(value, Provider):
@@ -173,6 +186,7 @@ def _check_object(value: object, expected: Expected, key: str) -> None:
 
 
 def _scalar(value: object, expected: Expected, key: str) -> object:
+    """Refuse an infinite number or a boolean in place of a number, and turn a number into expected text."""
     if isinstance(value, float) and not math.isfinite(value):
         raise ConfigError(f"{key} must be a finite number.")
     if isinstance(value, bool):
@@ -184,6 +198,7 @@ def _scalar(value: object, expected: Expected, key: str) -> object:
 
 
 def _as_switch(value: object) -> bool | None:
+    """Read a value such as `true` or "off" as a boolean, or return None if it is not one."""
     if not isinstance(value, bool | str):
         return None
     try:
@@ -193,6 +208,7 @@ def _as_switch(value: object) -> bool | None:
 
 
 def _explained(key: str, read: Callable[[], object]) -> object:
+    """Call `read`, and turn its ValueError into a ConfigError that names `key`."""
     try:
         return read()
     except ValueError as error:

@@ -12,6 +12,8 @@ from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Pos
 
 
 class OverlaySettings(Section):
+    """A text that is added to the system prompt. A bare string or an `Overlay` may be given instead."""
+
     content: str
     position: Position = "end"
     stable: bool = True
@@ -24,6 +26,8 @@ class OverlaySettings(Section):
 
 
 class PromptSettings(Section):
+    """The parts from which the system prompt is built, or the exact prompt as `system`."""
+
     identity: str = "You are a helpful assistant."
     domain_context: str = ""
     response_guidelines: str = ""
@@ -41,6 +45,7 @@ class PromptSettings(Section):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        """Check that `system` stands alone, and that every variable in the texts has a value."""
         if self.system is not None and (others := self.model_fields_set - {"system"}):
             raise ValueError(f"system is sent exactly as given, so remove {', '.join(sorted(others))}")
         texts = [self.identity, self.domain_context, self.response_guidelines, self.tool_preamble]

@@ -1,4 +1,4 @@
-"""Settings of the model provider."""
+"""The settings of the model provider."""
 
 import json
 import re
@@ -33,12 +33,16 @@ _ONLY_FOR = {
     "location": ("vertex",),
     "access_token": ("vertex",),
 }
+"""The settings that only some types of provider take, with those types."""
 _FOR_VENDORS = frozenset(
     {"base_url", "api_key", "headers", "thinking", "temperature", "top_p", "top_k", "stop", "seed", "extra"}
 )
+"""The settings that only the built-in adapters read, and that a custom provider would never get."""
 
 
 class CacheSettings(Section):
+    """Where the model's replies are cached, and for how long."""
+
     url: str = Field(default="memory://", repr=False)
     ttl_seconds: PositiveFloat = 3600
     max_bytes: PositiveInt = 64 * 1024 * 1024
@@ -46,6 +50,8 @@ class CacheSettings(Section):
 
 
 class ProviderSettings(Section):
+    """Which model to call, and how. The text `TYPE:MODEL` may be given instead."""
+
     type: Literal["mock", "openai", "anthropic", "bedrock", "vertex", "custom"]
     use: InstanceOf[Provider] | None = None
     model: str = ""
@@ -94,7 +100,7 @@ class ProviderSettings(Section):
         return values
 
     def refuse(self, *keys: str, because: str) -> None:
-        """For an adapter, at start-up: raises ConfigError if one of these is set."""
+        """Raise ConfigError if one of `keys` is set. An adapter calls this for what its vendor lacks."""
         for key in keys:
             if getattr(self, key) not in (None, []):
                 raise ConfigError(f"provider.{key} cannot be used: {because}. Remove it.")
@@ -177,6 +183,8 @@ class ProviderSettings(Section):
 
 
 class RouteSettings(Section):
+    """Another provider, which gets the requests that ask for it by name or that meet its conditions."""
+
     provider: ProviderSettings | InstanceOf[Provider]
     name: str | None = Field(default=None, min_length=1)
     min_tokens: PositiveInt | None = None
@@ -190,7 +198,7 @@ class RouteSettings(Section):
 
 
 def _header_value(value: str) -> str:
-    """Without the line break that ends a secret read from a file."""
+    """Check text for an HTTP header, and strip the line break that ends a secret read from a file."""
     value = value.strip()
     if not (value.isascii() and value.isprintable()):
         raise ValueError("has a character that an HTTP header cannot hold")

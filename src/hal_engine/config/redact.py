@@ -1,4 +1,4 @@
-"""Settings of redaction."""
+"""The settings of redaction."""
 
 from typing import Annotated, Self
 
@@ -11,6 +11,8 @@ _SHORTEST_SECRET = 4
 
 
 class RedactSettings(Section):
+    """The secrets and patterns to replace with placeholders, and the tools that get the real values."""
+
     secrets: dict[_Name, str] = Field(default={}, repr=False)
     patterns: dict[_Name, str] = {}
     key: str | None = Field(default=None, min_length=16, repr=False)
@@ -25,7 +27,7 @@ class RedactSettings(Section):
                 raise ValueError(
                     f"has {name}, which is under {_SHORTEST_SECRET} characters and would match too much"
                 )
-        # Without the line break that ends a secret read from a file.
+        # Stripping removes the line break that ends a secret read from a file.
         return {name: secret.strip() for name, secret in secrets.items()}
 
     @field_validator("patterns")

@@ -1,4 +1,4 @@
-"""What all settings have in common."""
+"""The base class of every group of settings."""
 
 import re
 from pathlib import Path
@@ -24,24 +24,22 @@ class Section(BaseModel):
 
     @classmethod
     def _expand(cls, value: object) -> object:
-        """The mapping that a short way of writing this section stands for. Any other value is unchanged."""
+        """Return the mapping that a shorthand for this section stands for, or else the value unchanged."""
         return value
 
     @classmethod
     def _names_a_path(cls, text: str) -> bool:
-        """Whether text that stands for the whole section is a path, which in a config file
-        is relative to it.
-        """
+        """Whether this shorthand for the section is a path, which is then relative to the config file."""
         return False
 
     def _beside(self, directory: Path) -> Self:
-        """These settings for a config file in `directory`, at which their default paths start."""
+        """Return these settings with their default paths starting at `directory`, the config's folder."""
         return self
 
 
 def split_type_and_model(text: str) -> dict[str, object]:
     """Read the shorthand `TYPE:MODEL`."""
     kind, _, model = text.strip().partition(":")
-    if re.search(r"[\d/-]", kind):  # As in most models' names, and in no type.
+    if re.search(r"[\d/-]", kind):  # Most model names have one of these characters, and no type does.
         raise ValueError("write the type before the model, as in openai:MODEL")
     return {"type": kind, "model": model.strip() or None}

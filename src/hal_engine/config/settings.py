@@ -21,6 +21,8 @@ from hal_engine.tools.registry import ToolRegistry
 
 
 class AgentSettings(Section):
+    """A named agent, and what it has in place of the top-level prompt, provider and tools."""
+
     description: str = ""
     prompt: PromptSettings | None = None
     provider: ProviderSettings | InstanceOf[Provider] | None = None
@@ -29,6 +31,8 @@ class AgentSettings(Section):
 
 
 class KernelSettings(Section):
+    """The top-level settings that the engine has without any built-in feature."""
+
     provider: ProviderSettings | InstanceOf[Provider] = ProviderSettings(type="mock")
     prompt: PromptSettings = PromptSettings()
     tools: ToolRegistry | None = None

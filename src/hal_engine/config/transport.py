@@ -19,6 +19,8 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class RateLimitSettings(Section):
+    """The limits on each user's messages, connections and unfinished requests."""
+
     messages_per_minute: PositiveFloat = 60
     burst: PositiveInt = 20
     max_connections: PositiveInt = 200
@@ -26,6 +28,8 @@ class RateLimitSettings(Section):
 
 
 class TransportSettings(Section):
+    """Where the server listens, whom it trusts, and the limits on each connection."""
+
     host: str = "127.0.0.1"
     port: Port = Field(default_factory=lambda: os.environ.get("PORT") or 8086, validate_default=True)
     base_path: str = "/hal"
@@ -70,7 +74,7 @@ class TransportSettings(Section):
     def _are_networks(cls, given: object) -> object:
         names = given.split(",") if isinstance(given, str) else given
         try:
-            # Through str(), because a bare number would otherwise be taken for an address.
+            # Each name goes through str(), because a bare number would otherwise be taken for an address.
             return (
                 [ip_network(str(name).strip()) for name in names]
                 if isinstance(names, list | tuple)

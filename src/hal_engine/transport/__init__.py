@@ -1,1 +1,1 @@
-"""HTTP and WebSocket. The only package that imports FastAPI."""
+"""The server: HTTP routes, the WebSocket and the chat page. Only this package and plugins import FastAPI."""

@@ -1,4 +1,4 @@
-"""The FastAPI app."""
+"""Builds the FastAPI app from its routes, error handlers and middleware."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -37,6 +37,8 @@ __all__ = ["FastAPI", "create_app", "current_user"]
 
 
 class Health(Wire, frozen=True):
+    """The response of the health and readiness routes."""
+
     status: str
     timestamp: str
 
@@ -46,6 +48,7 @@ def create_app(
     lifespan: Callable[[object], AbstractAsyncContextManager[None]],
     plugins: Sequence[Plugin],
 ) -> FastAPI:
+    """Build the app with the engine's routes, the plugins' routes and the routes that the settings add."""
     settings, base = service.settings, service.settings.base_path
     limit_log_level("sse_starlette")
     app = FastAPI(
@@ -68,12 +71,12 @@ def create_app(
 
     @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
     async def health() -> Response:
-        """The process is alive."""
+        """Report that the process is alive."""
         return respond(Health("ok", iso(time.time())))
 
     @app.get(f"{base}/ready", tags=["health"], **documented({200: Health}))
     async def ready() -> Response:
-        """The store takes writes, and the process is not shutting down."""
+        """Report that the store accepts writes and that the process is not shutting down."""
         await service.started()
         await service.sessions.check_ready()
         return await health()
@@ -103,7 +106,10 @@ def create_app(
 
 
 async def current_user(service: Service, connection: HTTPConnection) -> User:
-    """In a host's app, which does not know our errors, it refuses with one that every app knows."""
+    """Authenticate a connection for one of the host's own routes.
+
+    The host's app has no handler for HalError, so a refusal there is raised as an HTTPException.
+    """
     try:
         return (await service.gate.admit(connection)).user
     except HalError as error:
@@ -116,6 +122,7 @@ async def current_user(service: Service, connection: HTTPConnection) -> User:
 
 
 def _routers(given: object, key: str) -> list[APIRouter]:
+    """Read the setting `transport.KEY`, which holds one router or a list of them."""
     routers: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(router, APIRouter) for router in routers):
         raise ConfigError(f"transport.{key} must be a fastapi.APIRouter, or a list of them.")
@@ -127,7 +134,10 @@ async def _handle_hal_error(request: Request, error: HalError) -> Response:
 
 
 async def _handle_http_exception(request: Request, error: HTTPException) -> Response:
-    """The router's own refusals get our shape. What an extra route raises keeps FastAPI's."""
+    """Give the router's 404 and 405 the engine's error body.
+
+    An HTTPException that a host's route raises keeps FastAPI's body.
+    """
     if isinstance(error, BodyRefused):
         return error_response(error.error)
     if error.status_code == 405:
@@ -141,6 +151,7 @@ async def _handle_http_exception(request: Request, error: HTTPException) -> Resp
 
 
 async def _handle_validation_error(request: Request, error: RequestValidationError) -> Response:
+    """Give a bad parameter of a chat route the engine's error body. Other routes keep FastAPI's."""
     if request.scope["endpoint"].__module__ != chats.__name__:
         return await request_validation_exception_handler(request, error)
     problem = error.errors()[0]

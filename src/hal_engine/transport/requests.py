@@ -1,4 +1,4 @@
-"""What clients send. A WebSocket frame and the body of the matching HTTP route are one type."""
+"""The messages that clients send. A WebSocket frame and the body of its HTTP route share one type."""
 
 from datetime import UTC, datetime
 from types import UnionType
@@ -18,19 +18,23 @@ T = TypeVar("T")
 
 DEFAULT_PAGE, MAX_PAGE = 50, 200
 _CHOICES = {"`$.verdict`": get_args(Decision), "`$.ifBusy`": get_args(IfBusy)}
-"""By the place that msgspec names, which does not say what it would have taken."""
+"""The valid values of each choice, by its path in msgspec's error, which does not list them itself."""
 
 
 class _Request(Wire, frozen=True, tag_field="type"):
-    pass
+    """A request that can be a WebSocket frame, where its `type` field says which one it is."""
 
 
 class Upload(Wire, frozen=True):
+    """A file that is attached to a message. Its data is base64."""
+
     name: str
     data: bytes
 
 
 class UserMessage(_Request, frozen=True, tag="user_message"):
+    """A message from the user."""
+
     content: str
     id: str | None = None
     if_busy: IfBusy | None = None
@@ -38,6 +42,7 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
     agent: str | None = None
 
     async def send(self, session: Session, id: str | None) -> Turn:
+        """Start the message's turn under `id`, which the caller may have made up for it."""
         files = [(upload.name, upload.data) for upload in self.attachments or ()]
         return await session.start_turn(
             self.content, id=id, if_busy=self.if_busy, attachments=files, agent=self.agent
@@ -45,6 +50,8 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
 
 
 class Retry(_Request, frozen=True, tag="retry"):
+    """A request to continue the last turn, which failed."""
+
     id: str | None = None
 
     async def send(self, session: Session, id: str | None) -> Turn:
@@ -52,43 +59,58 @@ class Retry(_Request, frozen=True, tag="retry"):
 
 
 class Ping(_Request, frozen=True, tag="ping"):
+    """A request for a `pong` with the same timestamp."""
+
     timestamp: int | float | str
 
 
 class Cursor(Wire, frozen=True):
+    """The last chat of the previous page."""
+
     updated_at: datetime
     session_id: str
 
     def key(self) -> tuple[float, str]:
+        """Return the cursor in the form by which the store sorts sessions."""
         time = self.updated_at.replace(tzinfo=self.updated_at.tzinfo or UTC)
         return round(time.timestamp(), 3), one_line(fix_surrogates(self.session_id), 128)
 
 
 class ListConversations(_Request, frozen=True, tag="list_conversations"):
+    """A request for one page of the user's chats."""
+
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)] | None = None
     before: Cursor | None = None
 
 
 class Stop(_Request, frozen=True, tag="stop"):
-    pass
+    """A request to stop the current turn."""
 
 
 class Decide(_Request, frozen=True, tag="decision"):
+    """A person's verdict on a tool call that waits for approval."""
+
     tool_call_id: str
     verdict: Decision
     reason: str | None = None
 
 
 class Answer(_Request, frozen=True, tag="answer"):
+    """A person's answer to a question that a tool call has asked."""
+
     tool_call_id: str
     content: str | Annotated[list[str], msgspec.Meta(max_length=100)]
 
 
 class Fork(Wire, frozen=True):
+    """A request for a new chat that has the entries before `index`."""
+
     index: int
 
 
 class Rename(Wire, frozen=True):
+    """A chat's new title."""
+
     title: str
 
 
@@ -96,6 +118,7 @@ ClientFrame = UserMessage | Retry | Ping | ListConversations | Stop | Decide | A
 
 
 def validate(value: object, shape: type[T] | UnionType) -> T:
+    """Convert parsed JSON to `shape`, or raise a HalError that names the bad field."""
     try:
         return cast(T, msgspec.convert(value, cast(Any, shape)))
     except ValueError as error:

@@ -25,7 +25,7 @@ HEADER_SECONDS = 10
 MAX_SILENT = 500
 """With more connections than this waiting to send a request, the oldest get only a second."""
 EXIT_SECONDS = 7
-"""How long after the grace period a signalled process has ended, whatever it still waits for."""
+"""A signalled process ends at most this long after the grace period, whatever it still waits for."""
 
 _CROWDED_SECONDS = 1
 _CLOSE_SECONDS = 2
@@ -39,11 +39,13 @@ _CLIENT_MISTAKES = (
 
 
 class _Uvicorn(uvicorn.Server):
+    """Uvicorn's server without its signal handlers, and with a sweep that drops stalled connections."""
+
     def __init__(self, config: uvicorn.Config, settings: TransportSettings) -> None:
         super().__init__(config)
         self._settings = settings
         self._closing: dict[tuple[asyncio.Transport, int], float] = {}
-        """Since when each closing connection has had that many bytes left to send."""
+        """The time at which each closing connection was first seen with that many bytes left to send."""
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -67,7 +69,10 @@ class _Uvicorn(uvicorn.Server):
             transport.abort()
 
     def _drop_stalled(self) -> None:
-        """A connection closes only once its buffer is sent, which is never if the client does not read."""
+        """Abort closing connections whose client has stopped reading.
+
+        A connection closes only once its buffer is sent, which is never if the client does not read.
+        """
         now = time.monotonic()
         closing = [(t, t.get_write_buffer_size()) for t in self._transports() if t.is_closing()]
         self._closing = {key: self._closing.get(key, now) for key in closing}
@@ -94,15 +99,16 @@ class _Uvicorn(uvicorn.Server):
 
 
 def limit_log_level(library: str) -> None:
-    """Keep a logger that shows addresses, headers or frames from inheriting a verbose level."""
+    """Keep a library's logger, which shows addresses, headers or frames, from inheriting a verbose level."""
     if not (logger := logging.getLogger(library)).level:
         logger.setLevel(logging.WARNING)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """False for uvicorn's records that any client can cause at will, or that repeat another."""
+    """Filter out uvicorn's records that any client can cause at will, or that repeat another record."""
     if record.exc_info and record.exc_info[0] is asyncio.CancelledError:
-        return "graceful shutdown" not in str(record.exc_info[1])  # It has logged how many it cancelled.
+        # Uvicorn has already logged how many tasks it cancelled.
+        return "graceful shutdown" not in str(record.exc_info[1])
     if record.msg == "ASGI callable returned without completing response.":
         # Only the engine's routes name an owner. They break off a response when its client stops reading.
         return not current_subject().get("owner")
@@ -110,6 +116,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open a listening socket, or raise a ConfigError that says why it cannot be opened."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -121,14 +128,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def new_runner() -> asyncio.Runner:
-    """On the fastest event loop that is installed."""
+    """Return an asyncio runner that uses the fastest event loop that is installed."""
     return asyncio.Runner(loop_factory=auto_loop_factory())
 
 
 class ExitDeadline:
     """Ends the process if a shutdown is still going on some seconds after the turns' grace period.
 
-    Each step of the engine's own has a limit. This is for code that blocks the loop or ignores cancellation.
+    Each of the engine's own shutdown steps has a time limit. This deadline is for code that blocks the loop
+    or ignores cancellation.
     """
 
     def __init__(self, grace_seconds: float) -> None:
@@ -144,6 +152,7 @@ class ExitDeadline:
         self._must_stop.set()
 
     def start(self) -> None:
+        """Start the countdown, because the shutdown has begun."""
         self._must_stop.set()
 
     def _watch(self) -> None:
@@ -154,6 +163,8 @@ class ExitDeadline:
 
 
 class Server:
+    """Runs an app on a listening socket, as a task in the current event loop."""
+
     def __init__(self, app: ASGIApp, settings: TransportSettings, host: str, listener: socket.socket) -> None:
         self._socket = listener
         self.port: int = self._socket.getsockname()[1]
@@ -166,20 +177,21 @@ class Server:
             log_config=None,
             access_log=False,
             server_header=False,
-            proxy_headers=False,  # The app does this, and needs to see who the peer is.
+            proxy_headers=False,  # `BehindProxy` applies these headers, and needs to see the real peer.
             backlog=_BACKLOG,
             http=LimitedHttp,
             ws=LimitedWebSocket,
             ws_max_size=settings.max_frame_bytes,
             ws_ping_interval=settings.heartbeat_seconds,
             ws_ping_timeout=max(settings.heartbeat_seconds, settings.send_timeout_seconds),
-            ws_per_message_deflate=False,  # It would double an idle socket's memory.
+            ws_per_message_deflate=False,  # Compression would double an idle socket's memory.
             timeout_graceful_shutdown=_CLOSE_SECONDS,
         )
         self._uvicorn = _Uvicorn(config, settings)
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        """Return once the server accepts connections, or raise the error that kept it from starting."""
         self._task = asyncio.create_task(self._uvicorn.serve([self._socket]))
         while not self._uvicorn.started:
             if (await asyncio.wait([self._task], timeout=0.002))[0]:

@@ -1,4 +1,4 @@
-"""What the WebSocket and the HTTP routes share."""
+"""The state and the operations that the WebSocket and the HTTP routes share."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -25,6 +25,8 @@ _CALLBACK_GRACE_SECONDS = 2
 
 
 class Service:
+    """Gives routes and sockets their settings, the sessions and the gate."""
+
     def __init__(self, settings: KernelSettings, sessions: Sessions) -> None:
         self.settings, self.sessions = settings.transport, sessions
         self.gate = Gate(settings.auth, settings.transport, sessions.broker)
@@ -34,6 +36,7 @@ class Service:
         self._background = BackgroundTasks()
 
     def start_with(self, start: Callable[[], Awaitable[None]]) -> None:
+        """Set the function that `started` calls to start the engine."""
         self._start = start
 
     async def started(self) -> None:
@@ -42,7 +45,10 @@ class Service:
             await self._start()
 
     async def admit(self, connection: HTTPConnection, rate: Rate = "requests") -> Caller:
-        """The way in for every socket and request that needs a user. Refuses with HalError."""
+        """Authenticate a connection and count it against `rate`, or raise HalError.
+
+        Every socket and request that needs a user comes in through this method.
+        """
         await self.started()
         set_subject(**self.sessions.runtime.subject())
         caller = await self.gate.admit(connection)
@@ -53,7 +59,7 @@ class Service:
     async def greet(
         self, session: OpenSession, watcher: Watcher, *, resumed: bool
     ) -> AsyncIterator[Sequence[f.Frame]]:
-        """`connected`, and then the session as it stands, a page at a time."""
+        """Yield the `connected` frame, and then the session as it stands, a page at a time."""
         pages = watcher.rejoin()
         state, runtime = session.state, self.sessions.runtime
         connected = f.Connected(
@@ -76,6 +82,7 @@ class Service:
             yield page
 
     async def conversations(self, user: User, page: ListConversations) -> list[f.Conversation]:
+        """Return one page of the user's chats, newest first."""
         before = page.before.key() if page.before else None
         return [*map(f.Conversation.of, await self.sessions.find(user, before, page.limit or DEFAULT_PAGE))]
 
@@ -88,6 +95,7 @@ class Service:
         self._background.start(notify(name, callback, event))
 
     async def aclose(self) -> None:
+        """Give running callbacks a moment to finish, and then cancel them."""
         if callbacks := self._background.tasks:
             await asyncio.wait(callbacks, timeout=_CALLBACK_GRACE_SECONDS)
             await cancel_all(callbacks)

@@ -1,1 +1,1 @@
-"""Finds out who is behind a connection, and whether they may come in."""
+"""Finds out which user is behind a connection, and whether to let them in."""

@@ -11,9 +11,10 @@ from hal_engine.transport.auth.tokens import bearer_token
 
 
 def authenticators(settings: AuthSettings) -> Mapping[str, Authenticator | None]:
-    """One for each kind of ASGI connection."""
+    """Return the authenticator for each type of ASGI connection: "websocket" and "http"."""
     if settings.jwt:
-        from hal_engine.transport.auth.jwt import jwt_authenticator  # Its cryptography is slow to import.
+        # PyJWT is imported here because its cryptography library is slow to load.
+        from hal_engine.transport.auth.jwt import jwt_authenticator
 
         return dict.fromkeys(("websocket", "http"), jwt_authenticator(settings.jwt))
     if settings.tokens:
@@ -22,7 +23,7 @@ def authenticators(settings: AuthSettings) -> Mapping[str, Authenticator | None]
 
 
 def _token_authenticator(tokens: list[TokenSettings]) -> Authenticator:
-    # Looked up by digest, so that the time taken says nothing about a token.
+    # Users are looked up by digest, so that the time a lookup takes reveals nothing about a token.
     users = {_digest(t.token): User(t.user.id, t.user.tenant, tuple(t.user.scopes)) for t in tokens}
 
     async def authenticate(connection: HTTPConnection) -> User | None:

@@ -1,4 +1,4 @@
-"""What every request passes: the origin check, authentication and the per-user limits."""
+"""The checks that every request passes: its origin, authentication and the per-user limits."""
 
 import asyncio
 import time
@@ -25,14 +25,17 @@ from hal_engine.transport.limits.admission import Admission
 from hal_engine.transport.limits.rates import RateLimiter
 
 Rate = Literal["messages", "requests", "renders"]
+"""The name of one of a user's rate limits."""
 
 REQUESTS_PER_MESSAGE = 10
-"""Whatever is not a message may come this many times as often."""
+"""A request that is not a message may come this many times as often as a message."""
 RENDERS_PER_MESSAGE = 40
-"""The chat page asks for Markdown up to ten times a second in each tab."""
+"""The same factor for rendering Markdown, which the chat page asks for up to ten times a second per tab."""
 
 
 class Gate:
+    """Authenticates connections, and enforces each user's limits on rates and open connections."""
+
     def __init__(self, auth: AuthSettings | None, settings: TransportSettings, broker: Broker | None) -> None:
         self._authenticators = authenticators(auth) if auth else {}
         self._settings = settings
@@ -48,6 +51,7 @@ class Gate:
                 )
 
     async def admit(self, connection: HTTPConnection) -> Caller:
+        """Check a connection's origin and credential, and return its user with the headers to forward."""
         if connection.scope.get("method") != "GET":  # CORS already keeps another site from reading a GET.
             self._check_origin(connection)
         user = await self.authenticate(connection)
@@ -57,13 +61,16 @@ class Gate:
         )
 
     async def authenticate(self, connection: HTTPConnection) -> User:
+        """Return the connection's user. Raises HalError if it is refused or if the authenticator fails."""
         if len(offered_tokens(connection)) > 1:
             raise HalError(
                 "INVALID_MESSAGE", "The Authorization header and the subprotocols hold different tokens."
             )
         authenticator = self._authenticators.get(connection.scope["type"])
         try:
-            with working_on(owner=None):  # A user whose threads all hang must still be checked again.
+            # The call does not count against the user's threads, because a user whose threads all hang must
+            # still be checked again.
+            with working_on(owner=None):
                 user = await call(authenticator, connection) if authenticator else None
             if not isinstance(user, User | None):
                 raise ContractError(f"It must return a User or None, not {type(user).__name__}.")
@@ -75,14 +82,16 @@ class Gate:
         return user
 
     async def recheck(self, connection: HTTPConnection, user: User) -> AsyncIterator[User]:
-        """The user after each periodic check. Ends once their credential has expired or been refused.
+        """Authenticate a long-lived connection periodically, and yield its user after each check.
 
-        Raises HalError if the check itself fails, which says nothing about the credential.
+        The iteration ends once the credential has expired or been refused. It raises HalError if the check
+        itself fails, which says nothing about the credential.
         """
         while True:
             await asyncio.sleep(min(_seconds_left(user), self._settings.recheck_seconds or _FOREVER_SECONDS))
             try:
-                async with asyncio.timeout(_seconds_left(user)):  # A check that hangs extends no credential.
+                # A check that hangs must not keep an expired credential alive.
+                async with asyncio.timeout(_seconds_left(user)):
                     checked = (
                         await self.authenticate(connection)
                         if _seconds_left(user) > _TIMER_SLACK_SECONDS
@@ -99,12 +108,13 @@ class Gate:
             yield (user := checked)
 
     async def count(self, user: User, rate: Rate) -> None:
+        """Count one use against a rate limit of the user. Raises HalError if they are over the limit."""
         if self._limiters and (wait := await self._limiters[rate].take(f"{rate}:{user.owner}")):
             raise HalError("TOO_MANY_REQUESTS", f"Too many {rate}. Wait a moment.", retry_after=wait)
 
     @contextmanager
     def connection(self, user: User, kind: Literal["socket", "stream", "download"]) -> Iterator[None]:
-        """Holds one of the user's places for a long-lived connection."""
+        """Take one of the user's slots for long-lived connections, or raise HalError if none is free."""
         self.check_connections(user)
         self._connections[user.owner] += 1
         self._open_by_kind[kind] += 1
@@ -117,16 +127,21 @@ class Gate:
                 del self._connections[user.owner]
 
     def open_connections(self, kind: str) -> int:
+        """Return how many connections of this kind are open, over all users."""
         return self._open_by_kind[kind]
 
     def check_connections(self, user: User) -> None:
+        """Raise HalError if the user has no free slot for another long-lived connection."""
         if (limit := self._settings.rate_limit) and self._connections[user.owner] >= limit.max_connections:
             raise HalError(
                 "TOO_MANY_REQUESTS", f"A user may hold {limit.max_connections} connections at once."
             )
 
     def _check_origin(self, connection: HTTPConnection) -> None:
-        """A browser sends cookies for any site that asks, and CORS guards neither sockets nor form posts."""
+        """Refuse a request that a page of another site made, unless `cors_origin` allows that site.
+
+        A browser sends its cookies for any site that asks, and CORS guards neither sockets nor form posts.
+        """
         origin, allowed = connection.headers.get("origin", "").lower(), self._settings.cors_origin
         is_same_origin = (
             origin.partition("://")[2] == public_host(connection, self._settings.trusted_proxies).lower()
@@ -137,9 +152,10 @@ class Gate:
 
 _FOREVER_SECONDS = 1e9
 _TIMER_SLACK_SECONDS = 0.01
-"""How much sooner than asked a timer may fire."""
+"""A timer may fire this much early, so a credential with less time left counts as expired."""
 
 
 def _seconds_left(user: User) -> float:
+    """Return the time until the user's credential expires."""
     end = user.expires_at.timestamp() if isinstance(user.expires_at, datetime) else user.expires_at
     return _FOREVER_SECONDS if end is None else end - time.time()

@@ -1,4 +1,4 @@
-"""Authentication by JSON Web Token."""
+"""Authenticates users by JSON Web Token."""
 
 import jwt
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
@@ -28,6 +28,7 @@ _ASYMMETRIC_ALGORITHMS = [
 
 
 def jwt_authenticator(settings: JwtSettings) -> Authenticator:
+    """Build an authenticator that verifies bearer tokens with a secret, a public key or a JWKS URL."""
     keys = jwt.PyJWKClient(settings.jwks_url, timeout=5) if settings.jwks_url else None
     is_public = keys is not None or _is_public_key(settings.secret or "")
     known = _ASYMMETRIC_ALGORITHMS if is_public else _SYMMETRIC_ALGORITHMS
@@ -51,7 +52,9 @@ def jwt_authenticator(settings: JwtSettings) -> Authenticator:
                 issuer=settings.issuer,
             )
         except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError):
-            raise  # Our fault, not the caller's: a client must not throw its token away.
+            # The keys could not be fetched. That is the server's fault, so the client must not be told to
+            # throw its token away.
+            raise
         except (jwt.PyJWTError, RecursionError) as error:
             logger.info("A token was refused: %s", type(error).__name__)
             return None
@@ -61,6 +64,7 @@ def jwt_authenticator(settings: JwtSettings) -> Authenticator:
 
 
 def _is_public_key(secret: str) -> bool:
+    """Whether the secret is a PEM public key. Raises ConfigError for any other PEM text."""
     if "-----BEGIN" not in secret:
         return False
     try:
@@ -71,6 +75,7 @@ def _is_public_key(secret: str) -> bool:
 
 
 def _user(claims: JsonObject, settings: JwtSettings) -> User | None:
+    """Build the user that verified claims describe, or return None if a required claim is missing."""
     names = [settings.user_claim, *filter(None, [settings.tenant_claim])]
     values = [claims.get(name) for name in names]
     if not all(type(value) in (str, int) and value != "" for value in values):

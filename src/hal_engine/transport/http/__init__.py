@@ -1,1 +1,1 @@
-"""The HTTP routes, and what every route is built from."""
+"""The HTTP routes, and the request and response types that every route uses."""

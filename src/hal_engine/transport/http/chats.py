@@ -1,4 +1,4 @@
-"""The HTTP routes. A chat is a session."""
+"""The HTTP routes under `/chats`. "Chat" is the API's word for a session."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ from hal_engine.transport.http.responses import respond
 
 
 class ChatMessage(Wire, frozen=True):
+    """The text of one message from the user or the assistant."""
+
     id: str
     role: Literal["user", "assistant"]
     content: str
@@ -29,30 +31,42 @@ class ChatMessage(Wire, frozen=True):
 
 
 class NewChatId(Wire, frozen=True):
+    """The id of a chat that has just been made."""
+
     id: str
 
 
 class NewChat(NewChatId, frozen=True):
+    """A chat that has just been created."""
+
     created_at: str
 
 
 class Chat(NewChat, frozen=True):
+    """A chat with its whole history."""
+
     title: str
     messages: Sequence[ChatMessage]
     entries: Sequence[JsonObject | None]
-    """By index, as on the WebSocket. A suppressed one is null."""
+    """Every entry at its index, as on the WebSocket. A suppressed entry is null."""
 
 
 class Chats(Wire, frozen=True):
+    """One page of a user's chats."""
+
     conversations: Sequence[f.Conversation]
 
 
 class NewTurn(Wire, frozen=True):
+    """The ids with which a client follows a turn that the server has accepted."""
+
     turn_id: str
     message_id: str
 
 
 class Waiting(Wire, frozen=True):
+    """A tool call that waits for a person's approval or answer."""
+
     tool_call_id: str
     tool_name: str
     tool_input: JsonObject
@@ -64,6 +78,8 @@ class Waiting(Wire, frozen=True):
 
 
 class Exchange(Wire, frozen=True):
+    """A message with its answer, or with the tool calls that the answer waits for."""
+
     turn_id: str
     status: str
     user_message: ChatMessage | None
@@ -73,14 +89,17 @@ class Exchange(Wire, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class _ChatRequest(AuthenticatedRequest):
-    """A visit whose caller owns the chat that it names."""
+    """A request whose caller owns the chat that its path names."""
 
     session: OpenSession
 
     async def start_turn(self) -> Turn:
+        """Read the body as a user's message, and start its turn."""
         await self.count("messages")
         message = await self.body(requests.UserMessage)
-        with self.hold:  # The body is not needed while the route waits for the answer.
+        # Leaving the block releases the body's memory, which is not needed while the route waits for the
+        # answer.
+        with self.hold:
             return await message.send(self.session, message.id)
 
 
@@ -107,7 +126,7 @@ async def list_chats(
     updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
     session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
 ) -> Response:
-    """Newest first. For the next page, pass the last chat's `updatedAt` and `sessionId`."""
+    """List chats, newest first. For the next page, pass the last chat's `updatedAt` and `sessionId`."""
     before = None
     if updated_at is not None:
         before = requests.validate({"updatedAt": updated_at, "sessionId": session_id}, requests.Cursor)
@@ -143,13 +162,13 @@ async def send_message(chat: OpenChat) -> Response:
 
 @router.post("/{id}/turns", **documented({202: NewTurn}, requests.UserMessage))
 async def start_turn(chat: OpenChat) -> Response:
-    """Send a message, and follow its turn at `events`."""
+    """Send a message without waiting for the answer. Follow its turn at `events`."""
     return _accepted(await chat.start_turn())
 
 
 @router.post("/{id}/retry", **documented({202: NewTurn}, requests.Retry, is_body_required=False))
 async def retry_turn(chat: OpenChat) -> Response:
-    """Go on with the last turn, which failed, and follow it at `events`."""
+    """Continue the last turn, which failed. Follow it at `events`."""
     await chat.count("messages")
     body = await chat.raw_body() or b"{}"
     retry = await chat.hold.parse(body, lambda value: requests.validate(value, requests.Retry))
@@ -158,13 +177,13 @@ async def retry_turn(chat: OpenChat) -> Response:
 
 @router.get("/{id}/events", **documented({200: None}))
 async def watch_chat(chat: OpenChat, last_event_id: Annotated[int | None, Header(ge=0)] = None) -> Response:
-    """The server frames, as server-sent events."""
+    """Stream the chat's frames as server-sent events."""
     return event_stream(chat, chat.session, last_event_id)
 
 
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
 async def download(chat: OpenChat, file_id: str) -> Response:
-    """The bytes of a file that an entry refers to."""
+    """Download a file that an entry refers to."""
     file, pieces = await chat.session.open_file(file_id)
     headers = {
         "Content-Length": str(file.size),
@@ -184,6 +203,7 @@ async def stop_turn(chat: OpenChat) -> Response:
 
 @router.post("/{id}/decisions", **documented({202: NewTurn}, requests.Decide))
 async def decide(chat: OpenChat) -> Response:
+    """Allow or deny a tool call that waits for approval."""
     decision = await chat.body(requests.Decide)
     return _accepted(
         await chat.session.decide(decision.tool_call_id, decision.verdict, decision.reason or "")
@@ -192,19 +212,20 @@ async def decide(chat: OpenChat) -> Response:
 
 @router.post("/{id}/answers", **documented({202: NewTurn}, requests.Answer))
 async def answer(chat: OpenChat) -> Response:
+    """Answer a question that a tool call has asked."""
     given = await chat.body(requests.Answer)
     return _accepted(await chat.session.answer(given.tool_call_id, given.content))
 
 
 @router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))
 async def fork_chat(chat: OpenChat) -> Response:
-    """A new chat with the entries before `index`."""
+    """Create a new chat that has the entries before `index`."""
     await chat.count("messages")
     return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
 
 
 async def _chat_json(session: OpenSession) -> AsyncIterator[bytes]:
-    """A `Chat` as JSON, in pieces. The log is read once for each of its two lists."""
+    """Encode a `Chat` as JSON, piece by piece. The log is read once for each of the chat's two lists."""
     state = session.state
     empty = Chat(session.id, iso(state.created_at), state.title or state.preview, (), ())
     start, between, end = msgspec.json.encode(empty).rsplit(b"[]", 2)
@@ -219,6 +240,7 @@ async def _chat_json(session: OpenSession) -> AsyncIterator[bytes]:
 
 
 async def _json_array(pages: AsyncIterator[Sequence[object]]) -> AsyncIterator[bytes]:
+    """Encode the items of all the pages as one JSON array."""
     separator = b""
     yield b"["
     async for page in pages:
@@ -233,6 +255,7 @@ def _accepted(turn: Turn) -> Response:
 
 
 def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list[ChatMessage]:
+    """Pick the entries that hold text from the user or the assistant, leaving out tools and thinking."""
     return [
         ChatMessage(f"{chat_id}-{index}", entry.role, entry.content, entry.timestamp)
         for index, entry in entries

@@ -1,4 +1,4 @@
-"""Server-sent events, under the limits that hold for every connection."""
+"""Sends server-sent events, under the limits that apply to every long-lived connection."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -14,20 +14,21 @@ from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.request import AuthenticatedRequest
 
 DONE = b"data: [DONE]\n\n"
-"""The last event of OpenAI's streams, and of the AI SDK's."""
+"""The last event of a stream in OpenAI's protocol and in the AI SDK's."""
 
 
 def event(data: object) -> bytes:
-    """One event, whose data is JSON."""
+    """Encode one event whose data is JSON."""
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
 class EventStream(EventSourceResponse):
     """Sends encoded `events`, with heartbeats, until they end or the client leaves or stops reading.
 
-    It holds one of the user's connections, and raises HalError if there is none left: a route that starts
-    a turn calls `gate.check_connections` first. If `events` raises HalError, or the credential lapses, the
-    last thing sent is what `ending` makes of the error. `events` is closed however the stream ends.
+    The stream takes one of the user's connection slots, and raises HalError if none is free, so a route that
+    starts a turn calls `gate.check_connections` first. If `events` raises HalError or the credential expires,
+    the stream ends with the bytes that `ending` returns for the error. `events` is closed however the stream
+    ends.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class EventStream(EventSourceResponse):
     async def _guarded(
         self, events: AsyncGenerator[bytes, None], ending: Callable[[HalError], bytes]
     ) -> AsyncGenerator[bytes, None]:
+        """Yield the events while holding a connection slot, and turn a HalError into the last event."""
         try:
             with self._gate.connection(self._user, "stream"):
                 async with aclosing(events):
@@ -66,6 +68,7 @@ class EventStream(EventSourceResponse):
             yield ending(error)
 
     async def _next(self, events: AsyncGenerator[bytes, None]) -> bytes | None:
+        """Wait for the next event, or return None at the end. `_recheck` can interrupt the wait."""
         if self._refusal:
             raise self._refusal
         try:
@@ -77,6 +80,7 @@ class EventStream(EventSourceResponse):
             self._wait = None
 
     async def _recheck(self) -> None:
+        """Check the credential periodically, and end the stream once a check fails."""
         try:
             async for _ in self._gate.recheck(self._raw, self._user):
                 pass
@@ -88,7 +92,11 @@ class EventStream(EventSourceResponse):
 
 
 def event_stream(request: AuthenticatedRequest, session: OpenSession, after: int | None) -> EventStream:
-    """Without `after`, or with one that this log never had, it starts as a rejoining socket does."""
+    """Stream a session's frames from the log position `after`.
+
+    Without `after`, or with a position that the log never had, the stream starts by replaying the session, as
+    a socket that rejoins does.
+    """
     position = after if after is not None and after <= session.state.length else None
 
     async def events() -> AsyncGenerator[bytes, None]:
@@ -110,11 +118,11 @@ def event_stream(request: AuthenticatedRequest, session: OpenSession, after: int
 
 
 def _ending(error: HalError) -> bytes:
-    """A client whose server is away needs no error: it only has to resume."""
+    """Encode the error that ends a stream. A client needs none when the server is away: it just resumes."""
     return b"" if error.code == "SERVICE_UNAVAILABLE" else _encode([f.Error.of(error)], None)
 
 
 def _encode(frames: Sequence[f.Frame], position: int | None) -> bytes:
-    """Only the last event has the id, so a client that is cut off among them gets them all again."""
+    """Encode frames as events. Only the last has the id, so a client that is cut off gets them all again."""
     *first, last = (f"data: {f.encode_frame(frame)}\n\n" for frame in frames)
     return "".join((*first, "" if position is None else f"id: {position}\n", last)).encode()

@@ -13,7 +13,7 @@ from hal_engine.transport.http.responses import ErrorBody
 def documented(
     answers: Mapping[int, type | None], body: type | None = None, *, is_body_required: bool = True
 ) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
+    """Return the arguments for a route's decorator that describe its responses and its request body."""
     responses: dict[int | str, JsonObject] = {
         status: _content(shape) if shape else {} for status, shape in answers.items()
     }
@@ -27,14 +27,16 @@ def documented(
 
 
 def _content(shape: type) -> JsonObject:
+    """Return the OpenAPI `content` object for a msgspec type."""
     (reference,), schemas = msgspec.json.schema_components([shape], ref_template="{name}")
     schema = _inlined(reference, schemas)
-    if schema["properties"].pop("type", None):  # The route says what its body is.
+    if schema["properties"].pop("type", None):  # A body needs no `type` tag, because the route implies it.
         schema["required"].remove("type")
     return {"content": {"application/json": {"schema": schema}}}
 
 
 def _inlined(node: Any, schemas: JsonObject) -> Any:
+    """Replace each `$ref` in a schema with the definition that it points to."""
     if isinstance(node, list):
         return [_inlined(item, schemas) for item in node]
     if not isinstance(node, dict):

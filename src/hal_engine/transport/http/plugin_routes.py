@@ -1,4 +1,4 @@
-"""Serves plugins' routes under the same rule of admission as the engine's own."""
+"""Serves plugins' routes, with the same authentication and limits as the engine's own routes."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack
@@ -24,6 +24,7 @@ class BodyRefused(HTTPException):
 
 
 def add_plugin_routes(app: FastAPI, service: Service, plugins: Sequence[Plugin]) -> None:
+    """Add each plugin's `routes` behind authentication, and its `open_routes` without it."""
     endpoints: set[object] = set()
     for plugin in plugins:
         for router in plugin.routes, plugin.open_routes:
@@ -31,7 +32,8 @@ def add_plugin_routes(app: FastAPI, service: Service, plugins: Sequence[Plugin])
                 raise ConfigError(f"The routes of plugin {plugin.name} must be a fastapi.APIRouter.")
         if plugin.routes:
             for context in iter_route_contexts(plugin.routes.routes):
-                if not isinstance(context.original_route, APIRoute):  # It would skip the dependencies.
+                # Any other kind of route would skip the dependencies that authenticate.
+                if not isinstance(context.original_route, APIRoute):
                     raise ConfigError(
                         f"The routes of plugin {plugin.name} hold a mount, a socket or a plain Starlette "
                         "route, whose callers the engine cannot check. Put it in open_routes."
@@ -45,10 +47,11 @@ def add_plugin_routes(app: FastAPI, service: Service, plugins: Sequence[Plugin])
 
 
 class _AdmitBeforeBody:
-    """FastAPI reads and parses a route's body before it runs the dependencies, and so before any check.
+    """Middleware that admits the caller of a plugin's route before the body is read.
 
-    This steps in at that first read. It admits the caller, and hands over the body once it
-    is within the limits.
+    FastAPI reads and parses a route's body before it runs the dependencies, and so before any check. This
+    middleware steps in at that first read. It admits the caller, and hands the body to FastAPI once it is
+    known to be within the limits.
     """
 
     def __init__(self, app: ASGIApp, service: Service, endpoints: Collection[object]) -> None:
@@ -73,6 +76,7 @@ class _AdmitBeforeBody:
             await self._app(scope, receive_checked, send)
 
     async def _body(self, request: AuthenticatedRequest, raw: Request) -> bytes:
+        """Read the body, and check it against the limits on size and on JSON structure."""
         limits = self._service.settings
         body = await read_bytes(raw, request.hold, limits.max_frame_bytes, limits.receive_timeout_seconds)
         if body and "json" in raw.headers.get("content-type", "json").lower():

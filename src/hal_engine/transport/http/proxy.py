@@ -17,7 +17,10 @@ _PREFIX = re.compile(r"(/[\w.~%@:+=-]+)+", re.ASCII)
 
 
 class BehindProxy:
-    """Applies a trusted proxy's X-Forwarded-For, -Proto, -Host and -Prefix, and drops anyone else's."""
+    """Middleware that applies a trusted proxy's X-Forwarded-For, -Proto, -Host and -Prefix headers.
+
+    It drops the X-Forwarded headers of any other peer.
+    """
 
     def __init__(self, app: ASGIApp, trusted: Networks) -> None:
         self._app, self._trusted = app, trusted
@@ -40,12 +43,16 @@ class BehindProxy:
 
 
 def public_host(connection: HTTPConnection, trusted: Networks) -> str:
-    """The host that the client asked for, even in a route of a host app, which `BehindProxy` never sees."""
+    """Return the host that the client asked for.
+
+    This also works in a route of the host's own app, whose requests `BehindProxy` never sees.
+    """
     forwarded = _is_from(connection.scope, trusted) and _forwarded(connection.scope, "host", _HOST)
     return forwarded or connection.headers.get("host", "")
 
 
 def _is_from(scope: Scope, trusted: Networks) -> bool:
+    """Whether the connection's direct peer is in one of the trusted networks."""
     try:
         peer = ip_address((scope.get("client") or [""])[0])
     except ValueError:
@@ -54,7 +61,10 @@ def _is_from(scope: Scope, trusted: Networks) -> bool:
 
 
 def _forwarded(scope: Scope, name: str, form: re.Pattern[str]) -> str:
-    """The last value, since earlier ones may be the client's own. Empty if it is malformed."""
+    """Return the last value of an X-Forwarded header, or "" if it is malformed.
+
+    Earlier values are ignored because the client may have written them.
+    """
     values = ",".join(Headers(scope=scope).getlist(f"x-forwarded-{name}"))
     value = values.rpartition(",")[2].strip().removesuffix("/")
     return value if form.fullmatch(value) else ""

@@ -1,4 +1,4 @@
-"""Bodies, responses and errors of the HTTP routes."""
+"""Reads the bodies of HTTP requests, and builds responses and errors."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from hal_engine.core.errors import ErrorCode, HalError
 from hal_engine.transport.limits.admission import SILENCES_PER_INPUT, Hold
 
 _REQUEST_BYTES = 64 * 1024
-"""About what the server spends on a request that waits for its body."""
+"""Roughly the memory that the server spends on a request while it waits for the body."""
 
 STATUS: Mapping[ErrorCode, int] = {
     "INVALID_FORMAT": 400,
@@ -36,16 +36,22 @@ STATUS: Mapping[ErrorCode, int] = {
 
 
 class ErrorBody(Wire, frozen=True):
+    """The body of every error response."""
+
     error: str
     code: ErrorCode
 
 
 def respond(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Build a JSON response."""
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
 def error_response(error: HalError, body: object = None) -> Response:
-    """Another protocol gives a `body` of its own: a text, or else what is to be sent as JSON."""
+    """Build the response for an error, with its status and headers.
+
+    Another protocol passes a `body` in its own format. A string is sent as text, anything else as JSON.
+    """
     status = STATUS[error.code]
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status == 429 or error.retry_after is not None:
@@ -56,12 +62,16 @@ def error_response(error: HalError, body: object = None) -> Response:
 
 
 def server_fault() -> HalError:
-    """What a client is told of an exception, whose own text it must not see."""
+    """Return the error that a client gets for an unexpected exception, whose own text it must not see."""
     return HalError("SERVER_ERROR", "Something went wrong on the server.")
 
 
 async def read_bytes(request: Request, hold: Hold, limit: int, silence_seconds: float) -> bytearray:
-    """Read a body that its sender has room for. It may pause for `silence_seconds`, but not drip for ever."""
+    """Read a body of at most `limit` bytes, and charge its memory to `hold`.
+
+    The sender may pause for `silence_seconds`. The whole body has a deadline too, so that it cannot trickle
+    in for ever.
+    """
     too_large = HalError("TOO_LARGE", f"The body is larger than {limit} bytes.")
     announced = request.headers.get("content-length", "")
     size = int(announced) if announced.isdecimal() and len(announced) < 20 else 0
@@ -88,7 +98,7 @@ async def read_bytes(request: Request, hold: Hold, limit: int, silence_seconds: 
 class PagedResponse(StreamingResponse):
     """Sends a long body a piece at a time, and gives up on a client that stops reading.
 
-    `slot` is held meanwhile, so that a user can have only so many of them.
+    It holds the connection slot `slot` meanwhile, which limits how many downloads a user can have open.
     """
 
     def __init__(
@@ -103,7 +113,10 @@ class PagedResponse(StreamingResponse):
         self._pieces, self._slot, self._send_seconds = pieces, slot, send_seconds
 
     async def stream_response(self, send: Send) -> None:
-        """No error leaves this method: Starlette's task group would keep it, with the pages that it saw."""
+        """Send the body, and swallow the errors that end it early.
+
+        Starlette's task group would keep such an error alive, and with it the pages in its traceback.
+        """
 
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._send_seconds):

@@ -1,6 +1,6 @@
-"""The one rule for every frame and body: its sender is charged before it is read or parsed.
+"""Charges every frame and body to its sender before it is read or parsed.
 
-A user's input may take only so much memory at once, and only a share of the process's time.
+A user's input may take only so much memory at once, and only a share of the process's CPU time.
 """
 
 import asyncio
@@ -37,20 +37,28 @@ _WORKER_TTL_SECONDS = 600
 
 
 class Admission:
+    """Tracks the memory, the frames and the CPU time that each user's input takes in this process."""
+
     def __init__(self, limits: RateLimitSettings | None) -> None:
         self._limits = limits
         self._pending: dict[str, int] = {}
+        """The bytes that each user's unfinished requests hold, by owner."""
         self._frames = limits and RateLimiter(
             limits.messages_per_minute * FRAMES_PER_MESSAGE, limits.burst * FRAMES_PER_MESSAGE, None
         )
         self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_WORKERS, _WORKER_TTL_SECONDS)
         self._callbacks: dict[str, deque[Callable[[], None]]] = {}
+        """The callbacks that wait in `call_in_turn`, by owner."""
 
     def hold(self, owner: str) -> "Hold":
+        """Return an empty `Hold` on the user's memory allowance, for one input."""
         return Hold(self, owner)
 
     def count_frames(self, owner: str, count: int) -> bool:
-        """False if the user has sent too many. The count is this process's own, so it costs no round trip."""
+        """Count frames against the user's rate, and return False if they have sent too many.
+
+        Each process keeps its own count, so that a frame costs no round trip to the broker.
+        """
         return not (self._frames and self._frames.take_locally(owner, count))
 
     def call_in_turn(self, owner: str, callback: Callable[[], None]) -> None:
@@ -69,9 +77,10 @@ class Admission:
             loop.call_soon(call_next)
 
     async def compute(self, owner: str, function: Callable[[], R], *, wait_forever: bool = False) -> R:
-        """Run work whose cost the user's input decides: in a thread, one piece at a time, within their share.
+        """Run work whose cost depends on the user's input, within their share of CPU time.
 
-        Unless it is `wait_forever`, it raises HalError rather than wait long for its turn.
+        The work runs in a thread, one piece at a time for each user. Unless `wait_forever` is set, this
+        raises HalError rather than wait long for its turn.
         """
         if not self._limits:
             return await run_in_thread(function)
@@ -79,7 +88,11 @@ class Admission:
         return await worker.run(function, None if wait_forever else _MAX_WAIT_SECONDS)
 
     def change_pending(self, owner: str, held: int, wanted: int) -> None:
-        """One input alone is never refused here, whatever its size: `max_frame_bytes` limits that."""
+        """Change one input's size from `held` to `wanted` bytes.
+
+        Raises HalError if the user has no room. A user's only input is never refused here, whatever its size,
+        because `max_frame_bytes` limits that.
+        """
         others = self._pending.get(owner, 0) - held
         if self._limits and others and wanted > held and others + wanted > self._limits.max_pending_bytes:
             message = f"A user may have {self._limits.max_pending_bytes} bytes of requests under way at once."
@@ -90,7 +103,7 @@ class Admission:
 
 
 class Hold:
-    """The memory that one input takes of its sender's allowance, until the `with` block ends."""
+    """The memory that one input takes from its sender's allowance, until the `with` block ends."""
 
     def __init__(self, admission: Admission, owner: str) -> None:
         self._admission, self._owner, self._size = admission, owner, 0
@@ -102,24 +115,28 @@ class Hold:
         self.resize(0)
 
     def resize(self, size: int) -> None:
-        """Raises HalError if the sender has no room for that many bytes."""
+        """Hold exactly `size` bytes. Raises HalError if the sender has no room for them."""
         if size != self._size:
             self._admission.change_pending(self._owner, self._size, size)
             self._size = size
 
     def at_least(self, size: int) -> None:
+        """Grow the hold to `size` bytes if it is smaller."""
         self.resize(max(size, self._size))
 
     async def parse(
         self, source: str | bytes | bytearray, read: Callable[[object], R], *, wait_forever: bool = False
     ) -> R:
-        """Parse JSON, and return what `read` makes of the value. Both may run in a thread."""
+        """Parse JSON, and return the result of calling `read` on the value. Both may run in a thread."""
         if is_quick_to_parse(source):
             return read(parse(source).value)
         loop = asyncio.get_running_loop()
 
         def let_loop_run() -> None:
-            """Or the loop would wait for one long step after another, each time that it wants the GIL."""
+            """Give the event loop a turn between the steps of parsing a large input.
+
+            Otherwise the loop would wait for one long step after another, each time that it wants the GIL.
+            """
             if len(source) > _PAUSE_ABOVE_BYTES:
                 asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
 
@@ -135,7 +152,7 @@ class Hold:
 
 
 class _Worker:
-    """Runs one user's heavy work, and rests between pieces so that it keeps to its share of the time."""
+    """Runs one user's heavy work, and rests between pieces so that it keeps to its share of CPU time."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
@@ -156,7 +173,9 @@ class _Worker:
             async with asyncio.timeout(max_wait) as waiting, self._lock:
                 await asyncio.sleep(self._rests_until - time.monotonic())
                 waiting.reschedule(None)
-                with working_on(owner=None):  # The user's own threads may all be taken by tools that hang.
+                # The work does not count against the user's threads, which may all be taken by tools that
+                # hang.
+                with working_on(owner=None):
                     return await run_in_thread(timed)
         except TimeoutError:
             message = "Your requests take too much work. Wait a moment."

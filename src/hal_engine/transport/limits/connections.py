@@ -1,6 +1,6 @@
-"""Limits on what a connection can make the server hold: input that the app has not seen, and unread output.
+"""Limits the memory that a connection can tie up: input that the app has not seen, and unread output.
 
-Most extend uvicorn's protocols, so they apply only when the engine serves itself.
+Most of these limits extend uvicorn's protocols, so they apply only when the engine runs its own server.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _LARGE_PIECE_BYTES = 64 * 1024
 _DISCARD_PAUSE_SECONDS = 0.02
 """The pause after each read of input that is thrown away. The loop would otherwise read megabytes at once."""
 _FREE_FRAGMENT_BYTES = 512
-"""Some clients cut a message into thousands of fragments. One of this size does not count as a frame."""
+"""A fragment of at least this size does not count as a frame. Some clients cut a message into thousands."""
 _HEADERS_TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 )
@@ -44,20 +44,24 @@ class LimitedApp:
     def __init__(self, app: ASGIApp, limits: RateLimitSettings | None) -> None:
         self._app = app
         self._max_unread_bytes = limits and limits.max_pending_bytes // 4
-        """A waiting piece is in memory about four times over: as a record, as frames and as bytes."""
+        """A quarter of the allowance, because unread output is in memory about four times over.
+
+        It is held as a record, as frames and as bytes.
+        """
         self._starting = asyncio.Semaphore(_STARTS_PER_PASS)
         self._unread: dict[str, dict[asyncio.Timeout, int]] = {}
-        """By owner, oldest first: the size of each large piece that waits for its client to read."""
+        """The size of each large piece that waits for its client to read it, by owner and oldest first."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_file = False  # A file's pieces are small enough, and a page may load a hundred images at once.
+        # Files are exempt: their pieces are small enough, and a page may load a hundred images at once.
+        is_file = False
 
         async def send_and_drain(owner: str, size: int, message: Message) -> None:
             async with self._counted_as_unread(owner, size):
                 await send(message)
                 if scope["type"] == "websocket":
                     await scope["extensions"][_EXTENSION]["protocol"].writable.wait()
-                else:  # The server takes a further piece only when the client has read most of the last.
+                else:  # An empty piece waits until the client has read most of the last one.
                     await send({**message, "body": b""})
 
         def send_within_limit(message: Message) -> Awaitable[None]:
@@ -69,13 +73,17 @@ class LimitedApp:
                 return send_and_drain(owner, size, message)
             return send(message)
 
-        async with self._starting:  # Only so many start in one pass of the loop, so no stream stalls.
+        # Only a few requests start in each pass of the loop, so that a burst stalls no stream.
+        async with self._starting:
             await asyncio.sleep(0)
         await self._app(scope, receive, send_within_limit if self._max_unread_bytes else send)
 
     @asynccontextmanager
     async def _counted_as_unread(self, owner: str, size: int) -> AsyncIterator[None]:
-        """Past the limit, the user's readers that have waited longest get their send timeout at once."""
+        """Count `size` bytes as unread by the user until the block ends.
+
+        If that passes the limit, the user's connections that have waited longest time out at once.
+        """
         assert self._max_unread_bytes
         unread = self._unread.setdefault(owner, {})
         while unread and sum(unread.values()) + size > self._max_unread_bytes:
@@ -92,13 +100,18 @@ class LimitedApp:
 
 
 def _piece_bytes(message: Message) -> int:
-    """The size of a WebSocket frame, or of one piece of a streamed response. A whole response never waits."""
+    """Return the size of a WebSocket frame, or of one piece of a streamed response.
+
+    A response that is sent whole is not counted, because it never waits for its reader.
+    """
     return len(message.get("body", b"")) if message.get("more_body") else getsizeof(message.get("text"))
 
 
 class LimitedHttp(HttpToolsProtocol):
+    """Uvicorn's HTTP protocol, with limits on headers, on pipelining and on bodies that nobody reads."""
+
     waiting_since: float | None = None
-    """Since when the connection has had no request for the app to work on."""
+    """The time since which the connection has had no request for the app, or None while it has one."""
     _unparsed_bytes = 0
     _is_in_body = False
 
@@ -107,7 +120,7 @@ class LimitedHttp(HttpToolsProtocol):
         self.waiting_since = time.monotonic()
 
     def data_received(self, data: bytes) -> None:
-        # The parser keeps an unfinished header to itself, so count what it takes without getting further.
+        # The parser does not show an unfinished header, so count the bytes since it last made progress.
         self._unparsed_bytes += len(data)
         super().data_received(data)
         if self._unparsed_bytes > MAX_HEADER_BYTES:
@@ -138,7 +151,7 @@ class LimitedHttp(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if not self.pipeline:
             self.waiting_since = time.monotonic()
-            self.cycle.body.clear()  # What a refused request had sent so far.
+            self.cycle.body.clear()  # This frees the body of a refused request.
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
@@ -159,13 +172,14 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
     """Charges a socket's user for frames as they arrive, and for messages that the app has not taken yet."""
 
     _unfinished_since: float | None = None
-    """Since when a message has been arriving."""
+    """The time at which the message that is now arriving began, or None between messages."""
     _grew_at = 0.0
     _meter: tuple[Admission, str, Hold] | None = None
     _fragment_bytes = _unfinished_bytes = _queued_bytes = 0
     _is_refused = False
 
     def charge_to(self, admission: Admission, owner: str) -> None:
+        """Start to charge this socket's input to `owner`."""
         self._meter = admission, owner, admission.hold(owner)
 
     def handle_connect(self, event: Any) -> None:
@@ -182,7 +196,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
             self.transport.pause_reading()
             self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
             return None
-        # In slices, because one read may hold tens of thousands of frames.
+        # The data is parsed in slices, because one read may hold tens of thousands of frames.
         for start in range(0, len(data), MAX_INLINE_BYTES):
             if self._is_refused or self.transport.is_closing():
                 return None
@@ -237,25 +251,29 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
 
     def on_task_complete(self, task: asyncio.Task[None]) -> None:
         super().on_task_complete(task)
-        while not self.queue.empty():  # Nobody is charged for these, and only a full collection frees them.
+        # Nobody is charged for unread messages now, and only a full garbage collection would free them.
+        while not self.queue.empty():
             self.queue.get_nowait()
 
     def keepalive_timeout(self) -> None:
-        """A client cannot answer a ping in the middle of a frame, so a slow upload gets more time."""
+        """Give a slow upload more time, because a client cannot answer a ping in the middle of a frame."""
         if self._unfinished_since and self.ping_timeout:
             self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)
         else:
             super().keepalive_timeout()
 
     def refuse_if_late(self, now: float, silence_seconds: float) -> None:
-        """A message may pause for `silence_seconds`, but not drip for ever."""
+        """Close the socket if a message has paused for `silence_seconds`, or has taken too long in all."""
         if self._unfinished_since and not self.read_paused:
             end = self._unfinished_since + silence_seconds * SILENCES_PER_INPUT
             if now > min(self._grew_at + silence_seconds, end):
                 self.refuse("The frame did not arrive in time")
 
     def refuse(self, reason: str) -> None:
-        """Close with 1008. Input is discarded for a moment, since a reset would lose the close frame."""
+        """Close the socket with code 1008.
+
+        Input is read and discarded for a moment longer, since a TCP reset would lose the close frame.
+        """
         if self._is_refused:
             return
         self.stop_keepalive()
@@ -273,10 +291,11 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
             self.transport.resume_reading()
 
     def _has_frames_left(self, count: int) -> bool:
-        """Always true on the app's own routes, which have no meter."""
+        """Count frames against the user's rate. A socket on a host's own route has no meter, and passes."""
         return self._meter is None or self._meter[0].count_frames(self._meter[1], count)
 
     def _charge_for_bytes(self) -> None:
+        """Charge the user for the input that is buffered, and close the socket if they have no room."""
         if self._is_refused or self._meter is None:
             return
         unfinished = len(self.conn.reader.buffer) + self._fragment_bytes
@@ -297,11 +316,12 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
 
 
 def _is_free(frame: Frame) -> bool:
+    """Whether a frame is a large fragment, which does not count against the rate of frames."""
     return frame.opcode is Opcode.CONT and len(frame.data) >= _FREE_FRAGMENT_BYTES
 
 
 def meter_socket(scope: Scope, admission: Admission, owner: str) -> bool:
-    """Charge a socket's input to its user. False under a server that does not let the app do that."""
+    """Charge a socket's input to its user. Returns False if the engine is not running its own server."""
     if extension := scope.get("extensions", {}).get(_EXTENSION):
         extension["protocol"].charge_to(admission, owner)
     return bool(extension)

@@ -1,4 +1,4 @@
-"""Parses a client's JSON. Its structure is bounded as well as its bytes, since values cost far more."""
+"""Parses a client's JSON. Its structure is limited as well as its size, since values cost more than bytes."""
 
 import json
 from collections.abc import Callable
@@ -23,13 +23,15 @@ _MAX_COUNTS = {
 
 
 class Parsed(NamedTuple):
+    """A parsed JSON value with its size."""
+
     value: object
     size: int
     """The bytes of memory that the value takes."""
 
 
 def is_quick_to_parse(source: str | bytes | bytearray) -> bool:
-    """Whether it is so short, and has so few values, that a user's every socket may send one at once."""
+    """Whether the JSON is small enough to parse on the event loop, even if all a user's sockets send one."""
     if len(source) > _QUICK_BYTES:
         return False
     if isinstance(source, str):
@@ -38,7 +40,10 @@ def is_quick_to_parse(source: str | bytes | bytearray) -> bool:
 
 
 def parse(source: str | bytes | bytearray, pause: Callable[[], object] = lambda: None) -> Parsed:
-    """Each step keeps the GIL from start to end, so a caller in a thread can `pause` between them."""
+    """Parse JSON within the limits, or raise HalError.
+
+    Each step keeps the GIL from start to end, so a caller in a thread can `pause` between the steps.
+    """
     try:
         text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
         for name, (marks, limit) in _MAX_COUNTS.items():
@@ -46,7 +51,8 @@ def parse(source: str | bytes | bytearray, pause: Callable[[], object] = lambda:
             if len(text) > limit and sum(map(text.count, marks)) > limit:
                 raise _too_much(limit, name)
         pause()
-        value = json.loads(text)  # Not msgspec, which refuses the lone surrogates that JavaScript writes.
+        # msgspec is not used here, because it refuses the lone surrogates that JavaScript writes.
+        value = json.loads(text)
         del text
         pause()
         size = _checked_size(value)
@@ -60,6 +66,7 @@ def parse(source: str | bytes | bytearray, pause: Callable[[], object] = lambda:
 
 
 def _checked_size(value: object) -> int:
+    """Return the memory that a value takes. Raises HalError for too many values or lone surrogates."""
     level, values, size, lone_surrogates = [value], 1, 0, 0
     while level:
         size += sum(map(getsizeof, level))

@@ -1,4 +1,4 @@
-"""Per-user rates."""
+"""Limits how often each user may do something."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ _SHARED_SECONDS = 0.5
 
 
 class RateLimiter:
-    """A token bucket for each key, kept as the time at which it will be full again."""
+    """A token bucket for each key, stored as the time at which the bucket will be full again."""
 
     def __init__(self, per_minute: float, burst: int, shared: SharedRates | None) -> None:
         self._per_minute, self._burst, self._shared = per_minute, burst, shared
@@ -20,8 +20,9 @@ class RateLimiter:
         self._full_at: OrderedDict[str, float] = OrderedDict()
 
     async def take(self, key: str) -> float:
-        """0 if the key may go ahead, or else the seconds that it must wait."""
-        # This process's own count spares the shared one a flood, and still holds while that is unreachable.
+        """Take a token, counting over all replicas. Return 0 on success, or else the seconds to wait."""
+        # The local count comes first. It shields the shared count from a flood, and still works while the
+        # broker is unreachable.
         if (wait := self.take_locally(key)) or not self._shared:
             return wait
         with suppress(Exception):
@@ -30,7 +31,7 @@ class RateLimiter:
         return 0
 
     def take_locally(self, key: str, count: int = 1) -> float:
-        """As `take`, but for this process alone, and for `count` tokens at once."""
+        """Take `count` tokens, counting in this process only. Return 0, or else the seconds to wait."""
         now = time.monotonic()
         while self._full_at and next(iter(self._full_at.values())) <= now:
             self._full_at.popitem(last=False)

@@ -1,1 +1,1 @@
-"""Other wire protocols, as translators over the same turns. They stream through `transport/streaming.py`."""
+"""Other chat protocols. Each translates the same turns, and streams through `http/event_stream.py`."""

@@ -1,4 +1,4 @@
-"""The Vercel AI SDK's UI message stream."""
+"""Serves the Vercel AI SDK's protocol, the UI message stream."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
@@ -22,12 +22,16 @@ _PROTOCOL = "ai-sdk"
 
 
 class _Approval(Wire, frozen=True):
+    """A request for approval on a tool part, with the user's response once there is one."""
+
     id: str
     approved: bool | None = None
     reason: str | None = None
 
 
 class _Part(Wire, frozen=True):
+    """One part of a UI message: text, a file or a tool call."""
+
     type: str
     text: str = ""
     url: str = ""
@@ -38,6 +42,8 @@ class _Part(Wire, frozen=True):
 
 
 class _UiMessage(Wire, frozen=True):
+    """A message as the SDK's client keeps it."""
+
     id: str
     role: str
     parts: list[_Part]
@@ -48,6 +54,7 @@ class _UiMessage(Wire, frozen=True):
         return NewMessage(self.id, text, files, agent)
 
     def open_calls(self) -> list[str]:
+        """Return the ids of the tool calls that the client shows without an outcome."""
         return [
             part.tool_call_id
             for part in self.parts
@@ -55,6 +62,7 @@ class _UiMessage(Wire, frozen=True):
         ]
 
     def responses(self) -> list[WaitResponse]:
+        """Return the user's responses to the approvals in this message."""
         return [
             WaitResponse(p.WaitId.parse(given.id), "allow" if given.approved else "deny", given.reason or "")
             for part in self.parts
@@ -63,6 +71,8 @@ class _UiMessage(Wire, frozen=True):
 
 
 class _Submission(Wire, frozen=True):
+    """The body that the SDK's client posts. Only its last message is read."""
+
     id: str
     messages: Annotated[list[JsonObject], msgspec.Meta(min_length=1)]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
@@ -70,12 +80,13 @@ class _Submission(Wire, frozen=True):
     agent: str | None = None
 
 
-# The SDK makes the body of a refusal the message of its error.
+# A refusal is plain text, because the SDK uses the response's body as the message of its error.
 router = protocol_router(_PROTOCOL, lambda error: error_response(error, error.message))
 
 
 @router.post("")
 async def submit(request: Admitted) -> Response:
+    """Take a new message or responses to approvals, and stream the answer."""
     body = await request.body(_Submission)
     thread, last = Thread(request, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
@@ -91,6 +102,7 @@ async def submit(request: Admitted) -> Response:
 
 @router.get("/{id:path}/stream")
 async def resume(id: str, request: Admitted) -> Response:
+    """Stream the answer that is under way from its start, or respond with 204 if there is none."""
     thread = Thread(request, _PROTOCOL, id)
     position = await thread.running()
     return _stream(thread, position) if position else Response(status_code=204)
@@ -102,7 +114,11 @@ async def stop(id: str, request: Admitted) -> Response:
 
 
 def _stream(thread: Thread, position: StreamPosition, *, continues: bool = False) -> Response:
-    """A whole answer is one step, so that `reset-step` can take back any of it."""
+    """Stream an answer.
+
+    With `continues`, it adds to the message that the client already shows. A whole answer is one step, so
+    that `reset-step` can take back any of it.
+    """
     start = {"type": "start", "messageMetadata": {"sessionId": position.session_id}}
     if continues:
         opening = [start] if position.seen else [start, {"type": "reset-step"}]
@@ -123,6 +139,7 @@ def _ending(error: HalError) -> bytes:
 
 
 def _chunks(change: p.Change) -> Iterator[JsonObject]:
+    """Translate one change of the answer into the SDK's chunks."""
     match change:
         case p.Opened(p.Text() as text):
             yield _text(text, "start")
@@ -145,6 +162,7 @@ def _chunks(change: p.Change) -> Iterator[JsonObject]:
 
 
 def _replay(parts: Sequence[p.Part]) -> Iterator[p.Change]:
+    """Yield the changes that build these parts from nothing."""
     for part in parts:
         yield p.Opened(part)
         if isinstance(part, p.Text):
@@ -158,7 +176,7 @@ def _text(text: p.Text, stage: str) -> JsonObject:
 
 
 def _input(call: ToolEntry, arguments: JsonObject) -> JsonObject:
-    """`providerExecuted` keeps the client from trying to run the tool itself."""
+    """Return the chunk that announces a call. `providerExecuted` keeps the client from running the tool."""
     return {
         "type": "tool-input-available",
         "toolCallId": call.tool_call_id,
@@ -183,6 +201,7 @@ def _outcome(call: p.Call) -> Iterator[JsonObject]:
 
 
 def _end(end: p.Ended) -> Iterator[JsonObject]:
+    """Yield the chunks that end a stream: a request for each call that waits, and then the status."""
     for id, call, frame, delegated in end.waits:
         if delegated:
             # The SDK sends responses by itself only when every other call has an output.

@@ -1,4 +1,4 @@
-"""An answer as a list of parts that only grows, for protocols whose clients cannot replace an entry."""
+"""Presents an answer as a list of parts that only grows, for clients that cannot replace an entry."""
 
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ from hal_engine.orchestrator.sessions import OpenSession
 
 @dataclass(slots=True)
 class Text:
+    """A part that holds text or thinking. `index` is the index of its entry."""
+
     index: int
     role: r.Role
     chunks: list[str] = field(default_factory=list)
@@ -32,6 +34,8 @@ class Text:
 
 @dataclass(slots=True)
 class Call:
+    """A part that holds a tool call. Its outcome is None until the call has ended."""
+
     index: int
     entry: ToolEntry
     outcome: r.Outcome | None = None
@@ -41,10 +45,14 @@ Part = Text | Call
 
 
 class Opened(NamedTuple):
+    """A new part has begun."""
+
     part: Part
 
 
 class Extended(NamedTuple):
+    """The open text has grown by `delta`."""
+
     part: Text
     delta: str
 
@@ -56,35 +64,43 @@ class Closed(NamedTuple):
 
 
 class Replaced(NamedTuple):
-    """Text was withdrawn. These parts, of which no text is open, are now the whole answer."""
+    """Text was withdrawn, and these parts are now the whole answer. None of their texts is still open."""
 
     parts: Sequence[Part]
 
 
 class SideEvent(NamedTuple):
-    """A tool's progress, or a frame of its own. It is no part of the answer."""
+    """A tool's progress, or a message that a tool sends to the client. It is not part of the answer."""
 
     name: str
     data: JsonObject
 
 
 class Delegated(NamedTuple):
-    """The agent that made a call, and the answer's own call that it works for, however far below."""
+    """Says where a child agent's call comes from.
+
+    `agent` made the call. `parent_call` is the answer's own call that the agent works for, however many
+    levels of delegation lie between them.
+    """
 
     agent: str
     parent_call: ToolEntry
 
 
 class Wait(NamedTuple):
+    """A tool call that waits for a person's approval or answer."""
+
     id: str
-    """What the client quotes in its response. `WaitId` reads it."""
+    """The id that the client quotes in its response. It is a `WaitId` as text."""
     call: ToolEntry
     frame: f.ToolStatus
     delegated: Delegated | None = None
-    """Set for a child's call, which is no part of the answer."""
+    """This is set for a child agent's call, which is not a part of the answer."""
 
 
 class Ended(NamedTuple):
+    """The stream is over, because the turn has ended or waits for a person."""
+
     status: TurnStatus | Literal["waiting"]
     usage: Usage
     failure: r.Failure | None = None
@@ -96,13 +112,13 @@ Change = Opened | Extended | Closed | Replaced | SideEvent | Ended
 
 
 class WaitId(NamedTuple):
-    """Names a wait, and how much of the log the client had been shown when it was asked."""
+    """Identifies a wait, and records how much of the log the client had been shown when it was asked."""
 
     call_id: str
     status: str
     seen: int
     parent_call_id: str = ""
-    """For a child's call, the id of the delegation in this chat."""
+    """For a child agent's call, this is the id of the call in this chat that delegated to it."""
 
     def __str__(self) -> str:
         return ":".join(map(str, self)).removesuffix(":")
@@ -119,9 +135,10 @@ class WaitId(NamedTuple):
 async def changes(
     session: OpenSession, receipt: Receipt, seen: int, open_calls: Collection[str] = ()
 ) -> AsyncGenerator[Sequence[Change], None]:
-    """The answer to a message, less what the first `seen` records showed. The last change is `Ended`.
+    """Yield the answer to a message in batches of changes, of which the last is `Ended`.
 
-    `open_calls` has the ids of calls that the client shows as open. A child's call is closed only if it is there.
+    Changes that the first `seen` records of the log made are left out. `open_calls` has the ids of the calls
+    that the client shows as open. A child agent's call is closed only if it is among them.
     """
     answer, children, has_begun, id = _Answer(), _Children(open_calls), False, receipt.message_id
     with session.watcher(receipt.position) as watcher:
@@ -153,6 +170,7 @@ async def changes(
 
 
 def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterator[Wait]:
+    """Yield each call that waits for a person, including those of child agents."""
     for _, parked in watcher.asked():
         frame = waiting_frame(parked)
         call, delegated = children.calls.get(parked.call_id) or (answer.parts[frame.index], None)
@@ -167,11 +185,12 @@ def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterat
 
 
 def _outcome(status: r.ToolStatus) -> r.Outcome | None:
+    """Return the status if it is final, or else None."""
     return cast(r.Outcome, status) if status in get_args(r.Outcome) else None
 
 
 class _Children:
-    """The tool calls of delegated agents, at any depth."""
+    """Tracks the tool calls of delegated agents, at any depth."""
 
     def __init__(self, open_calls: Collection[str]) -> None:
         self.calls: dict[str, tuple[Call, Delegated]] = {}
@@ -189,7 +208,10 @@ class _Children:
                 call.entry, call.outcome = replace(call.entry, status=status), _outcome(status)
 
     def close(self, *, is_over: bool = False) -> Iterator[Change]:
-        """A turn that is stopped may end before its children do."""
+        """Close the children's calls that have ended and that the client still shows as open.
+
+        With `is_over` it closes the unfinished ones too, since a stopped turn may end before its children.
+        """
         for id in sorted(self.open_calls & self.calls.keys()):
             call, _ = self.calls[id]
             if call.outcome or is_over:
@@ -199,6 +221,8 @@ class _Children:
 
 
 class _Answer:
+    """Builds the parts of an answer from the turn's frames, and reports each change."""
+
     def __init__(self) -> None:
         self.parts: dict[int, Part] = {}
         self.truncated = False
@@ -225,13 +249,15 @@ class _Answer:
                 yield SideEvent(content["type"], content)
 
     def close(self) -> Iterator[Change]:
+        """Close the open text, if there is one."""
         text, self._open = self._open, None
         if text:
             yield Closed(text)
 
     def _put(self, index: int, entry: Entry | None) -> Iterator[Change]:
+        """Put an entry at `index`, in place of any part that is there. None leaves the place empty."""
         self.truncated = isinstance(entry, TextEntry) and entry.truncated
-        if self.truncated:  # The same text again, with a mark.
+        if self.truncated:  # A truncated entry only repeats the same text with a mark.
             return
         yield from self.close()
         if self.parts.pop(index, None):

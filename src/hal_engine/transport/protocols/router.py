@@ -1,4 +1,4 @@
-"""The router of another protocol, whose clients expect errors in a shape of their own."""
+"""Builds the router of another protocol, whose clients expect errors in a format of their own."""
 
 from collections.abc import Callable, Coroutine
 
@@ -11,7 +11,7 @@ from hal_engine.transport.http.responses import server_fault
 
 
 def protocol_router(name: str, refusal: Callable[[HalError], Response]) -> APIRouter:
-    """Routes under `/name`. Whatever one of them or its dependencies raise is answered by `refusal`."""
+    """Return a router for `/name`. `refusal` answers whatever its routes or their dependencies raise."""
 
     class Route(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[object, object, Response]]:

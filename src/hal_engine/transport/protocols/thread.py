@@ -1,4 +1,4 @@
-"""A chat under an id that its client chose. It takes new messages and responses, and never history."""
+"""A chat under an id that its client chose. It takes new messages and responses, but never a history."""
 
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
@@ -23,6 +23,8 @@ MAX_NAME_CHARS = 256
 
 
 class NewMessage(NamedTuple):
+    """A user's message, as read from any protocol. Each file is a name with its bytes."""
+
     id: str
     content: str
     files: Sequence[tuple[str, bytes]] = ()
@@ -30,7 +32,7 @@ class NewMessage(NamedTuple):
 
 
 class WaitResponse(NamedTuple):
-    """A person's response to a wait."""
+    """A person's response to a call that waits for an approval or an answer."""
 
     wait_id: WaitId
     verdict: Decision
@@ -39,7 +41,7 @@ class WaitResponse(NamedTuple):
 
 
 class StreamPosition(NamedTuple):
-    """An answer to stream, and how many of the log's records the client has been shown."""
+    """Says which answer to stream, and how many of the log's records the client has already been shown."""
 
     session_id: str
     receipt: commands.Receipt
@@ -49,7 +51,7 @@ class StreamPosition(NamedTuple):
 
 
 class Thread:
-    """Each protocol has its own names, and so has each user."""
+    """The session that a client's own chat id stands for. Each protocol and each user has separate ids."""
 
     def __init__(self, request: AuthenticatedRequest, protocol: str, name: str) -> None:
         if not 0 < len(name) <= MAX_NAME_CHARS:
@@ -59,7 +61,11 @@ class Thread:
         self._alias = request.service.sessions.alias(request.caller, f"{protocol}:{name}")
 
     async def send(self, message: NewMessage, *, regenerate: bool = False) -> StreamPosition:
-        """With `regenerate`, it replaces the message of its id and all that followed. The old session is kept."""
+        """Start a turn for a message, creating the session if need be.
+
+        With `regenerate`, the message replaces the earlier one with its id and all that followed. The thread
+        then moves to a fork, and the old session is kept.
+        """
         self._service.gate.check_connections(self._user)
         await self._request.count("messages")
         session = await self._alias.find_or_create()
@@ -67,7 +73,7 @@ class Thread:
         if index is None:
             return await self._follow_retries(await _start(session, message), session)
         agent = message.agent or (await self._state(session)).agent
-        fork = await session.fork(index)  # One that keeps no message has no agent yet.
+        fork = await session.fork(index)  # A fork that keeps no message has no agent yet.
         try:
             position = await _start(fork, message._replace(agent=agent))
         except HalError:
@@ -78,7 +84,11 @@ class Thread:
         return position
 
     async def respond_to_waits(self, responses: Sequence[WaitResponse]) -> StreamPosition:
-        """A wait that is already over stays as it is, and then the client gets the whole answer again."""
+        """Apply a person's decisions and answers.
+
+        Declining to answer a question stops the turn. A wait that is already over stays as it is, and the
+        client then gets the whole answer again.
+        """
         self._service.gate.check_connections(self._user)
         session = await self._alias.find()
         state = await self._state(session) if session else State()
@@ -103,7 +113,7 @@ class Thread:
         return StreamPosition(session.id, receipt, seen)
 
     async def running(self) -> StreamPosition | None:
-        """The answer that is being written, is about to be, or waits for a person."""
+        """Find the answer that is being written, is about to be, or waits for a person."""
         if session := await self._alias.find():
             state = await self._state(session)
             for message in state.turn.inputs[-1:] if state.turn else state.queue:
@@ -123,6 +133,8 @@ class Thread:
         encode: Callable[[Change], bytes],
         ending: Callable[[HalError], bytes],
     ) -> EventStream:
+        """Stream `opening`, and then each change of the answer. `ending` encodes an error that stops it."""
+
         async def events() -> AsyncGenerator[bytes, None]:
             yield opening
             async with (
@@ -135,7 +147,7 @@ class Thread:
         return EventStream(self._request, events(), ending)
 
     async def _index_of(self, session: Session, message_id: str) -> int | None:
-        """The index of the last user entry with this id."""
+        """Return the index of the last user entry with this id, or None if there is none."""
         found = None
         async with self._open(session.id) as opened:
             async for page in opened.entry_pages():
@@ -148,7 +160,7 @@ class Thread:
         return await self._service.sessions.state_of(self._user, session.id)
 
     async def _follow_retries(self, position: StreamPosition, session: Session) -> StreamPosition:
-        """A message that is sent again after its turn failed gets the answer of that turn's last retry."""
+        """If a message is sent again after its turn failed, point to the answer of the turn's last retry."""
         if (ending := position.receipt.ending) and ending.status == "failed":
             retry = commands.last_retry(await self._state(session), ending.message_id)
             return position._replace(receipt=retry or position.receipt)
@@ -163,7 +175,7 @@ async def _start(session: Session, message: NewMessage) -> StreamPosition:
 
 
 def _receipt_of(state: State, call_id: str) -> commands.Receipt | None:
-    """That of the last message in the call's turn."""
+    """Return the receipt of the last message in the turn that made the call."""
     turn_id = call_id.rpartition("-")[0]
     ids = [ending.message_id for ending in state.endings if ending.turn_id == turn_id]
     if state.turn and state.turn.id == turn_id:

@@ -1,4 +1,4 @@
-"""The bytes of an attachment, as other protocols carry them. The server never follows a link."""
+"""Decodes attachments as other protocols carry them. The server never follows a link."""
 
 from base64 import b64decode
 
@@ -20,4 +20,5 @@ def from_base64(data: str) -> bytes:
 
 
 def not_inline() -> HalError:
+    """Return the error for an attachment that is given as a link."""
     return HalError("INVALID_MESSAGE", "An attachment must hold its bytes in base64. Links are not fetched.")

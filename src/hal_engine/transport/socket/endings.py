@@ -9,36 +9,46 @@ from hal_engine.core.view import ending_frames
 
 
 class Endings:
+    """Tracks the messages that one socket has sent and that still need their `stream_end`."""
+
     def __init__(self) -> None:
         self._owed = Counter[str]()
+        """How many endings are still due for each message id. A message may be sent more than once."""
         self._repeats: list[Ending] = []
         self._held: deque[tuple[set[str], Sequence[f.TurnFrame]]] = deque()
-        """Refusals, each with the messages whose endings must go first."""
+        """Refusals that are held back, each with the ids of the messages whose endings must go first."""
 
     @property
     def backlog(self) -> int:
+        """The number of endings that are still to be sent."""
         return len(self._held) + self._owed.total()
 
     def expect(self, message_id: str) -> None:
-        """Call it before the message is stored, because its ending may come at any time after that."""
+        """Note that a message needs an ending.
+
+        Call this before the message is stored, because its ending may come at any time after that.
+        """
         self._owed[message_id] += 1
 
     def withdraw(self, message_id: str) -> bool:
-        """The message was refused. False if it has had an ending all the same."""
+        """Stop expecting the ending of a refused message. Returns False if it has had one already."""
         was_owed = message_id in self._owed
         self._owed -= Counter([message_id])
         return was_owed
 
     def repeat(self, ending: Ending) -> None:
-        """The message was sent again after its turn had ended."""
+        """Send an ending once more, for a message that was sent again after its turn had ended."""
         self._repeats.append(ending)
 
     def hold(self, refusal: Sequence[f.TurnFrame]) -> None:
-        """A client that gives no ids takes any `stream_end` for that of its oldest message."""
+        """Hold back a refusal until every earlier message has had its ending.
+
+        A client that gives no ids assumes that any `stream_end` belongs to its oldest message.
+        """
         self._held.append((set(self._owed), refusal))
 
     def merge_into(self, frames: Sequence[f.TurnFrame], is_caught_up: bool) -> Iterator[f.TurnFrame]:
-        """The session's frames, and with them the endings that are this socket's alone."""
+        """Yield the session's frames, together with the endings that are meant for this socket alone."""
         for frame in frames:
             yield frame
             if type(frame) is f.StreamEnd:

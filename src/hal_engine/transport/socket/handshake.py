@@ -1,4 +1,4 @@
-"""From a WebSocket request to an accepted socket on a session, or to a refusal before the upgrade."""
+"""Accepts a WebSocket and attaches it to a session, or refuses it before the upgrade."""
 
 from contextlib import AsyncExitStack
 
@@ -16,6 +16,7 @@ from hal_engine.transport.socket.socket import Socket
 
 
 async def connect(service: Service, websocket: WebSocket) -> None:
+    """Serve one WebSocket, from its handshake until it closes."""
     async with AsyncExitStack() as stack:
         try:
             caller = await service.admit(websocket)
@@ -37,7 +38,10 @@ async def connect(service: Service, websocket: WebSocket) -> None:
 async def _rejoin(
     service: Service, stack: AsyncExitStack, caller: Caller, session_id: str | None
 ) -> OpenSession | None:
-    """None for an id that is unknown or someone else's. A store that is down is no reason to start afresh."""
+    """Open the session that the client asks for, or return None if it is unknown or someone else's.
+
+    Other errors are raised, because a store that is down is no reason to start a new session.
+    """
     if not session_id:
         return None
     try:

@@ -1,4 +1,4 @@
-"""One accepted WebSocket. It reads commands and shows a feed, and no turn depends on it."""
+"""Serves one accepted WebSocket. No turn depends on the socket, so turns go on when it closes."""
 
 import asyncio
 import uuid
@@ -24,16 +24,18 @@ from hal_engine.transport.socket.endings import Endings
 
 MAX_BACKLOG = 1_000
 MAX_TIMESTAMP_CHARS = 1_000
-"""A pong repeats its ping's timestamp, and is held until the client reads it."""
+"""The timestamp of a ping is limited because its pong repeats it, and is held until the client reads it."""
 
 
 class _Close(Exception):
+    """Raised in any of a socket's tasks to close the socket with this code and reason."""
+
     def __init__(self, code: int, reason: str) -> None:
         self.code, self.reason = code, reason
 
 
 def _close_code_and_reason(error: Exception) -> tuple[int, str]:
-    """The code and the reason with which to close."""
+    """Choose how to close the socket after an exception, and log the exception if it is unexpected."""
     if isinstance(error, _Close):
         return error.code, error.reason
     log_failure("A socket", error)
@@ -41,6 +43,8 @@ def _close_code_and_reason(error: Exception) -> tuple[int, str]:
 
 
 class Socket:
+    """Reads a client's commands, and sends it the frames of its session."""
+
     def __init__(
         self, service: Service, websocket: WebSocket, caller: Caller, session: OpenSession, is_metered: bool
     ) -> None:
@@ -53,6 +57,7 @@ class Socket:
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
     async def serve(self, *, resumed: bool) -> None:
+        """Greet the client, and then read and send until either side closes the socket."""
         # The exception is not kept while the socket closes, since its traceback holds what was being sent.
         close_with: tuple[int, str] | None = None
         try:
@@ -83,6 +88,7 @@ class Socket:
             await self._close_for(error)
 
     async def _show_feed(self) -> None:
+        """Send the session's frames as they appear."""
         watcher = self._watcher
         while True:
             try:
@@ -96,6 +102,7 @@ class Socket:
             await self._send(list(self._endings.merge_into(frames, is_caught_up)))
 
     async def _recheck_credential(self) -> None:
+        """Keep the caller up to date, and close the socket once a check of the credential fails."""
         try:
             async for user in self._service.gate.recheck(self._websocket, self._caller.user):
                 self._caller = replace(self._caller, user=user)
@@ -104,7 +111,7 @@ class Socket:
         await self._close(4401, "The credential is no longer valid")
 
     async def _close_for(self, error: HalError) -> NoReturn:
-        """The session cannot be shown: either it is gone, or the store or this process is."""
+        """Close the socket because its session was erased, or because the store or this process is away."""
         if error.code != "NOT_FOUND":
             await self._close(1012, "Reconnect to go on")
         await self._send([f.Error.of(error)])
@@ -116,21 +123,22 @@ class Socket:
 
     async def _read(self) -> None:
         while (event := await self._websocket.receive())["type"] == "websocket.receive":
-            event.pop("bytes", None)  # Or an idle socket would keep its last binary frame.
+            event.pop("bytes", None)  # Otherwise an idle socket would keep its last binary frame in memory.
             async with self._handling:
                 try:
                     with self._admission.hold(self._caller.user.owner) as hold:
                         await self._handle(await self._parse(event.pop("text", None), hold))
                 except HalError as refusal:
                     await self._send([f.Error.of(refusal)])
-            await asyncio.sleep(0)  # Frames that have already arrived would never let anyone else run.
+            await asyncio.sleep(0)  # Without this, a backlog of frames would never let another task run.
 
     async def _parse(self, text: str | None, hold: Hold) -> object:
         if not (self._is_metered or self._admission.count_frames(self._caller.user.owner, 1)):
             raise _Close(1008, TOO_MANY_FRAMES)
         if text is None:
             raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
-        if len(text) > self._service.settings.max_frame_bytes:  # For ASGI servers with a higher limit.
+        # Another ASGI server may have a higher limit than the engine's.
+        if len(text) > self._service.settings.max_frame_bytes:
             raise _Close(1009, "The frame is too large")
         try:
             return await hold.parse(text, lambda value: value, wait_forever=True)
@@ -161,7 +169,7 @@ class Socket:
                 await self._session.answer(tool_call_id, content)
 
     async def _handle_message(self, value: dict[str, object]) -> None:
-        """Whatever is wrong with a message or a retry, it gets its `stream_end`."""
+        """Start the turn of a message or a retry. Whatever is wrong with it, it gets its `stream_end`."""
         if self._endings.backlog >= MAX_BACKLOG:
             raise _Close(1008, "Too many messages wait for their endings")
         given = value.get("id")
@@ -190,11 +198,14 @@ class Socket:
 
     @property
     def _session(self) -> Session:
-        """The session as the caller of the latest credential check reaches it."""
+        """A handle on the session that acts as the caller from the latest credential check."""
         return self._service.sessions.handle(self._caller, self._open_session.id)
 
     async def _send(self, frames: Iterable[f.Frame]) -> None:
-        """A client that has left is no error here: what it sent before leaving is still to be read."""
+        """Send frames, and close the socket if the client does not read them in time.
+
+        A client that has left is no error here, because what it sent before leaving must still be read.
+        """
         try:
             for frame in frames:
                 async with asyncio.timeout(self._service.settings.send_timeout_seconds):

@@ -15,7 +15,8 @@ from hal_engine.plugin import Plugin
 
 _STATIC = Path(__file__).with_name("static")
 _CLIENT = "hal-client.js"
-# Not `mimetypes`, which follows the Windows registry: browsers refuse a module that is sent as text/plain.
+# `mimetypes` is not used because it follows the Windows registry, and browsers refuse a module that is sent
+# as text/plain.
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
@@ -35,9 +36,7 @@ _HEADERS = {
 
 
 def plugin_views(plugins: Sequence[Plugin]) -> dict[str, Path]:
-    """The files of the plugins' views, by their names under `ui/plugins`: each module,
-    and its style sheet.
-    """
+    """Find each plugin's view module and its style sheet, by the names they have under `ui/plugins`."""
     files: dict[str, Path] = {}
     for plugin in plugins:
         if plugin.view is None:
@@ -56,7 +55,7 @@ def plugin_views(plugins: Sequence[Plugin]) -> dict[str, Path]:
 
 
 def file_routes(views: Mapping[str, Path], *, with_page: bool) -> APIRouter:
-    """The browser client is served with or without the page."""
+    """Return the routes of the static files. The browser client is served even without the page."""
     router = APIRouter(prefix="/ui", include_in_schema=False)
 
     async def file(name: str, request: Request) -> Response:
@@ -87,6 +86,7 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool) -> APIRouter:
 
 
 async def static_file(folder: Path, name: str, request: Request) -> Response:
+    """Serve one file with the page's security headers. Raises HalError if there is no such file."""
     try:
         media_type = _MEDIA_TYPES[PurePath(name).suffix]
         response = await StaticFiles(directory=folder, check_dir=False).get_response(name, request.scope)

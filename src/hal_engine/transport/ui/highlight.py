@@ -1,4 +1,4 @@
-"""Colours code."""
+"""Highlights the syntax of code blocks."""
 
 import time
 from html import escape
@@ -6,8 +6,8 @@ from html import escape
 from pygments import token
 from pygments.lexers import get_lexer_by_name
 
-# A regular expression holds the interpreter's lock while it runs, and a lexer's can backtrack for long.
-# So only much-used lexers run, on code of an ordinary shape.
+# A regular expression holds the GIL while it runs, and a lexer's can backtrack for a long time. So only
+# widely used lexers run, and only on code of an ordinary size and line length.
 _MAX_CHARS, _MAX_LINE_CHARS = 20_000, 500
 _LANGUAGES = frozenset(
     """bash c c# c++ cpp csharp css diff docker dockerfile go graphql hcl html ini java javascript js json jsx
@@ -32,7 +32,7 @@ _CLASSES: tuple[tuple[token._TokenType, str], ...] = (
 
 
 def highlight(code: str, language: str, deadline: float) -> str:
-    """HTML whose text is exactly `code`. Past a limit, or the monotonic `deadline`, it has no colours."""
+    """Return HTML whose text is exactly `code`. Past a limit or the monotonic `deadline`, it is plain."""
     is_ordinary = len(code) <= _MAX_CHARS and max(map(len, code.split("\n"))) <= _MAX_LINE_CHARS
     if language.lower() not in _LANGUAGES or not is_ordinary:
         return escape(code)

@@ -20,35 +20,41 @@ from hal_engine.transport.ui.highlight import highlight
 _OPEN_CODE_LINES = 20
 """An unclosed code block is handed over as finished in parts of at least this many lines."""
 _MAX_TOKENS = 150_000
-"""A few characters can describe a table of thousands of empty cells."""
+"""Tokens are limited because a few characters can describe a table of thousands of empty cells."""
 _MAX_SECONDS = 5
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _LINK_ATTRIBUTES = 'target="_blank" rel="noopener noreferrer"'
 
 
 class Source(Wire, frozen=True):
+    """Markdown to render. `streaming` means that more text will follow."""
+
     text: str
     streaming: bool = False
 
 
 class Rendered(Wire, frozen=True):
+    """The HTML of a source, split so that the page never has to send the finished blocks again."""
+
     finished: str
     """The HTML of the blocks that no further text can change."""
     consumed: int
-    """How much of the text those blocks were, in UTF-16 units, as JavaScript counts."""
+    """The length of those blocks in the source, in UTF-16 units, as JavaScript counts."""
     tail: str
     """The HTML of the rest."""
     reopen: str
-    """If `finished` ends inside a code block: the line that opened it, to send again before the rest."""
+    """The opening line of a code block that `finished` ends inside. The page sends it before the rest."""
 
 
 def render_all(sources: Sequence[Source]) -> list[Rendered]:
-    """Slow, so call it in a thread. Raises HalError for text that is too much work."""
+    """Render each source. This is slow, so call it in a thread. Raises HalError for too much work."""
     renderer = _Renderer(deadline=time.monotonic() + _MAX_SECONDS)
     return [*map(renderer.render, sources)]
 
 
 class _Renderer:
+    """A Markdown parser that is set up for untrusted text, and that gives up at a deadline."""
+
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
         self._parser = parser = MarkdownIt("gfm-like", {"html": False, "breaks": True})
@@ -57,7 +63,7 @@ class _Renderer:
         parser.inline.ruler.before("text", "limits", self._check_limits)
         parser.validateLink = lambda url: bool(_SAFE_LINK.match(url))  # type: ignore[method-assign]
         assert parser.linkify
-        parser.linkify.set({"fuzzy_link": False})  # Or `main.py` would lead to Paraguay.
+        parser.linkify.set({"fuzzy_link": False})  # Otherwise `main.py` would become a link to a .py domain.
         rules: dict[str, Callable[..., str]] = {
             "link_open": _link,
             "image": _image,
@@ -78,7 +84,10 @@ class _Renderer:
         return Rendered(self._html(finished), consumed, self._html(reopen + rest), fix_surrogates(reopen))
 
     def _finished(self, text: str) -> tuple[str, str]:
-        """Only whole lines are judged, since `2` may yet become `2. item`."""
+        """Return the start of the text that more text cannot change, and the line for `Rendered.reopen`.
+
+        Only whole lines are judged, since `2` may yet become `2. item`.
+        """
         lines = StringIO(text[: text.rfind("\n") + 1], newline="").readlines()
         blocks = [token for token in self._parser.parse("".join(lines)) if token.level == 0 and token.map]
         if not blocks or not (last := blocks[-1]).map:
@@ -93,6 +102,7 @@ class _Renderer:
         return str(self._parser.render(fix_surrogates(text), {"deadline": self._deadline}))
 
     def _check_limits(self, state: StateBlock | StateInline, *_: object) -> bool:
+        """A parser rule that matches nothing, and raises HalError once the text is too much work."""
         if len(state.tokens) > _MAX_TOKENS or time.monotonic() > self._deadline:
             raise HalError("TOO_LARGE", "This Markdown is too much work to render.")
         return False
@@ -103,13 +113,13 @@ def _link(renderer: RendererHTML, tokens: Sequence[Token], index: int, *_: objec
 
 
 def _image(renderer: RendererHTML, tokens: Sequence[Token], index: int, *_: object) -> str:
-    """A link in its place: loading an image would send whatever the model put in its address."""
+    """Render an image as a link, because loading it would send out whatever the model put in its URL."""
     address = escape(str(tokens[index].attrs["src"]))
     return f'<a href="{address}" {_LINK_ATTRIBUTES}>Image: {escape(tokens[index].content) or address}</a>'
 
 
 def _cell(renderer: RendererHTML, tokens: Sequence[Token], index: int, *_: object) -> str:
-    """The page's CSP forbids the `style` attribute."""
+    """Align a table cell with a class, because the page's CSP forbids the `style` attribute."""
     side = str(tokens[index].attrs.get("style", "")).removeprefix("text-align:")
     return f'<{tokens[index].tag} class="{side}">' if side else f"<{tokens[index].tag}>"
 

@@ -1,4 +1,4 @@
-"""What the page asks of the server beyond the public API. It ships with the page, and may change with it."""
+"""Routes that only the chat page uses. They are not public API, and may change with the page."""
 
 from collections.abc import Collection
 from typing import Annotated
@@ -23,10 +23,14 @@ _CHARS_PER_RENDER = 2_000
 
 
 class _Batch(Wire, frozen=True):
+    """The texts that the page wants rendered."""
+
     sources: Annotated[list[Source], msgspec.Meta(max_length=100)]
 
 
 class _Info(Wire, frozen=True):
+    """What the page needs to know about the server when it loads."""
+
     mock: bool
     max_attachments: int
     max_attachment_bytes: int
@@ -63,7 +67,7 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
 
 
 def lead_to_page(app: FastAPI, settings: TransportSettings) -> None:
-    """Send `/` to the page, unless the app has a route of its own there."""
+    """Redirect `/` to the page, unless the app has a route of its own there."""
 
     async def root() -> Response:
         return RedirectResponse(f".{settings.base_path}/ui/")

@@ -1,4 +1,4 @@
-"""An answer as AG-UI events."""
+"""Encodes an answer as AG-UI events."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
@@ -29,9 +29,11 @@ class Reply(Wire, frozen=True):
 
 
 class Run:
-    """`history` and `answer` are the client's own messages, up to and after its newest user message.
+    """Encodes the events of one AG-UI run.
 
-    They are only ever handed back to it, because a snapshot must list every message that is to stay.
+    `history` holds the client's own messages up to its newest user message, and `answer` holds those after
+    it. They are only ever handed back to the client, because a snapshot must list every message that is to
+    stay.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Run:
         self._thoughts = {message.id for message in answer if message.role == "reasoning"}
 
     def opening(self) -> bytes:
+        """Encode the start of the run. If the answer is sent from its start, clear the client's copy."""
         started = ag.RunStartedEvent(
             thread_id=self._thread_id,
             run_id=self._run_id,
@@ -98,7 +101,10 @@ class Run:
                 yield self._end(change)
 
     def _id(self, part: p.Part) -> str:
-        """A client appends to a message whose id it knows, so the id of a draft also holds its role."""
+        """Return a part's message id.
+
+        A client appends to a message whose id it knows, so the id also holds the role of a draft.
+        """
         role = part.role if isinstance(part, p.Text) else "call"
         return f"{self._position.receipt.turn_id}-{part.index}-{role}"
 
@@ -107,6 +113,7 @@ class Run:
         return ag.ToolMessage(id=f"{id}-result", tool_call_id=id, content=_json({"status": call.outcome}))
 
     def _snapshot(self, parts: Sequence[p.Part]) -> ag.MessagesSnapshotEvent:
+        """Return the event that replaces the client's messages with its history and `parts`."""
         messages = [*self._history, *(message for part in parts for message in self._messages(part))]
         if not any(message.role == "reasoning" for message in messages):
             # A client keeps its own reasoning unless the snapshot has some.
@@ -142,6 +149,7 @@ class Run:
 
 
 def _interrupt(wait: p.Wait) -> ag.Interrupt:
+    """Describe a call that waits for a person as an AG-UI interrupt."""
     id, call, frame, delegated = wait
     is_question = frame.question is not None
     details: JsonObject = (

@@ -1,4 +1,4 @@
-"""The routes of AG-UI. They exist without the ag-ui-protocol package, so that they can ask for it."""
+"""The routes of AG-UI. They exist even without the ag-ui-protocol package, to say that it is needed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,8 @@ router = protocol_router(PROTOCOL, lambda error: error_response(error, run_error
 
 @router.post("")
 async def run(request: Admitted) -> Response:
-    start_run = await asyncio.to_thread(_load)  # The first import builds some hundred models.
+    # The first import builds a few hundred Pydantic models, which would block the loop.
+    start_run = await asyncio.to_thread(_load)
     return await start_run(request)
 
 
@@ -28,6 +29,7 @@ async def stop(id: str, request: Admitted) -> Response:
 
 
 def _load() -> Callable[[AuthenticatedRequest], Awaitable[Response]]:
+    """Import the code that needs the ag-ui-protocol package, or raise HalError if it is missing."""
     try:
         with needs("ag-ui", "AG-UI"):
             from hal_engine.transport.protocols.ag_ui.run import start_run

@@ -1,4 +1,4 @@
-"""What an AG-UI run asks for: a new message, or responses to interrupts."""
+"""Reads the input of an AG-UI run, which holds a new message or responses to interrupts."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -31,6 +31,7 @@ _LISTS: dict[str, TypeAdapter[Any]] = {
 
 
 async def start_run(request: AuthenticatedRequest) -> Response:
+    """Apply the run's new message or its responses, and stream the answer."""
     body = await request.hold.parse(await request.raw_body(), _parse)
     thread, entries = Thread(request, PROTOCOL, body.thread_id), body.resume or []
     last_user_index = max(
@@ -49,7 +50,11 @@ async def start_run(request: AuthenticatedRequest) -> Response:
 
 
 def _parse(body: object) -> ag.RunAgentInput:
-    """Pydantic collects every error and holds the interpreter meanwhile, so it gets one item at a time."""
+    """Validate a run's input, one list item at a time.
+
+    Pydantic collects every error and holds the GIL meanwhile, so a long list of bad items would stall the
+    server.
+    """
     if isinstance(body, dict):
         for name, adapter in _LISTS.items():
             if isinstance(items := body.get(name), list):
@@ -58,6 +63,7 @@ def _parse(body: object) -> ag.RunAgentInput:
 
 
 def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
+    """Validate the value at `place` in the body, or raise a HalError that names its first problem."""
     lists = [each for each in value.values() if isinstance(each, list)] if isinstance(value, dict) else []
     if place and any(len(each) > MAX_PARTS for each in lists):
         raise HalError("TOO_LARGE", f"An item of {place[0]} has a list of more than {MAX_PARTS} parts.")
@@ -70,6 +76,7 @@ def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
 
 
 def _agent(body: ag.RunAgentInput) -> str | None:
+    """Return the agent that `forwardedProps` names, if any."""
     agent = body.forwarded_props.get("agent") if isinstance(body.forwarded_props, dict) else None
     if agent is None or isinstance(agent, str):
         return agent
@@ -77,6 +84,7 @@ def _agent(body: ag.RunAgentInput) -> str | None:
 
 
 def _message(history: Sequence[ag.Message]) -> NewMessage:
+    """Return the last message of `history`, which must be the user's."""
     if not history or not isinstance(last := history[-1], ag.UserMessage):
         raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
     if isinstance(last.content, str):

@@ -1,1 +1,1 @@
-"""OpenAI's chat completions, for clients that speak only that API."""
+"""Serves OpenAI's chat completions API, for clients that speak only that."""

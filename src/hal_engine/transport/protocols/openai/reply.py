@@ -21,11 +21,14 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class Completion:
+    """One turn in the form of a chat completion."""
+
     def __init__(self, turn: Turn, session: OpenSession, model: str) -> None:
         self._turn, self._session = turn, session
         self._head = {"id": f"chatcmpl-{turn.id}", "created": int(session.state.created_at), "model": model}
 
     async def whole(self) -> Response:
+        """Wait for the turn to end, and return its answer as one response."""
         result = await self._turn
         if result.status != "done":
             response = refusal(_cause(result.error))
@@ -41,6 +44,7 @@ class Completion:
         )
 
     async def chunks(self, *, with_usage: bool) -> AsyncGenerator[bytes, None]:
+        """Yield the answer as server-sent events. Raises HalError if the turn fails or is stopped."""
         head = {**self._head, "object": "chat.completion.chunk", **({"usage": None} if with_usage else {})}
         yield event({**head, "choices": [_choice(delta={"role": "assistant", "content": ""})]})
         deltas = _Deltas()
@@ -67,9 +71,10 @@ class _Deltas:
     def __init__(self) -> None:
         self._roles: dict[int, r.Role] = {}
         self._gaps: dict[r.Role, str] = {}
-        """What goes before a role's next text, once it has had any."""
+        """The separator to put before each role's next text. A role is here once it has had any text."""
 
     def of(self, frame: f.TurnFrame) -> JsonObject | None:
+        """Return the delta that a frame adds, or None if it adds no text."""
         match frame:
             case f.EntryUpsert(index, TextEntry(role, text, truncated=False)):
                 self._roles[index] = role
@@ -100,6 +105,7 @@ def error_body(error: HalError) -> JsonObject:
 
 
 def _cause(failure: r.Failure | None) -> HalError:
+    """Return the error for a turn that did not finish. A turn without a failure was stopped."""
     if failure:
         return HalError(failure.code, failure.message, retry_after=failure.retry_after)
     return HalError("BUSY", "This answer was stopped before it was complete. Ask again.")

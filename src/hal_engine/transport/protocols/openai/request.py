@@ -15,31 +15,45 @@ MAX_HISTORY_CHARS = 4_000_000
 
 
 class _Text(Value, frozen=True, tag="text"):
+    """A content part that holds text."""
+
     text: str
 
 
 class _Refusal(Value, frozen=True, tag="refusal"):
+    """A content part that holds an earlier refusal by the model."""
+
     text: str = msgspec.field(name="refusal")
 
 
 class _ImageUrl(Value, frozen=True):
+    """The address of an image, which must be a data URL."""
+
     url: str
 
 
 class _Image(Value, frozen=True, tag="image_url"):
+    """A content part that holds an image."""
+
     image_url: _ImageUrl
 
 
 class _FileData(Value, frozen=True):
+    """A file's name, and its bytes as a data URL."""
+
     file_data: str = ""
     filename: str | None = None
 
 
 class _File(Value, frozen=True, tag="file"):
+    """A content part that holds a file."""
+
     file: _FileData
 
 
 class _Message(Value, frozen=True):
+    """One item of the request's `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Text | _Refusal | _Image | _File] | None = None
 
@@ -50,7 +64,7 @@ class _Message(Value, frozen=True):
         return _joined([part.text for part in self.content if isinstance(part, _Text | _Refusal)])
 
     def files(self) -> Iterator[tuple[str, str]]:
-        """The name and the URL of each."""
+        """Yield the name and the URL of each image and file in the message."""
         for part in self.content if isinstance(self.content, list) else ():
             if isinstance(part, _Image):
                 yield "image", part.image_url.url
@@ -59,21 +73,30 @@ class _Message(Value, frozen=True):
 
 
 class _StreamOptions(Value, frozen=True):
+    """The request's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class _Format(Value, frozen=True):
+    """The request's `response_format`."""
+
     type: str
 
 
 class Conversation(NamedTuple):
+    """The earlier messages of a request, and the text and files of its last one."""
+
     history: tuple[Message, ...]
     content: str
     attachments: list[tuple[str, bytes]]
 
 
 class CompletionRequest(Value, frozen=True):
-    """Parameters that are not named here, such as `temperature`, are the host's to set, and are ignored."""
+    """The body of a request for a chat completion.
+
+    Parameters that are not named here, such as `temperature`, are ignored, because the host sets them.
+    """
 
     model: str
     messages: Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
@@ -87,7 +110,7 @@ class CompletionRequest(Value, frozen=True):
     logprobs: bool | None = None
 
     def __post_init__(self) -> None:
-        """Refuses what would make the caller expect another kind of answer than it gets."""
+        """Refuse parameters that would make the caller expect another kind of answer than it gets."""
         for is_asked, cause in (
             (self.n not in (None, 1), "n must be 1"),
             (self.tools or self.functions, "tools are not supported, since this server runs its own"),
@@ -99,7 +122,11 @@ class CompletionRequest(Value, frozen=True):
                 raise _invalid(f"{cause}.")
 
     def conversation(self) -> Conversation:
-        """Nothing in it has more authority than the user's own words."""
+        """Split the messages into a history and a new message.
+
+        System and developer messages become part of the new message, so that nothing in a request has more
+        authority than the user's own words.
+        """
         dialogue = [message for message in self.messages if message.role not in ("system", "developer")]
         if not dialogue or dialogue[-1].role != "user":
             raise _invalid("messages must end with a user message.")
@@ -117,7 +144,10 @@ class CompletionRequest(Value, frozen=True):
 
 
 def _history(messages: Sequence[_Message]) -> tuple[Message, ...]:
-    """It starts with the user, alternates, and has no blank text and no tool calls: any vendor takes it."""
+    """Turn earlier messages into a history that any vendor accepts.
+
+    It starts with the user, its roles alternate, and it has no blank text and no tool calls.
+    """
     texts = [
         (message.role, text)
         for message in messages

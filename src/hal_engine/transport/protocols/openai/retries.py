@@ -13,13 +13,14 @@ from hal_engine.orchestrator.sessions import Sessions
 
 
 def request_digest(user: User, headers: Mapping[str, str], body: bytearray) -> str:
+    """Hash the user, the idempotency key and the body, which every attempt at a request shares."""
     digest = hashlib.sha256(json.dumps([user.owner, headers.get("idempotency-key", "")]).encode())
     digest.update(body)
     return digest.hexdigest()[:32]
 
 
 async def request_key(sessions: Sessions, headers: Mapping[str, str], digest: str) -> str:
-    """The same for every attempt at one request, and for no other request."""
+    """Return a key that is the same for every attempt at one request, and for no other request."""
     if headers.get("idempotency-key"):
         return digest
     return await sessions.attempt_key(digest, is_repeat=headers.get("x-stainless-retry-count", "0") != "0")

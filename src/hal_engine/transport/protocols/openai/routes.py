@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and models. Each request is one unattended turn in a scratch session."""
+"""The routes for chat completions and models. Each request is one unattended turn in a scratch session."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
@@ -25,6 +25,7 @@ _NAME = "v1"
 
 
 async def _after_response() -> AsyncIterator[AsyncExitStack]:
+    """Provide an exit stack that closes once the response has been sent."""
     async with AsyncExitStack() as stack:
         yield stack
 
@@ -46,12 +47,14 @@ async def get_model(name: str, request: Admitted) -> Response:
 async def complete(
     request: Admitted, cleanup: Annotated[AsyncExitStack, Depends(_after_response)]
 ) -> Response:
+    """Answer a conversation, whole or as a stream."""
     sessions, user, headers = request.service.sessions, request.user, request.raw.headers
     body = await request.raw_body()
     params = await request.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
     _model(request, params.model)
     history, content, attachments = await request.compute(params.conversation, len(body))
-    # Before the limits, or the retry of a request that they refuse would get an earlier request's answer.
+    # The attempt is recorded before the rate limits are checked. Otherwise the retry of a request that they
+    # refuse would get an earlier request's answer.
     digest = await request.compute(partial(request_digest, user, headers, body), len(body))
     body.clear()
     key = await request_key(sessions, headers, digest)
@@ -78,7 +81,7 @@ async def complete(
 
 
 def is_under_prefix(request: Request) -> bool:
-    """Whether a request that matched no route is under our prefix, wherever the app is mounted."""
+    """Whether a request that matched no route is under this API's prefix, wherever the app is mounted."""
     prefix, path = f"{request.app.state.hal.settings.base_path}/{_NAME}/", f"{request.scope['path']}/"
     return path.startswith((prefix, request.scope.get("root_path", "") + prefix))
 
@@ -88,6 +91,7 @@ def _model_names(request: AuthenticatedRequest) -> list[str]:
 
 
 def _model(request: AuthenticatedRequest, name: str) -> JsonObject:
+    """Describe an agent as one of OpenAI's models. Raises HalError if no agent has that name."""
     if name not in _model_names(request):
         raise HalError(
             "NOT_FOUND", f"There is no such model. Use one of: {', '.join(_model_names(request))}."
@@ -96,7 +100,7 @@ def _model(request: AuthenticatedRequest, name: str) -> JsonObject:
 
 
 async def _stop_if_unfinished(turn: Turn, session: OpenSession) -> None:
-    """Closing the stream is the only way that this protocol has to say stop."""
+    """Stop a turn whose stream was closed, which is the only way that this protocol has to say stop."""
     if session.state.turn:
         with suppress(HalError):
             await turn.stop()
