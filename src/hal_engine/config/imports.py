@@ -28,7 +28,8 @@ def import_reference(reference: str, directory: Path | None = None) -> object:
     # The directory stays on the path, because the user's code may import its neighbours later.
     if directory and str(directory) not in sys.path:
         sys.path.insert(0, str(directory))
-    is_local, directory = directory and is_beside(reference, directory), directory or Path.cwd()
+    is_local = directory is not None and is_beside(reference, directory)
+    directory = directory or Path.cwd()
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)

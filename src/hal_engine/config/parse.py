@@ -128,7 +128,8 @@ class _Parser:
         """
         own = {name: value for name, value in given.items() if name != "use"}
         use = self._value(given.get("use"), Expected(Callable[..., object]), join(key, "use"))
-        if isinstance(use, str) and REFERENCE.fullmatch(reference := use):
+        if isinstance(use, str) and REFERENCE.fullmatch(use):
+            reference = use
             use = _explained(join(key, "use"), lambda: import_reference(reference))
         if not callable(use):
             raise ConfigError(
@@ -191,7 +192,8 @@ def _scalar(value: object, expected: Expected, key: str) -> object:
         raise ConfigError(f"{key} must be a finite number.")
     if isinstance(value, bool):
         if bool not in expected and (int in expected or float in expected):
-            raise ConfigError(f"{key} must be {'text or ' * (str in expected)}a number, not true or false.")
+            form = "text or a number" if str in expected else "a number"
+            raise ConfigError(f"{key} must be {form}, not true or false.")
     elif isinstance(value, int | float | date) and str in expected and type(value) not in expected:
         return str(value)
     return value

@@ -108,14 +108,17 @@ class ProviderSettings(Section):
     @field_validator("thinking", mode="before")
     @classmethod
     def _switch_is_a_level(cls, level: object) -> object:
-        return ("medium" if level else "off") if isinstance(level, bool) else level
+        if isinstance(level, bool):
+            return "medium" if level else "off"
+        return level
 
     @field_validator("base_url")
     @classmethod
     def _check_base_url(cls, url: str | None) -> str | None:
         if url is None:
             return None
-        parts = urlsplit(url := url.strip())
+        url = url.strip()
+        parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an http or https address, such as http://localhost:11434/v1")
         for path in "/chat/completions", "/responses", "/v1/messages":

@@ -123,7 +123,9 @@ async def current_user(service: Service, connection: HTTPConnection) -> User:
 
 def _routers(given: object, key: str) -> list[APIRouter]:
     """Read the setting `transport.KEY`, which holds one router or a list of them."""
-    routers: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    routers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(router, APIRouter) for router in routers):
         raise ConfigError(f"transport.{key} must be a fastapi.APIRouter, or a list of them.")
     return routers

@@ -196,7 +196,8 @@ class Server:
         while not self._uvicorn.started:
             if (await asyncio.wait([self._task], timeout=0.002))[0]:
                 task, self._task = self._task, None
-                return await task
+                await task
+                return
 
     async def stop(self) -> None:
         self._uvicorn.should_exit = True

@@ -89,9 +89,10 @@ class Service:
     def announce(self, name: str, event: ConnectionEvent) -> None:
         """Run `on_connect` or `on_disconnect` in the background."""
         if not (callback := self._callbacks[name]):
-            return None
+            return
         if len(self._background.tasks) >= _MAX_CALLBACKS:
-            return logger.warning("%s was skipped: %d callbacks have not returned", name, _MAX_CALLBACKS)
+            logger.warning("%s was skipped: %d callbacks have not returned", name, _MAX_CALLBACKS)
+            return
         self._background.start(notify(name, callback, event))
 
     async def aclose(self) -> None:

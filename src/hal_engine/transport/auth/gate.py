@@ -105,11 +105,14 @@ class Gate:
                 return
             if checked is None or checked.owner != user.owner:
                 return
-            yield (user := checked)
+            user = checked
+            yield user
 
     async def count(self, user: User, rate: Rate) -> None:
         """Count one use against a rate limit of the user. Raises HalError if they are over the limit."""
-        if self._limiters and (wait := await self._limiters[rate].take(f"{rate}:{user.owner}")):
+        if not self._limiters:
+            return
+        if wait := await self._limiters[rate].take(f"{rate}:{user.owner}"):
             raise HalError("TOO_MANY_REQUESTS", f"Too many {rate}. Wait a moment.", retry_after=wait)
 
     @contextmanager

@@ -82,7 +82,10 @@ def _user(claims: JsonObject, settings: JwtSettings) -> User | None:
         logger.info("A token was refused: it needs the claims %s", names)
         return None
     scopes = claims.get(settings.scope_claim)
-    scopes = scopes.split() if isinstance(scopes, str) else scopes if isinstance(scopes, list) else []
+    if isinstance(scopes, str):
+        scopes = scopes.split()
+    elif not isinstance(scopes, list):
+        scopes = []
     return User(
         id=str(values[0]),
         tenant=str(values[1]) if settings.tenant_claim else None,

@@ -154,7 +154,8 @@ async def erase_chat(id: str, request: Admitted) -> Response:
 @router.post("/{id}/messages", **documented({201: Exchange, 202: Exchange}, requests.UserMessage))
 async def send_message(chat: OpenChat) -> Response:
     """Send a message and wait for the answer. 202 means that a tool call waits for a person."""
-    result = await (await chat.start_turn())
+    turn = await chat.start_turn()
+    result = await turn
     if failure := result.error:
         raise HalError(failure.code, failure.message, retry_after=failure.retry_after)
     return respond(_exchange(chat.session, result), 202 if result.status == "waiting" else 201)
@@ -221,7 +222,9 @@ async def answer(chat: OpenChat) -> Response:
 async def fork_chat(chat: OpenChat) -> Response:
     """Create a new chat that has the entries before `index`."""
     await chat.count("messages")
-    return respond(NewChatId((await chat.session.fork((await chat.body(requests.Fork)).index)).id), 201)
+    body = await chat.body(requests.Fork)
+    fork = await chat.session.fork(body.index)
+    return respond(NewChatId(fork.id), 201)
 
 
 async def _chat_json(session: OpenSession) -> AsyncIterator[bytes]:

@@ -59,12 +59,14 @@ class _AdmitBeforeBody:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
 
         async def receive_checked() -> Message:
             if scope.get("endpoint") not in self._endpoints or scope.get(READING):
                 return await receive()
-            scope[READING], raw = True, Request(scope, receive)
+            scope[READING] = True
+            raw = Request(scope, receive)
             try:
                 if ADMITTED not in scope:
                     scope[ADMITTED] = await stack.enter_async_context(admitted(self._service, raw))

@@ -30,11 +30,13 @@ class BehindProxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         if not _is_from(scope, self._trusted):
             scope["headers"] = [pair for pair in scope["headers"] if not pair[0].startswith(b"x-forwarded-")]
             _restore_prefix(scope, "")
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         if host := _forwarded(scope, "host", _HOST):
             others = [pair for pair in scope["headers"] if pair[0] != b"host"]
             scope["headers"] = [(b"host", host.encode()), *others]
@@ -76,8 +78,10 @@ def _restore_prefix(scope: Scope, forwarded: str) -> None:
     if configured := scope.get("app_root_path", root):
         # FastAPI(root_path=...) leaves the path without its prefix, and then no mounted route matches.
         missing = "" if f"{scope['path']}/".startswith(f"{root.rstrip('/')}/") else configured
-    elif missing := forwarded:
-        scope.update(root_path=forwarded + root, app_root_path=forwarded)
+    else:
+        missing = forwarded
+        if forwarded:
+            scope.update(root_path=forwarded + root, app_root_path=forwarded)
     scope["path"] = missing + scope["path"]
     if scope.get("raw_path"):
         scope["raw_path"] = quote(missing).encode() + scope["raw_path"]

@@ -55,7 +55,8 @@ class AuthenticatedRequest:
 
     async def raw_body(self, limit: int | None = None) -> bytearray:
         """Read the body's bytes. Raises HalError if there are more than `limit`, or `max_frame_bytes`."""
-        settings, self.raw.scope[READING] = self.service.settings, True
+        self.raw.scope[READING] = True
+        settings = self.service.settings
         return await read_bytes(
             self.raw, self.hold, limit or settings.max_frame_bytes, settings.receive_timeout_seconds
         )
@@ -78,10 +79,8 @@ class AuthenticatedRequest:
             start += piece
             if len(start) > _WHOLE_BODY_BYTES:
                 self.service.gate.check_connections(self.user)
-                slot, seconds = (
-                    self.service.gate.connection(self.user, "download"),
-                    self.service.settings.send_timeout_seconds,
-                )
+                slot = self.service.gate.connection(self.user, "download")
+                seconds = self.service.settings.send_timeout_seconds
                 return PagedResponse(_chain(start, pieces), slot, seconds, media_type, headers)
         return Response(start, headers=headers, media_type=media_type)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from sys import getsizeof
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -168,19 +168,27 @@ class LimitedHttp(HttpToolsProtocol):
             self.transport.close()
 
 
+class _Meter(NamedTuple):
+    """The user to whom a socket's input is charged, and the memory that it holds now."""
+
+    admission: Admission
+    owner: str
+    hold: Hold
+
+
 class LimitedWebSocket(WebSocketsSansIOProtocol):
     """Charges a socket's user for frames as they arrive, and for messages that the app has not taken yet."""
 
     _unfinished_since: float | None = None
     """The time at which the message that is now arriving began, or None between messages."""
     _grew_at = 0.0
-    _meter: tuple[Admission, str, Hold] | None = None
+    _meter: _Meter | None = None
     _fragment_bytes = _unfinished_bytes = _queued_bytes = 0
     _is_refused = False
 
     def charge_to(self, admission: Admission, owner: str) -> None:
         """Start to charge this socket's input to `owner`."""
-        self._meter = admission, owner, admission.hold(owner)
+        self._meter = _Meter(admission, owner, admission.hold(owner))
 
     def handle_connect(self, event: Any) -> None:
         super().handle_connect(event)
@@ -189,30 +197,34 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
 
     def data_received(self, data: bytes) -> None:
         if not self.handshake_initiated:
-            return super().data_received(data)
+            super().data_received(data)
+            return
         if not self.handshake_complete:  # A client must wait for the answer to its handshake.
-            return self.transport.abort()
+            self.transport.abort()
+            return
         if self._is_refused:
             self.transport.pause_reading()
             self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
-            return None
+            return
         # The data is parsed in slices, because one read may hold tens of thousands of frames.
         for start in range(0, len(data), MAX_INLINE_BYTES):
             if self._is_refused or self.transport.is_closing():
-                return None
+                return
             if not self._has_frames_left(0):
-                return self.refuse(TOO_MANY_FRAMES)
+                self.refuse(TOO_MANY_FRAMES)
+                return
             super().data_received(data[start : start + MAX_INLINE_BYTES])
         self._charge_for_bytes()
         if self._meter and self._unfinished_bytes > MAX_INLINE_BYTES and self.transport.is_reading():
             # A large message is unmasked and decoded in one step, so a user's sockets take turns to read.
             self.transport.pause_reading()
-            self._meter[0].call_in_turn(self._meter[1], self._resume_reading)
+            self._meter.admission.call_in_turn(self._meter.owner, self._resume_reading)
 
     def handle_events(self) -> None:
         frames = [event for event in self.conn.events if isinstance(event, Frame)]
         if frames and not self._has_frames_left(sum(not _is_free(frame) for frame in frames)):
-            return self.refuse(TOO_MANY_FRAMES)
+            self.refuse(TOO_MANY_FRAMES)
+            return
         super().handle_events()
         if frames:
             frames[-1].data = b""  # The parser keeps its last frame for as long as the socket is idle.
@@ -292,7 +304,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
 
     def _has_frames_left(self, count: int) -> bool:
         """Count frames against the user's rate. A socket on a host's own route has no meter, and passes."""
-        return self._meter is None or self._meter[0].count_frames(self._meter[1], count)
+        return self._meter is None or self._meter.admission.count_frames(self._meter.owner, count)
 
     def _charge_for_bytes(self) -> None:
         """Charge the user for the input that is buffered, and close the socket if they have no room."""
@@ -304,7 +316,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         self._unfinished_since = (self._unfinished_since or time.monotonic()) if unfinished else None
         try:
             # A few small frames are free, so that an upload in one tab does not close the user's others.
-            self._meter[2].resize(max(unfinished + self._queued_bytes - MAX_INLINE_BYTES, 0))
+            self._meter.hold.resize(max(unfinished + self._queued_bytes - MAX_INLINE_BYTES, 0))
         except HalError:
             self.refuse(TOO_MANY_BYTES)
 
@@ -312,7 +324,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         self._is_refused, self._unfinished_since, self.frames = True, None, []
         self.conn.reader.discard()
         if self._meter:
-            self._meter[2].resize(0)
+            self._meter.hold.resize(0)
 
 
 def _is_free(frame: Frame) -> bool:

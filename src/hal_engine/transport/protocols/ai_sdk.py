@@ -225,6 +225,7 @@ def _end(end: p.Ended) -> Iterator[JsonObject]:
         yield {"type": "error", "errorText": end.failure.message}
     elif end.status == "stopped":
         yield {"type": "abort"}
+    elif end.waits:
+        yield {"type": "finish", "finishReason": "tool-calls"}
     else:
-        reason = "tool-calls" if end.waits else "length" if end.truncated else "stop"
-        yield {"type": "finish", "finishReason": reason}
+        yield {"type": "finish", "finishReason": "length" if end.truncated else "stop"}

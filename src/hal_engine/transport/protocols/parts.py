@@ -140,7 +140,9 @@ async def changes(
     Changes that the first `seen` records of the log made are left out. `open_calls` has the ids of the calls
     that the client shows as open. A child agent's call is closed only if it is among them.
     """
-    answer, children, has_begun, id = _Answer(), _Children(open_calls), False, receipt.message_id
+    answer, children = _Answer(), _Children(open_calls)
+    id = receipt.message_id
+    has_begun = False
     with session.watcher(receipt.position) as watcher:
         while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
@@ -157,10 +159,10 @@ async def changes(
             if any(isinstance(change, Replaced) for change in batch):
                 children.open_calls.clear()
             for frame in frames:
-                if isinstance(frame, f.ChildFrame) and isinstance(
-                    call := answer.parts.get(frame.index), Call
-                ):
-                    children.apply(frame, call.entry)
+                if isinstance(frame, f.ChildFrame):
+                    call = answer.parts.get(frame.index)
+                    if isinstance(call, Call):
+                        children.apply(frame, call.entry)
             if batch := [*children.close(), *batch]:
                 yield batch
         turn = session.state.turn

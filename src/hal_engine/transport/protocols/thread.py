@@ -98,7 +98,11 @@ class Thread:
             raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
         async with self._open(session.id) as opened:
             waiting = {(f.tool_call_id, f.status) for f in map(waiting_frame, await opened.waiting_calls())}
-        live = {each.wait_id.call_id: each for each in responses if each.wait_id[:2] in waiting}
+        live = {
+            each.wait_id.call_id: each
+            for each in responses
+            if (each.wait_id.call_id, each.wait_id.status) in waiting
+        }
         for response in live.values():
             if response.wait_id.status == "awaiting_approval":
                 reason = response.text if isinstance(response.text, str) else ""

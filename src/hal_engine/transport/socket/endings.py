@@ -52,7 +52,8 @@ class Endings:
         for frame in frames:
             yield frame
             if type(frame) is f.StreamEnd:
-                yield from [frame] * (self._owed.pop(frame.message_id or "", 1) - 1)
+                times_sent = self._owed.pop(frame.message_id or "", 1)
+                yield from [frame] * (times_sent - 1)
         while is_caught_up and self._repeats:
             ending = self._repeats.pop(0)
             yield from ending_frames(ending) * self._owed.pop(ending.message_id, 0)

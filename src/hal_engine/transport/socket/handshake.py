@@ -23,7 +23,8 @@ async def connect(service: Service, websocket: WebSocket) -> None:
             stack.enter_context(service.gate.connection(caller.user, "socket"))
             rejoined = await _rejoin(service, stack, caller, websocket.query_params.get("sessionId"))
         except HalError as refusal:
-            return await websocket.send_denial_response(error_response(refusal))
+            await websocket.send_denial_response(error_response(refusal))
+            return
         session = rejoined or stack.enter_context(service.sessions.new(caller))
         is_metered = meter_socket(websocket.scope, service.gate.admission, caller.user.owner)
         await websocket.accept(

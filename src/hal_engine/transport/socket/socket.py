@@ -149,12 +149,14 @@ class Socket:
 
     async def _handle(self, value: object) -> None:
         if isinstance(value, dict) and value.get("type") in ("user_message", "retry"):
-            return await self._handle_message(value)
+            await self._handle_message(value)
+            return
         frame: requests.ClientFrame = requests.validate(value, requests.ClientFrame)
         if isinstance(frame, requests.Ping):
             if len(str(frame.timestamp)) > MAX_TIMESTAMP_CHARS:
                 raise HalError("INVALID_MESSAGE", f"timestamp may have {MAX_TIMESTAMP_CHARS} characters.")
-            return await self._send([f.Pong(frame.timestamp)])
+            await self._send([f.Pong(frame.timestamp)])
+            return
         await self._service.gate.count(self._caller.user, "requests")
         match frame:
             case requests.ListConversations():
@@ -186,9 +188,10 @@ class Socket:
                 "failed" if isinstance(error, OutcomeUnknown) else "rejected", message_id=own_id
             )
             if not self._endings.withdraw(id):
-                return None
+                return
             if own_id is not None:
-                return await self._send([f.Error.of(error), end])
+                await self._send([f.Error.of(error), end])
+                return
             self._endings.hold([f.Error.of(error), end])
             await self._show((), is_caught_up=False)
         else:

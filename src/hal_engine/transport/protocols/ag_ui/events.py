@@ -64,7 +64,8 @@ class Run:
     def _events(self, change: p.Change) -> Iterator[ag.BaseEvent]:
         match change:
             case p.Opened(p.Text(role="thinking") as text):
-                self._thoughts.add(id := self._id(text))
+                id = self._id(text)
+                self._thoughts.add(id)
                 yield ag.ReasoningStartEvent(message_id=id)
                 yield ag.ReasoningMessageStartEvent(message_id=id)
             case p.Extended(p.Text(role="thinking") as text, delta):
@@ -136,13 +137,13 @@ class Run:
         usage = None if end.waits else [_usage(end.usage)]  # A turn's tokens count once, in its last run.
         if end.failure:
             return ag.RunErrorEvent(message=end.failure.message, code=end.failure.code, usage=usage)
-        outcome = (
-            ag.RunFinishedInterruptOutcome(interrupts=[*map(_interrupt, end.waits)])
-            if end.waits
-            else ag.RunFinishedCancelledOutcome()
-            if end.status == "stopped"
-            else ag.RunFinishedSuccessOutcome()
-        )
+        outcome: ag.RunFinishedOutcome
+        if end.waits:
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=[*map(_interrupt, end.waits)])
+        elif end.status == "stopped":
+            outcome = ag.RunFinishedCancelledOutcome()
+        else:
+            outcome = ag.RunFinishedSuccessOutcome()
         return ag.RunFinishedEvent(
             thread_id=self._thread_id, run_id=self._run_id, outcome=outcome, usage=usage
         )

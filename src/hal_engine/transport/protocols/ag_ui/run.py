@@ -85,7 +85,8 @@ def _agent(body: ag.RunAgentInput) -> str | None:
 
 def _message(history: Sequence[ag.Message]) -> NewMessage:
     """Return the last message of `history`, which must be the user's."""
-    if not history or not isinstance(last := history[-1], ag.UserMessage):
+    last = history[-1] if history else None
+    if not isinstance(last, ag.UserMessage):
         raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
     if isinstance(last.content, str):
         return NewMessage(last.id, last.content)
