@@ -51,7 +51,7 @@ class Engine:
         self._on_due = _due_functions(host.kernel)
         self._app = create_app(self._service, self.lifespan, host.kernel.plugins)
         self._server: Server | None = None
-        self._life: BackgroundContext | None = None
+        self._context: BackgroundContext | None = None
 
     @property
     def app(self) -> FastAPI:
@@ -86,11 +86,11 @@ class Engine:
             signalled = _first_signal(deadline.start)
             async with self:
                 await self.start(port, host=host)
-                _spare_the_collector()
+                _tune_garbage_collector()
                 (on_listening or _announce)(self.url)
                 await signalled.wait()
 
-        if _is_in_a_loop():
+        if _has_running_loop():
             raise ConfigError("run() needs its own event loop. Inside one, use `await engine.start()`.")
         _ = self.app  # Without auth, fail before anything is opened.
         with (
@@ -224,9 +224,9 @@ class Engine:
             )
 
     async def _open(self) -> None:
-        if self._life is None or self._life.has_ended:
-            self._life = BackgroundContext(self._running)
-        await self._life.begun()
+        if self._context is None or self._context.has_ended:
+            self._context = BackgroundContext(self._running)
+        await self._context.begun()
 
     async def _open_memory(self) -> "Facts":
         if not (self.settings.memory and self.settings.memory.facts):
@@ -241,8 +241,8 @@ class Engine:
         return shared(self._host, Schedules)
 
     async def _close(self) -> None:
-        if self._life:
-            await self._life.end()
+        if self._context:
+            await self._context.end()
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
@@ -278,7 +278,7 @@ def _due_functions(kernel: Kernel) -> dict[str, Callback[str, object] | None]:
     return functions
 
 
-def _is_in_a_loop() -> bool:
+def _has_running_loop() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -301,7 +301,7 @@ def _first_signal(on_signal: Callable[[], None]) -> asyncio.Event:
     return signalled
 
 
-def _spare_the_collector() -> None:
+def _tune_garbage_collector() -> None:
     """Each full collection would walk all that was imported, and pause every stream while it does."""
     gc.collect()
     gc.freeze()

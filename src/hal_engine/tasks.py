@@ -61,7 +61,7 @@ class BackgroundContext:
     def __init__(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:
         self._has_begun, self._must_end = asyncio.Event(), asyncio.Event()
         self._is_open = False
-        self._task = asyncio.create_task(self._live(context), context=contextvars.Context())
+        self._task = asyncio.create_task(self._hold_open(context), context=contextvars.Context())
 
     @property
     def has_ended(self) -> bool:
@@ -78,7 +78,7 @@ class BackgroundContext:
         if not self.has_ended:
             await asyncio.shield(self._task)
 
-    async def _live(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:
+    async def _hold_open(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:
         try:
             async with context():
                 self._is_open = True

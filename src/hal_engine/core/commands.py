@@ -116,7 +116,7 @@ def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]
         performed=tuple(dict.fromkeys((*turn.performed, *performed)))[-PERFORMED_KEPT:],
     )
     # A client cannot remove an entry, so the text of a reply that was cut short is blanked.
-    cut_short = tuple(line for line in turn.spoken if turn.answered and line.index >= turn.reply_index)
+    cut_short = tuple(line for line in turn.text_blanks if turn.answered and line.index >= turn.reply_index)
     return [retried, r.Shown(now, cut_short)] if cut_short else [retried]
 
 
@@ -158,10 +158,10 @@ def report(state: State, now: float, report: Report) -> list[r.Record]:
     status: r.Outcome = "failed" if report.is_error else "done"
     return [
         r.ToolFinished(
-            now, p.call_id, p.index, status, report.content, child=p.order.child, usage=report.usage
+            now, p.call_id, p.index, status, report.content, child=p.child_spec.child, usage=report.usage
         )
         for p in (state.turn.parked if state.turn else ())
-        if p.order and p.call_id == report.parent.call_id
+        if p.child_spec and p.call_id == report.parent.call_id
     ]
 
 

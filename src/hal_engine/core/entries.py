@@ -99,7 +99,7 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
 
 
 def status_of(record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished) -> r.ToolStatus:
-    if isinstance(record, r.Parked) and not record.order:
+    if isinstance(record, r.Parked) and not record.child_spec:
         return "awaiting_answer" if record.question else "awaiting_approval"
     return record.status if isinstance(record, r.ToolFinished) else "running"
 
@@ -114,6 +114,6 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
     elif isinstance(entry := entries.get(record.index), ToolEntry):
         if isinstance(record, r.ToolFinished):
             entry = replace(entry, files=record.files)
-        elif isinstance(record, r.Parked) and record.order:
-            entry = replace(entry, child=record.order.child)
+        elif isinstance(record, r.Parked) and record.child_spec:
+            entry = replace(entry, child=record.child_spec.child)
         entries[record.index] = replace(entry, status=status_of(record))

@@ -33,7 +33,7 @@ class Fork:
             keep(r.Created(self._now, r.FORMAT))
         for original in originals:
             self._is_past_index |= any(at >= self._index for at, _ in entries_of(original))
-            if record := _before(original, self._index, self._state, self._is_past_index):
+            if record := _copy_of(original, self._index, self._state, self._is_past_index):
                 keep(record)
                 if needs_checkpoint(self._state):
                     keep(checkpoint(self._state, self._max_messages, self._now))
@@ -52,7 +52,7 @@ def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
             yield from record.files
 
 
-def _before(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:
+def _copy_of(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:
     match record:
         case r.Started() | r.Joined() | r.ToolStarted() if record.index < index:
             return record

@@ -9,12 +9,12 @@ from hal_engine.core.messages import Usage, Value
 
 class StartChild(Value, frozen=True):
     index: int
-    order: r.ChildSpec
+    child_spec: r.ChildSpec
 
 
 class StopChild(Value, frozen=True):
     index: int
-    order: r.ChildSpec
+    child_spec: r.ChildSpec
 
 
 class Report(Value, frozen=True):
@@ -41,4 +41,6 @@ def report_of(parent: r.Parent, end: r.Finished, answer: str) -> Report:
 
 
 def delivered(item: OutboxItem, now: float) -> r.Delivered:
-    return r.Delivered(now) if isinstance(item, Report) else r.Delivered(now, item.index, item.order.child)
+    return (
+        r.Delivered(now) if isinstance(item, Report) else r.Delivered(now, item.index, item.child_spec.child)
+    )

@@ -248,12 +248,12 @@ class Judged(_CallRecord, frozen=True, tag="judged"):
 
 
 class Parked(_CallRecord, frozen=True, tag="parked"):
-    """A call waits for the answer to `question`, for the child of `order`, or else for approval."""
+    """A call waits for the answer to `question`, for the child of `child_spec`, or else for approval."""
 
     arguments: JsonObject
     until: float
     question: Question | None = None
-    order: ChildSpec | None = None
+    child_spec: ChildSpec | None = msgspec.field(default=None, name="order")
     reason: str = ""
     """Why approval is needed, if that is because the call may already have run."""
     repeats: tuple[str, ...] = ()

@@ -118,13 +118,13 @@ class Redactor:
 
     def settled(self, text: str, start: int) -> int:
         """The position before which no text that is yet to come can change anything."""
-        with _quickly():
+        with _withhold_on_timeout():
             match = self._unfinished.search(text, start, partial=True, timeout=_MATCH_SECONDS)
         return match.start() if match else len(text)
 
     def release(self, text: str, start: int, end: int) -> tuple[str, int]:
         """The text from `start`, redacted, and where that ends: at `end`, or before a match that spans it."""
-        with _quickly():
+        with _withhold_on_timeout():
             matches = [
                 match for match in self._match.finditer(text, start, timeout=_MATCH_SECONDS) if match[0]
             ]
@@ -186,7 +186,7 @@ class RedactedText:
         """What is now safe to show. A tail that may be the start of a secret is held back."""
         self._text += piece
         if len(self._text) - self._start - len(piece) > MAX_HELD_CHARS:
-            raise _unchecked()
+            raise _withheld_error()
         return self._release(self._redactor.settled(self._text, self._start))
 
     def flush(self) -> str:
@@ -258,13 +258,13 @@ def _each_string(value: T, change: Callable[[str], str]) -> T:
     return cast(T, change(value)) if isinstance(value, str) else value
 
 
-def _unchecked() -> HalError:
+def _withheld_error() -> HalError:
     return HalError("TOO_LARGE", "This text could not be searched for secrets in time, and was withheld.")
 
 
 @contextmanager
-def _quickly() -> Iterator[None]:
+def _withhold_on_timeout() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise _unchecked() from None
+        raise _withheld_error() from None

@@ -18,11 +18,11 @@ MAX_REPLY_CHARS = 4_000_000
 MAX_REPLY_PARTS = 1_000
 
 
-def _mended_echo(echo: Echo | None) -> Echo | None:
+def _clean_echo(echo: Echo | None) -> Echo | None:
     return echo and replace(echo, data=clean_json(echo.data))
 
 
-def _mended(call: ToolCall) -> ToolCall:
+def _clean_call(call: ToolCall) -> ToolCall:
     try:
         arguments, problem = clean_json(call.arguments), call.problem and fix_surrogates(call.problem)
     except ValueError as error:
@@ -32,7 +32,7 @@ def _mended(call: ToolCall) -> ToolCall:
         arguments,
         fix_surrogates(call.id),
         problem,
-        _mended_echo(call.echo),
+        _clean_echo(call.echo),
     )
 
 
@@ -54,11 +54,11 @@ class ReplyBuilder:
         self._kind: type[Text | Thinking] | None = None
         self._open = Draft(claim, index, "assistant", started_at)
         self._is_blank = True
-        self._half = ""
+        self._high_surrogate = ""
         self._chars = 0
         self._request: Request | None = None
-        self._reported: Usage | None = None
-        self._settled = Usage()
+        self._reported_usage: Usage | None = None
+        self._earlier_usage = Usage()
 
     @property
     def has_begun(self) -> bool:
@@ -66,7 +66,12 @@ class ReplyBuilder:
 
     def begin(self, request: Request) -> None:
         """A model call starts. A second one continues the same text."""
-        self._settled, self._request, self._reported, self.reason = self.usage(), request, None, None
+        self._earlier_usage, self._request, self._reported_usage, self.reason = (
+            self.usage(),
+            request,
+            None,
+            None,
+        )
         if self._redacted:
             self._redacted.begin(request)
 
@@ -92,11 +97,11 @@ class ReplyBuilder:
             if chunk.text or chunk.echo:
                 self._add_text(chunk)
         elif isinstance(chunk, ToolCall):
-            self._add_call(checked(_mended(chunk)))
+            self._add_call(checked(_clean_call(chunk)))
         elif isinstance(chunk, Finish):
             self.reason = checked(chunk).reason
         elif isinstance(chunk, Usage):
-            self._reported = checked(chunk)
+            self._reported_usage = checked(chunk)
         else:
             raise ProviderError("UPSTREAM_ERROR", f"The provider gave a {type(chunk).__name__}, not a Chunk.")
 
@@ -113,10 +118,10 @@ class ReplyBuilder:
             self._kind, self._is_blank = type(chunk), True
             self._open = Draft(self.claim, self.index + len(self.drafts), role_of(chunk), self.started_at)
         text = chunk.text
-        if self._half or not text.isascii():
-            text, self._half = self._half + text, ""
+        if self._high_surrogate or not text.isascii():
+            text, self._high_surrogate = self._high_surrogate + text, ""
             if "\ud800" <= text[-1] <= "\udbff":
-                text, self._half = text[:-1], text[-1]
+                text, self._high_surrogate = text[:-1], text[-1]
             text = fix_surrogates(text)
         self._write(text)
         if chunk.echo:
@@ -132,9 +137,9 @@ class ReplyBuilder:
     def _close(self, last: Text | Thinking | None = None) -> None:
         if kind := self._kind:
             self._kind = None
-            self._write(fix_surrogates(self._half))
-            self._half = ""
-            self._parts.append(kind(self._open.read(), _mended_echo(last.echo) if last else None))
+            self._write(fix_surrogates(self._high_surrogate))
+            self._high_surrogate = ""
+            self._parts.append(kind(self._open.read(), _clean_echo(last.echo) if last else None))
 
     def parts(self) -> list[Part]:
         """So far. Adding more chunks afterwards still extends the open text."""
@@ -160,12 +165,12 @@ class ReplyBuilder:
     def usage(self) -> Usage:
         """What the vendor reported, with an estimate for what it had no chance to."""
         if self._request is None:
-            return self._settled
-        reported = self._reported or Usage()
-        if self._reported and self.reason:
-            return self._settled + reported
-        output = sum(map(part_tokens, self.parts())) - self._settled.output_tokens
-        return self._settled + replace(
+            return self._earlier_usage
+        reported = self._reported_usage or Usage()
+        if self._reported_usage and self.reason:
+            return self._earlier_usage + reported
+        output = sum(map(part_tokens, self.parts())) - self._earlier_usage.output_tokens
+        return self._earlier_usage + replace(
             reported,
             input_tokens=reported.input_tokens or request_tokens(self._request),
             output_tokens=max(reported.output_tokens, output),

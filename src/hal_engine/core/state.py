@@ -71,7 +71,7 @@ class TurnState(Value, frozen=True):
     """The index of the last reply's first entry."""
     calls: tuple[Call, ...] = ()
     """Those of the last reply, until all have finished."""
-    spoken: tuple[r.Line, ...] = ()
+    text_blanks: tuple[r.Line, ...] = ()
     """A blank for each text entry that the model has shown, in case a tool withdraws them."""
     usage: Usage = Usage()
     released_at: float | None = None
@@ -96,11 +96,11 @@ class TurnState(Value, frozen=True):
     @property
     def asked(self) -> list[r.Parked]:
         """The calls that wait for a person."""
-        return [parked for parked in self.parked if not parked.order]
+        return [parked for parked in self.parked if not parked.child_spec]
 
     @property
     def children(self) -> list[r.Child]:
-        return [parked.order.child for parked in self.parked if parked.order]
+        return [parked.child_spec.child for parked in self.parked if parked.child_spec]
 
 
 class FailedTurn(Value, frozen=True):
@@ -155,7 +155,9 @@ def _change(state: State, record: r.Record) -> State:
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
             state = replace(state, turn=_new_turn(state, at, index, message), failed=None)
-            return _hear(state if state.entry_count else replace(state, agent=message.agent), index, message)
+            return _add_input(
+                state if state.entry_count else replace(state, agent=message.agent), index, message
+            )
         case r.Retried():
             return _retry(state, record)
         case r.Forked(_, performed):
@@ -179,9 +181,9 @@ def _change(state: State, record: r.Record) -> State:
             return replace(state, title=title)
         case r.Erased():
             return State(created_at=state.created_at, erased=True)
-        case r.Checkpoint(_, facts):
-            kept = facts.message_count - facts.marks[0][1]
-            return replace(state, **asdict(facts), history=state.history[-kept:] if kept else ())
+        case r.Checkpoint(_, snapshot):
+            kept = snapshot.message_count - snapshot.marks[0][1]
+            return replace(state, **asdict(snapshot), history=state.history[-kept:] if kept else ())
     return _change_turn(state, state.turn, record) if state.turn else state
 
 
@@ -211,10 +213,10 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
                 scopes=tuple(scope for scope in turn.scopes if scope in message.scopes),
                 answered=False,
                 suppressed=False,
-                spoken=(),
+                text_blanks=(),
                 rounds=0,
             )
-            return _hear(replace(state, turn=turn), index, message)
+            return _add_input(replace(state, turn=turn), index, message)
         case r.Screened(_, message_id, content):
             history = state.history
             if content:
@@ -265,17 +267,17 @@ def _claim(state: State, claim: r.Claimed) -> State:
     return replace(state, claim=claim, claim_count=claim.number, turn=turn, reserved=reserved)
 
 
-def _hear(state: State, index: int, message: r.Input) -> State:
+def _add_input(state: State, index: int, message: r.Input) -> State:
     preview = state.preview or one_line(message.content, LABEL_CHARS)
     queue = tuple(waiting for waiting in state.queue if waiting.id != message.id)
     state = replace(state, entry_count=index + 1, queue=queue, preview=preview)
     if message.is_answer:
         return state
     notice = message.schedule and f"[The schedule {message.schedule} sent this. The user may be away.]\n"
-    return _remember(state, UserMessage(notice + message.content, message.id, message.attachments))
+    return _add_to_history(state, UserMessage(notice + message.content, message.id, message.attachments))
 
 
-def _remember(state: State, message: Message) -> State:
+def _add_to_history(state: State, message: Message) -> State:
     return replace(state, history=(*state.history, message), message_count=state.message_count + 1)
 
 
@@ -289,7 +291,7 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
         turn,
         calls=calls,
         reply_index=reply.index,
-        spoken=(*turn.spoken, *(replace(line, content="") for line in texts if not reply.hidden)),
+        text_blanks=(*turn.text_blanks, *(replace(line, content="") for line in texts if not reply.hidden)),
         unscreened=(),
         usage=turn.usage + reply.usage,
         tokens_at_reply=turn.usage.total_tokens + reply.usage.total_tokens,
@@ -299,7 +301,7 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
     )
     state = replace(state, turn=turn, entry_count=reply.index + len(texts) + len(calls))
     said_something = calls or any(line.role == "assistant" for line in texts)
-    return _remember(state, AssistantMessage(reply.parts)) if said_something else state
+    return _add_to_history(state, AssistantMessage(reply.parts)) if said_something else state
 
 
 def _change_call(
@@ -309,8 +311,8 @@ def _change_call(
     match record:
         case r.Parked():
             call = replace(call, status="parked", parked=record, arguments=record.arguments)
-            if record.order:
-                state = replace(state, outbox=(*state.outbox, StartChild(call.index, record.order)))
+            if record.child_spec:
+                state = replace(state, outbox=(*state.outbox, StartChild(call.index, record.child_spec)))
                 turn = replace(turn, delegations=turn.delegations + 1)
         case r.Decided(verdict="deny"):
             return state  # Its result is the next record.
@@ -330,19 +332,19 @@ def _change_call(
         case r.ToolFinished():
             if record.child:
                 turn = replace(turn, usage=turn.usage + record.usage)
-            elif call.parked and call.parked.order:
-                state = replace(state, outbox=(*state.outbox, StopChild(call.index, call.parked.order)))
+            elif call.parked and call.parked.child_spec:
+                state = replace(state, outbox=(*state.outbox, StopChild(call.index, call.parked.child_spec)))
             output = ToolOutput(call.request.id, call.request.name, record.content, record.status != "done")
             call = replace(call, status="finished", parked=None, output=output)
             if record.suppress:
-                turn = replace(turn, suppressed=True, spoken=())
+                turn = replace(turn, suppressed=True, text_blanks=())
             if record.status == "interrupted":
                 state = replace(state, interrupted=(*state.interrupted, call.fingerprint)[-INTERRUPTED_KEPT:])
     calls = tuple(call if other.id == call.id else other for other in turn.calls)
     outputs = tuple(call.output for call in calls if call.output)
     if len(outputs) < len(calls):
         return replace(state, turn=replace(turn, calls=calls))
-    return _remember(replace(state, turn=replace(turn, calls=())), ToolMessage(outputs))
+    return _add_to_history(replace(state, turn=replace(turn, calls=())), ToolMessage(outputs))
 
 
 def _without(fingerprints: tuple[str, ...], removed: tuple[str, ...]) -> tuple[str, ...]:
@@ -351,26 +353,26 @@ def _without(fingerprints: tuple[str, ...], removed: tuple[str, ...]) -> tuple[s
 
 def _finish(state: State, end: r.Finished) -> State:
     """Ends the running turn, or a message that never left the queue."""
-    ran = state.turn if state.turn and state.turn.id == end.turn_id else None
-    position = ran.position if ran else state.length
-    retried = tuple(message.id for message in ran.retried) if ran else ()
+    running = state.turn if state.turn and state.turn.id == end.turn_id else None
+    position = running.position if running else state.length
+    retried = tuple(message.id for message in running.retried) if running else ()
     endings = (
         r.Ending(id, end.turn_id, end.status, position, end.usage, end.failure, retried)
         for id in end.message_ids
     )
-    if ran and state.parent:
-        said = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")
-        state = replace(state, outbox=(*state.outbox, report_of(state.parent, end, said)))
+    if running and state.parent:
+        answer = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")
+        state = replace(state, outbox=(*state.outbox, report_of(state.parent, end, answer)))
     history = state.history
-    if ran and end.failure and end.failure.code == "UPSTREAM_ERROR" and not ran.usage.total_tokens:
+    if running and end.failure and end.failure.code == "UPSTREAM_ERROR" and not running.usage.total_tokens:
         # The vendor may have refused a damaged file, which must not fail every later turn too.
-        suspects = {id(file) for message in ran.messages for file in message.attachments}
+        suspects = {id(file) for message in running.messages for file in message.attachments}
         history = with_files(history, lambda file: None if id(file) in suspects else file)
     return replace(
         state,
         history=history,
-        turn=None if ran else state.turn,
-        failed=FailedTurn(ran, state.history) if ran and end.status == "failed" else state.failed,
+        turn=None if running else state.turn,
+        failed=FailedTurn(running, state.history) if running and end.status == "failed" else state.failed,
         queue=tuple(waiting for waiting in state.queue if waiting.id not in end.message_ids),
         endings=(*state.endings, *endings)[-ENDINGS_KEPT:],
     )

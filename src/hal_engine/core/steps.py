@@ -151,14 +151,14 @@ def end_turn(
 
 
 def abandon(call: Call, now: float) -> r.ToolFinished:
-    if call.status == "started" or (call.parked and call.parked.order):
+    if call.status == "started" or (call.parked and call.parked.child_spec):
         return r.ToolFinished(now, call.id, call.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, call.id, call.index, "denied", "The turn ended before this call could run.")
 
 
 def withdraw(parked: r.Parked, now: float, why: str) -> r.ToolFinished:
     """A child may have done part of its task, while a call that waits for a person has done nothing."""
-    if parked.order:
+    if parked.child_spec:
         return r.ToolFinished(now, parked.call_id, parked.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, parked.call_id, parked.index, "denied", why)
 
@@ -177,5 +177,5 @@ def checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
     marks = (*state.marks, (state.length, state.message_count))
     while len(marks) > 1 and state.message_count - marks[1][1] >= max_messages:
         marks = marks[1:]
-    facts = {name: getattr(state, name) for name in r.Snapshot.__struct_fields__}
-    return r.Checkpoint(now, replace(r.Snapshot(**facts), marks=marks))
+    fields = {name: getattr(state, name) for name in r.Snapshot.__struct_fields__}
+    return r.Checkpoint(now, replace(r.Snapshot(**fields), marks=marks))

@@ -117,8 +117,8 @@ class View:
 
 
 def waiting_frame(parked: r.Parked) -> f.ToolStatus:
-    if parked.order:
-        return f.ToolStatus(parked.index, parked.call_id, "running", child=parked.order.child)
+    if parked.child_spec:
+        return f.ToolStatus(parked.index, parked.call_id, "running", child=parked.child_spec.child)
     frame = f.ToolStatus(parked.index, parked.call_id, status_of(parked), expires_at=iso(parked.until))
     if question := parked.question:
         return replace(frame, question=question.text, options=question.options, multiple=question.multiple)

@@ -21,11 +21,11 @@ def join_hooks(all_hooks: Sequence[Hooks]) -> Hooks:
         if len(hooks) == 1:
             joined[name] = hooks[0]
         elif hooks:
-            joined[name] = partial(_JOINERS.get(name, partial(_tell_each, name)), hooks)
+            joined[name] = partial(_JOINERS.get(name, partial(_notify_each, name)), hooks)
     return Hooks(**joined)
 
 
-async def _tell_each(name: str, hooks: Sequence[_Hook], event: object) -> object:
+async def _notify_each(name: str, hooks: Sequence[_Hook], event: object) -> object:
     """One that fails keeps no other from running. The first answer counts."""
     answers = [await notify(name, hook, event) for hook in hooks]
     return next(filter(None, answers), None)

@@ -90,7 +90,7 @@ class Orchestrator:
             if feed.log.owner is None or feed.log.state.erased:
                 raise feed.log.gone()
             if feed.log.owner != user.owner:
-                raise _someone_elses()
+                raise _forbidden()
             yield feed
 
     async def submit(self, feed: Feed, command: Decide) -> Sequence[r.Record]:
@@ -154,7 +154,7 @@ class Orchestrator:
         except ChatLost:
             head = await self.store.head(session_id)
             if head and head.owner != user.owner:
-                raise _someone_elses() from None
+                raise _forbidden() from None
             await purge(self.store, session_id)
         self.storage.quota.erased(user.owner)
 
@@ -207,25 +207,25 @@ class Orchestrator:
         for feed in self.feeds.open.values():
             feed.close()
 
-    async def _send(self, feed: Feed, item: OutboxItem) -> None:
+    async def _deliver(self, feed: Feed, item: OutboxItem) -> None:
         assert feed.log.owner is not None
         user = User.from_owner(feed.log.owner)
         command: Decide
         match item:
-            case StartChild(_, order):
-                id, command = order.child.session_id, lambda state, now: []
+            case StartChild(_, spec):
+                id, command = spec.child.session_id, lambda state, now: []
                 if turn := feed.log.state.turn:
-                    self.runtime.credentials.pass_on(turn, order.task.turn_id)
+                    self.runtime.credentials.pass_on(turn, spec.task.turn_id)
                 await self.create(
                     user,
                     id,
                     lambda now: [
-                        r.Created(now, r.FORMAT, parent=order.parent),
-                        r.Started(now, 0, order.task),
+                        r.Created(now, r.FORMAT, parent=spec.parent),
+                        r.Started(now, 0, spec.task),
                     ],
                 )
-            case StopChild(_, order):
-                id, command = order.child.session_id, commands.stop
+            case StopChild(_, spec):
+                id, command = spec.child.session_id, commands.stop
             case Report(parent, content):
                 capped = replace(item, content=cap(content, self.runtime.settings.max_tool_result_chars))
                 id, command = parent.session_id, partial(commands.report, report=capped)
@@ -238,13 +238,13 @@ class Orchestrator:
             run.feed.runner_ended(run.claim)
 
         run.feed.runner_started(run.claim)
-        self.runs[run] = asyncio.create_task(self._work(run, recovered), name=f"hal turn {run.feed.id}")
+        self.runs[run] = asyncio.create_task(self._run_turns(run, recovered), name=f"hal turn {run.feed.id}")
         self.runs[run].add_done_callback(finished)
 
-    async def _work(self, run: Run, recovered: bool) -> None:
+    async def _run_turns(self, run: Run, recovered: bool) -> None:
         set_subject(**self.runtime.subject(run.feed.log.owner, run.feed.id))
         try:
-            await Runner(run, self._send).work(recovered)
+            await Runner(run, self._deliver).work(recovered)
         except asyncio.CancelledError:
             if self.is_draining:
                 await run.hand_back()
@@ -261,9 +261,9 @@ class Orchestrator:
             self.relay.log_changed(feed, written_here)
         if written_here:
             # An erased state no longer says which agent the session had.
-            self._show_observers(feed.id, self.runtime.agent_of(before if after.erased else after), records)
+            self._notify_observers(feed.id, self.runtime.agent_of(before if after.erased else after), records)
 
-    def _show_observers(self, session_id: str, agent: Agent, records: Sequence[r.Record]) -> None:
+    def _notify_observers(self, session_id: str, agent: Agent, records: Sequence[r.Record]) -> None:
         for plugin in agent.plugins:
             if not plugin.observe:
                 continue
@@ -274,5 +274,5 @@ class Orchestrator:
                     log_failure(f"The observer of plugin {plugin.name}", error)
 
 
-def _someone_elses() -> HalError:
+def _forbidden() -> HalError:
     return HalError("FORBIDDEN", "That chat belongs to someone else.")

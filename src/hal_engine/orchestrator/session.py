@@ -91,18 +91,18 @@ class Session:
         orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
         async with orchestrator.open(user, self.id) as feed:
             name = self._agent_name(feed.log.state, agent)
-            answering = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[DEFAULT_AGENT]
-            if provider is not None and provider not in answering.routes:
+            chosen_agent = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[DEFAULT_AGENT]
+            if provider is not None and provider not in chosen_agent.routes:
                 raise _invalid(
-                    f"provider must be the name of one of provider.routes: {sorted(answering.routes)}."
+                    f"provider must be the name of one of provider.routes: {sorted(chosen_agent.routes)}."
                 )
             files = await asyncio.to_thread(self._checked_files, attachments) if attachments else ()
             message = r.Input(
                 id=fix_surrogates(id or turn_id),
                 turn_id=turn_id,
-                content=self._text("content", content),
+                content=self._checked_text("content", content),
                 scopes=tuple(user.scopes),
-                prompt=None if prompt is None else self._redacted(_prompt_changes(answering, prompt)),
+                prompt=None if prompt is None else self._redacted(_prompt_changes(chosen_agent, prompt)),
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
@@ -143,13 +143,13 @@ class Session:
                     self._orchestrator.runtime, feed, position=failed.turn.position
                 )
 
-            def go_on(state: State, now: float) -> list[r.Record]:
+            def retry(state: State, now: float) -> list[r.Record]:
                 records = commands.retry(state, now, request, performed)
                 if records and state.failed is not failed:
                     raise HalError("BUSY", "Another turn ran meanwhile. Look at it before you retry.")
                 return records
 
-            return await self._begin(feed, request, go_on)
+            return await self._begin(feed, request, retry)
 
     async def stop(self) -> None:
         """Stop the running turn, if there is one. Queued messages still get theirs."""
@@ -159,7 +159,7 @@ class Session:
         """Allow or deny a call that waits for approval. Returns its turn, which goes on."""
         if verdict not in get_args(r.Decision):
             raise _invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
-        reason = reason.strip() and self._text("reason", reason)
+        reason = reason.strip() and self._checked_text("reason", reason)
         return await self._resume(
             tool_call_id, lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
         )
@@ -167,7 +167,7 @@ class Session:
     async def answer(self, tool_call_id: str, content: str | Sequence[str]) -> Turn:
         """Answer a question, with a list if it allows several choices. Returns its turn, which goes on."""
         choices = clean_json([content] if isinstance(content, str) else content)
-        self._text("content", "".join(choices))
+        self._checked_text("content", "".join(choices))
         return await self._resume(
             tool_call_id, lambda state, now: commands.answer(state, now, tool_call_id, choices)
         )
@@ -263,15 +263,17 @@ class Session:
                 self.id: state,
                 **dict(await self._orchestrator.descendants(self._caller.user, state)),
             }
-            holder = next((id for id, each in sessions.items() if _asks(each, call_id)), self.id)
+            holder = next((id for id, each in sessions.items() if _awaits_person(each, call_id)), self.id)
             command(
                 sessions[holder], self._orchestrator.storage.now()
             )  # A refusal must come before any turn's credentials change.
             # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
             parent = sessions[holder].parent
             while parent:
-                above = await self._authorize(parent.session_id, partial(_if_waiting_for, parent.call_id))
-                parent = above.parent
+                parent_state = await self._authorize(
+                    parent.session_id, partial(_if_waiting_for, parent.call_id)
+                )
+                parent = parent_state.parent
             await self._authorize(holder, command)
             assert state.turn is not None
             return self._turn(state, state.turn.inputs[0].id)
@@ -303,7 +305,7 @@ class Session:
         assert receipt is not None
         return Turn(self._orchestrator, self._caller.user, self.id, receipt)
 
-    def _text(self, name: str, text: str) -> str:
+    def _checked_text(self, name: str, text: str) -> str:
         if len(text) > (limit := self._settings.max_message_chars):
             raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
         if not text.strip():
@@ -325,7 +327,7 @@ def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
         raise _invalid(str(error)) from None
 
 
-def _asks(state: State, call_id: str) -> bool:
+def _awaits_person(state: State, call_id: str) -> bool:
     return state.turn is not None and any(parked.call_id == call_id for parked in state.turn.asked)
 
 

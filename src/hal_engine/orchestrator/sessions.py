@@ -72,8 +72,8 @@ class OpenSession(Session):
 
     async def waiting_calls(self) -> list[r.Parked]:
         """The calls that wait for a person, here or in a child."""
-        below = await self._orchestrator.descendants(self._caller.user, self.state)
-        states = (self.state, *(child for _, child in below))
+        descendants = await self._orchestrator.descendants(self._caller.user, self.state)
+        states = (self.state, *(child for _, child in descendants))
         return [parked for state in states if state.turn for parked in state.turn.asked]
 
 

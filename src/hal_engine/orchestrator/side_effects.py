@@ -30,8 +30,8 @@ async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index
                 tool = tools.get(requests[record.index].name)
                 if tool is None or tool.has_side_effects:
                     found += sorted(fingerprints(requests[record.index], tool))
-            elif isinstance(record, r.Parked) and record.order and record.index >= index:
-                with feed.feeds.hold(record.order.child.session_id) as child:
+            elif isinstance(record, r.Parked) and record.child_spec and record.index >= index:
+                with feed.feeds.hold(record.child_spec.child.session_id) as child:
                     await child.log.refresh()
                     if not child.log.state.erased:
                         found += await side_effects(runtime, child)

@@ -50,7 +50,7 @@ class Sweeper:
         self._orchestrator, self._store = orchestrator, orchestrator.store
         self._settings = orchestrator.runtime.settings
         self._polled_at = self._now()
-        self._set_aside: dict[str, float] = {}
+        self._retry_at: dict[str, float] = {}
         """Due logs that could not be woken here, and when to try again."""
         self._waking: set[str] = set()
 
@@ -71,7 +71,7 @@ class Sweeper:
     async def _keep_waking(self) -> None:
         seconds = self._settings.poll_seconds
         while True:
-            await _all([self._wake_due()])
+            await _run_all([self._wake_due()])
             await asyncio.sleep(seconds - self._now() % seconds)  # In step with the clock, as cron is.
 
     async def _renew_leases(self) -> None:
@@ -86,16 +86,18 @@ class Sweeper:
                 await run.write(renewal, patient=False)
 
         soon = self._now() + lease * 2 / 3
-        await _all(renew(run) for run in self._orchestrator.runs if (c := run.state.claim) and c.until < soon)
+        await _run_all(
+            renew(run) for run in self._orchestrator.runs if (c := run.state.claim) and c.until < soon
+        )
 
     async def _wake_due(self) -> None:
         now = self._now()
-        self._set_aside = {id: retry_at for id, retry_at in self._set_aside.items() if retry_at > now}
+        self._retry_at = {id: retry_at for id, retry_at in self._retry_at.items() if retry_at > now}
         tried: set[str] = set()
         while not self._orchestrator.is_draining and len(self._waking) < _MAX_WAKING:
-            passed_over = self._set_aside.keys() | self._waking
-            due = await self._store.due(now, limit := _BATCH + len(passed_over))
-            if not (batch := [id for id in due if id not in passed_over and id not in tried]):
+            skipped = self._retry_at.keys() | self._waking
+            due = await self._store.due(now, limit := _BATCH + len(skipped))
+            if not (batch := [id for id in due if id not in skipped and id not in tried]):
                 break
             tried.update(batch)
             self._waking.update(batch)
@@ -110,7 +112,7 @@ class Sweeper:
         """Whatever is wrong with one log, it is set aside for a while and the others get their turn."""
         try:
             async with asyncio.timeout(_WAKE_SECONDS):
-                is_done = await self._do_what_is_due(id)
+                is_done = await self._handle_due(id)
         except Exception as error:
             is_done = isinstance(error, HalError) and error.code == "SERVICE_UNAVAILABLE"
             if not is_done:
@@ -118,9 +120,9 @@ class Sweeper:
         finally:
             self._waking.discard(id)
         if not is_done:
-            self._set_aside[id] = self._now() + _BACKOFF_SECONDS
+            self._retry_at[id] = self._now() + _BACKOFF_SECONDS
 
-    async def _do_what_is_due(self, id: str) -> bool:
+    async def _handle_due(self, id: str) -> bool:
         """False means that the log is still due, and that this process can do nothing about it for now."""
         head = await self._store.head(id)
         if head is None or head.wake_at is None or head.wake_at > self._now():
@@ -164,7 +166,7 @@ class Sweeper:
         if feeds:
             erased = await self._store.find(ERASED, None, None, _BATCH)
             stale.update(feeds[head.id] for head in erased if head.id in feeds)
-        await _all(feed.log.refresh() for feed in stale)
+        await _run_all(feed.log.refresh() for feed in stale)
         self._polled_at = started_at
 
     async def _erase_older_than(self, seconds: float) -> None:
@@ -178,11 +180,11 @@ class Sweeper:
 
 async def _every(seconds: float, job: Callable[[], Awaitable[None]]) -> None:
     while True:
-        await _all([job()])
+        await _run_all([job()])
         await asyncio.sleep(seconds)
 
 
-async def _all(jobs: Iterable[Awaitable[object]]) -> None:
+async def _run_all(jobs: Iterable[Awaitable[object]]) -> None:
     """Run side by side. A failure is logged and stops no other job, and the next round tries again."""
     for outcome in await asyncio.gather(*jobs, return_exceptions=True):
         if isinstance(outcome, Exception) and not isinstance(outcome, HalError):

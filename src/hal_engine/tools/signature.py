@@ -50,12 +50,12 @@ def _hints(parameters: list[inspect.Parameter], code: Callable[..., object]) -> 
     return get_type_hints(SimpleNamespace(__annotations__=annotations), names, include_extras=True)
 
 
-def _filled(given: object, meant: object) -> object:
+def _merge_defaults(given: object, complete: object) -> object:
     """The given value, with the keys that only the meant one has, at any depth."""
-    if isinstance(given, dict) and isinstance(meant, dict):
-        return meant | {key: _filled(value, meant.get(key)) for key, value in given.items()}
-    if isinstance(given, list) and isinstance(meant, list) and len(given) == len(meant):
-        return [*map(_filled, given, meant)]
+    if isinstance(given, dict) and isinstance(complete, dict):
+        return complete | {key: _merge_defaults(value, complete.get(key)) for key, value in given.items()}
+    if isinstance(given, list) and isinstance(complete, list) and len(given) == len(complete):
+        return [*map(_merge_defaults, given, complete)]
     return given
 
 
@@ -125,10 +125,10 @@ class Signature:
     def with_defaults(self, arguments: JsonObject) -> JsonObject:
         """Add every default that JSON can express exactly. The arguments that were given stay as they are."""
         parsed = self._model.model_validate_json(msgspec.json.encode(arguments))
-        for name, meant in parsed.model_dump(
+        for name, value in parsed.model_dump(
             mode="json", by_alias=True, warnings=False, fallback=str
         ).items():
-            completed = arguments | {name: _filled(arguments.get(name, meant), meant)}
+            completed = arguments | {name: _merge_defaults(arguments.get(name, value), value)}
             with suppress(ValueError):
                 if self._parse(completed)[name] == getattr(parsed, f"argument_{name}"):
                     arguments = completed

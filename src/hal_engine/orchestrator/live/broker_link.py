@@ -20,16 +20,16 @@ class BrokerLink:
     def __init__(self, broker: Broker, address: str, receive: Callable[[bytes], None]) -> None:
         self._broker, self._receive = broker, receive
         self._topics = EVERYONE, address
-        self._heard: set[str] = set()
+        self._live_topics: set[str] = set()
 
     @property
     def is_up(self) -> bool:
-        return len(self._heard) == len(self._topics)
+        return len(self._live_topics) == len(self._topics)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with BackgroundTasks().running(*map(self._listen, self._topics), self._ping()):
-            await self._first_contact()
+            await self._wait_until_up()
             yield
 
     async def send(self, topic: str, data: bytes) -> None:
@@ -38,7 +38,7 @@ class BrokerLink:
             async with asyncio.timeout(_SILENCE_SECONDS):
                 await self._broker.publish(topic, data)
 
-    async def _first_contact(self) -> None:
+    async def _wait_until_up(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
                 while not self.is_up:  # noqa: ASYNC110
@@ -65,11 +65,11 @@ class BrokerLink:
                         if data:
                             self._receive(data)
                         elif not silence.expired():
-                            self._heard.add(topic)
+                            self._live_topics.add(topic)
                             silence.reschedule(now() + _SILENCE_SECONDS)
             except Exception as error:
-                if topic in self._heard:
+                if topic in self._live_topics:
                     log_failure("The broker", error)
             finally:
-                self._heard.discard(topic)
+                self._live_topics.discard(topic)
             await asyncio.sleep(_PING_SECONDS / 2)

@@ -13,31 +13,31 @@ class DeltaWindow:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._open: dict[Wake, bool] = {}
+        self._has_news: dict[Wake, bool] = {}
         """Those who were woken lately, and whether they have had news since."""
         self._timer: asyncio.TimerHandle | None = None
 
     def request(self, wake: Wake) -> None:
         """Call `wake` at once after a silence, and otherwise when the window closes."""
-        if wake in self._open:
-            self._open[wake] = True
+        if wake in self._has_news:
+            self._has_news[wake] = True
             return
         wake()
         if self._seconds:
-            self._open[wake] = False
+            self._has_news[wake] = False
             if not self._timer:
                 loop = asyncio.get_running_loop()
                 self._timer = loop.call_later(until_tick(loop.time(), self._seconds), self._close)
 
     def forget(self, wake: Wake) -> None:
         """Its next request is the first again."""
-        self._open.pop(wake, None)
-        if self._timer and not self._open:
+        self._has_news.pop(wake, None)
+        if self._timer and not self._has_news:
             self._timer.cancel()
             self._timer = None
 
     def _close(self) -> None:
-        waiting, self._open, self._timer = self._open, {}, None
+        waiting, self._has_news, self._timer = self._has_news, {}, None
         for wake, has_news in waiting.items():
             if has_news:
                 self.request(wake)

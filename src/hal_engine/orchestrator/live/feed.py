@@ -51,7 +51,7 @@ class Feed:
     def show_progress(self, call_id: str, text: str) -> None:
         redactor = self.feeds.storage.redactor
         self._progress[call_id] = (redactor.hide_or_withhold(text) if redactor else text)[:MAX_PROGRESS_CHARS]
-        self.grew()
+        self.wake_watchers_soon()
 
     def show_relayed(self, claim: int, pieces: Sequence[DraftPiece], progress: dict[str, str]) -> None:
         """Show what a runner in another process sent, as far as it continues what this process has."""
@@ -69,7 +69,7 @@ class Feed:
         self._progress = progress
         self._wake_watchers()
 
-    def grew(self) -> None:
+    def wake_watchers_soon(self) -> None:
         """A draft or some progress has changed. The first change goes out at once, later ones together."""
         self.feeds.window.request(self._wake_watchers)
 

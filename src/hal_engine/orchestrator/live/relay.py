@@ -58,8 +58,8 @@ class Relay:
         self._address, self._feeds = address, feeds
         self._grown: dict[str, int] = {}
         self._stale: set[Feed] = set()
-        self._to_ask: set[Feed] = set()
-        self._to_tell: set[Feed] = set()
+        self._to_request_drafts: set[Feed] = set()
+        self._to_send_drafts: set[Feed] = set()
         self._followers: dict[Feed, tuple[partial[None], dict[str, _Follower]]] = {}
         self._has_output, self._has_stale = asyncio.Event(), asyncio.Event()
 
@@ -76,7 +76,7 @@ class Relay:
         if written_here:
             self._grown[feed.id] = feed.log.state.length
         else:
-            self._to_ask.add(feed)
+            self._to_request_drafts.add(feed)
         self._has_output.set()
 
     def _receive(self, data: bytes) -> None:
@@ -93,13 +93,13 @@ class Relay:
                     feed.show_relayed(message.claim, message.pieces, message.progress)
 
     def _follow(self, feed: Feed, want: Want) -> None:
-        wake, followers = self._followers.setdefault(feed, (partial(self._tell, feed), {}))
+        wake, followers = self._followers.setdefault(feed, (partial(self._queue_drafts, feed), {}))
         followers[want.address] = _Follower(want.lengths, time.monotonic() + _FORGET_SECONDS)
         feed.watch(wake)
         wake()
 
-    def _tell(self, feed: Feed) -> None:
-        self._to_tell.add(feed)
+    def _queue_drafts(self, feed: Feed) -> None:
+        self._to_send_drafts.add(feed)
         self._has_output.set()
 
     async def _send(self) -> None:
@@ -110,18 +110,18 @@ class Relay:
                     await self.link.send(topic, msgspec.json.encode(message))
 
     def _outgoing(self) -> Iterator[tuple[str, Value]]:
-        grown, to_ask, to_tell = self._grown, self._to_ask, self._to_tell
-        self._grown, self._to_ask, self._to_tell = {}, set(), set()
+        grown, to_request_drafts, to_send_drafts = self._grown, self._to_request_drafts, self._to_send_drafts
+        self._grown, self._to_request_drafts, self._to_send_drafts = {}, set(), set()
         if grown:
             yield EVERYONE, Grown(grown)
-        for feed in to_ask:
+        for feed in to_request_drafts:
             if (
                 (claim := feed.log.state.claim)
                 and claim.runner != self._address
                 and feed.id in self._feeds.open
             ):
                 yield claim.runner, Want(feed.id, self._address, {d.index: d.length for d in feed.drafts})
-        for feed in to_tell & self._followers.keys():
+        for feed in to_send_drafts & self._followers.keys():
             if (claim := feed.log.state.claim) and (feed.drafts or feed.progress):
                 for address, follower in self._followers[feed][1].items():
                     pieces = [draft.piece(follower.lengths.get(draft.index, 0)) for draft in feed.drafts]
@@ -138,7 +138,7 @@ class Relay:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_ASK_SECONDS)
-            self._to_ask |= self._feeds.busy()
+            self._to_request_drafts |= self._feeds.busy()
             self._has_output.set()
             now = time.monotonic()
             for feed, (wake, followers) in list(self._followers.items()):

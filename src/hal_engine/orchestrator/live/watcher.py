@@ -67,7 +67,7 @@ class Watcher:
         """Each call that waits for a person, with its tool's name. Those of children are included."""
         turn = self._feed.log.state.turn
         for call in turn.calls if turn else ():
-            if call.parked and not call.parked.order:
+            if call.parked and not call.parked.child_spec:
                 yield call.request.name, call.parked
         for child in self._children.values():
             yield from child.watcher.asked()
@@ -122,8 +122,8 @@ class Watcher:
         if self._feed.progress != self._progress:
             frames += self._progress_frames()
         for parked in state.turn.parked if state.turn else ():
-            if parked.order:  # For a client that resumed after the record that started it.
-                frames += await self._show_child(parked.index, parked.order.child)
+            if parked.child_spec:  # For a client that resumed after the record that started it.
+                frames += await self._show_child(parked.index, parked.child_spec.child)
         return Update(frames)
 
     @property
@@ -141,12 +141,12 @@ class Watcher:
         self.position += 1
         frames = list(self._view.of_record(record))
         if isinstance(record, r.ToolFinished) and record.child:
-            frames = await self._rest_of(record.child) + frames
+            frames = await self._remaining_frames(record.child) + frames
         if isinstance(record, r.Delivered | r.ToolFinished) and record.child:
             frames += await self._show_child(record.index, record.child)
         return Update(frames, record)
 
-    async def _rest_of(self, child: r.Child) -> list[f.TurnFrame]:
+    async def _remaining_frames(self, child: r.Child) -> list[f.TurnFrame]:
         """News of a child that ran elsewhere may come after its report, when a turn's stream has ended."""
         frames: list[f.TurnFrame] = []
         if watched := self._children.get(child):
@@ -169,13 +169,13 @@ class Watcher:
             frames = [frame async for page in watcher.rejoin() for frame in page]
             if not watcher._is_over:
                 self._children[child] = _Child(index, watcher, hold.pop_all())
-        return _marked(index, child, frames)
+        return _child_frames(index, child, frames)
 
     async def _follow_child(self, child: r.Child, watched: _Child) -> list[f.TurnFrame]:
         frames = [] if watched.watcher._feed.log.state.erased else (await watched.watcher.next()).frames
         if watched.watcher._is_over:
             self._children.pop(child).hold.close()
-        return _marked(watched.index, child, frames)
+        return _child_frames(watched.index, child, frames)
 
     @property
     def _is_over(self) -> bool:
@@ -194,7 +194,7 @@ class Watcher:
         ]
 
 
-def _marked(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> list[f.TurnFrame]:
+def _child_frames(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> list[f.TurnFrame]:
     return [f.ChildFrame(index, child.agent, child.turn_id, frame) for frame in frames]
 
 

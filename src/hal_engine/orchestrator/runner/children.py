@@ -59,7 +59,7 @@ def delegate(
         # What has been reported since the reply came out of the finished siblings' own shares.
         share = max((limit - turn.tokens_at_reply) // len(siblings), 1)
     child = child_of(call.id, given.agent)
-    order = r.ChildSpec(
+    spec = r.ChildSpec(
         child,
         r.Parent(
             run.feed.id, call.id, run.feed.log.owner, ancestors, share, (*state.performed, *turn.performed)
@@ -74,4 +74,6 @@ def delegate(
             unattended=turn.inputs[-1].unattended,
         ),
     )
-    return [r.Parked(now, call.id, call.index, arguments, now + settings.wait_timeout_seconds, order=order)]
+    return [
+        r.Parked(now, call.id, call.index, arguments, now + settings.wait_timeout_seconds, child_spec=spec)
+    ]

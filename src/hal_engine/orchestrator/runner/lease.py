@@ -36,7 +36,7 @@ class Run:
         self.settings, self.now = runtime.settings, feed.log.storage.now
         self.agent = runtime.agent_of(feed.log.state)
         self.hooks = self.agent.hooks
-        self._scopes: set[asyncio.Timeout] = set()
+        self._timeouts: set[asyncio.Timeout] = set()
 
     @property
     def state(self) -> State:
@@ -94,17 +94,17 @@ class Run:
         scope = asyncio.timeout(limit and limit - self.now())
         try:
             async with scope:
-                self._scopes.add(scope)
+                self._timeouts.add(scope)
                 yield
         except TimeoutError:
             if scope.expired():
                 raise Interrupted from None
             raise
         finally:
-            self._scopes.discard(scope)
+            self._timeouts.discard(scope)
 
     def log_changed(self) -> None:
-        if self._scopes and self.must_stop:
-            for scope in self._scopes:
+        if self._timeouts and self.must_stop:
+            for scope in self._timeouts:
                 if not scope.expired():
                     scope.reschedule(0)

@@ -73,7 +73,7 @@ class ModelCall:
         return self._first_chunk_at is not None or (self._reply.has_begun and not refused)
 
     async def _request(self) -> Request:
-        run, opening = self._run, self._turn.inputs[0]
+        run, first_input = self._run, self._turn.inputs[0]
         messages = latest(run.state.history, run.settings.context.max_messages)
         asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
@@ -82,7 +82,7 @@ class ModelCall:
             event = ContextEvent(
                 *self._who, asked, {}, state.history, earlier, state.agent, tuple(run.agent.tools())
             )
-            prompt, notes = await run.agent.system_prompt(event, state, opening.prompt)
+            prompt, notes = await run.agent.system_prompt(event, state, first_input.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 if not rewritten.startswith(system[:stable_chars]):
@@ -101,7 +101,7 @@ class ModelCall:
             stable_chars=stable_chars,
             tools=tuple(tool.spec for tool in run.agent.tools().values()),
             must_answer=self._must_answer,
-            route=opening.route,
+            route=first_input.route,
             window_seconds=run.settings.delta_window_seconds,
             user=self._who[0],
             session_id=run.feed.id,
@@ -125,8 +125,8 @@ class ModelCall:
                 break
             if not await self._has_tokens_left():
                 break
-            go_on = UserMessage(_CONTINUE, FOLLOW_UP)
-            await self._stream_once(replace(request, messages=(*request.messages, so_far, go_on)))
+            follow_up = UserMessage(_CONTINUE, FOLLOW_UP)
+            await self._stream_once(replace(request, messages=(*request.messages, so_far, follow_up)))
         reply.flush()
         if self._must_answer:
             await self._close_without_tools()
@@ -152,7 +152,7 @@ class ModelCall:
                 if is_visible and reply.drafts:
                     if len(reply.drafts) > self._shown:
                         await self._show_new_draft()
-                    feed.grew()
+                    feed.wake_watchers_soon()
         if reply.reason is None:
             raise cut_short()
 

@@ -98,9 +98,9 @@ class ToolCallRun:
         self._run, self._turn, self._call = run, turn, call
         self._caller, self._who = run.caller(turn), run.who(turn)
         self._arguments = call.arguments
-        self._verdict: list[r.Record] = []
+        self._judged: list[r.Record] = []
         self._repeats: tuple[str, ...] = ()
-        self._why_ask = ""
+        self._approval_reason = ""
 
     @property
     def _event(self) -> ToolCallEvent:
@@ -180,7 +180,7 @@ class ToolCallRun:
         state = self._run.state
         by, ruling = await judge(tool, self._run.agent.plugins, self._event)
         verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
-        self._verdict = [r.Judged(self._run.now(), self._call.id, self._call.index, verdict, by, reason)]
+        self._judged = [r.Judged(self._run.now(), self._call.id, self._call.index, verdict, by, reason)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
         if self._call.status != "new":
@@ -190,10 +190,10 @@ class ToolCallRun:
         if tool.has_side_effects and (performed := {*state.performed, *self._turn.performed}):
             self._repeats = tuple(sorted(fingerprints(self._call.request, tool) & performed))
         if not is_harmless and self._call.fingerprint in state.interrupted:
-            self._why_ask = _MAY_HAVE_RUN
+            self._approval_reason = _MAY_HAVE_RUN
         elif self._repeats:
-            self._why_ask = _ALREADY_RAN
-        return bool(self._why_ask) or (verdict == "ask" and tool.spec.name not in state.allowed)
+            self._approval_reason = _ALREADY_RAN
+        return bool(self._approval_reason) or (verdict == "ask" and tool.spec.name not in state.allowed)
 
     def _start(self, state: State, now: float) -> list[r.Record]:
         return (
@@ -216,8 +216,8 @@ class ToolCallRun:
         except OutcomeUnknown:
             return await self._finish(_error(UNKNOWN_OUTCOME), "interrupted")
         except _TimedOut:
-            doubt = "" if tool.idempotent else " It may still take effect."
-            return await self._finish(_error(f"The tool did not answer within {timeout:g} seconds.{doubt}"))
+            warning = "" if tool.idempotent else " It may still take effect."
+            return await self._finish(_error(f"The tool did not answer within {timeout:g} seconds.{warning}"))
         except Exception as error:
             log_failure(f"Tool {tool.spec.name}", error)
             return await self._finish(_error("The tool failed. Try again, or tell the user."), error=error)
@@ -302,7 +302,7 @@ class ToolCallRun:
 
         def parked(state: State, now: float) -> list[r.Record]:
             waiting = r.Parked(now, call.id, call.index, self._arguments, now + wait, question)
-            return [replace(waiting, reason=self._why_ask, repeats=self._repeats)]
+            return [replace(waiting, reason=self._approval_reason, repeats=self._repeats)]
 
         await self._write(parked)
 
@@ -320,7 +320,7 @@ class ToolCallRun:
 
     async def _write(self, decide: Decide) -> Sequence[r.Record]:
         """A verdict is stored together with what comes of it."""
-        verdict, self._verdict = self._verdict, []
+        verdict, self._judged = self._judged, []
         return await self._run.write(
             lambda state, now: (records := decide(state, now)) and [*verdict, *records]
         )
@@ -330,13 +330,13 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
     """Stores the result's files, which must be there before any entry refers to them."""
     rendered = render(call.request.name, result, run.settings.max_tool_result_chars, run.runtime.redactor)
     outcome, suppresses = status or ("failed" if result.is_error else "done"), bool(result.suppress_response)
-    files, problem = await _keep(run, result.files) if result.files else ((), "")
+    files, problem = await _store_files(run, result.files) if result.files else ((), "")
     content = rendered.content + (problem and f"\n[The user did not get the files: {problem}.]")
 
     def records(state: State, now: float) -> list[r.Record]:
         assert state.turn is not None
         lines = [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
-        lines += state.turn.spoken if suppresses else ()
+        lines += state.turn.text_blanks if suppresses else ()
         return [
             *render_notes(result.notes, run.agent.plugin_with(call.request.name), state.turn.index, now),
             r.ToolFinished(now, call.id, call.index, outcome, content, suppresses, rendered.frames, files),
@@ -346,19 +346,19 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
     return records
 
 
-async def _keep(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Attachment, ...], str]:
+async def _store_files(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Attachment, ...], str]:
     """The references, or else what went wrong."""
     limit = run.settings.max_tool_file_bytes
     try:
         if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:
             return (), f"there may be {MAX_FILES}, with {limit} bytes in all"
-        typed = await asyncio.to_thread(lambda: [_typed(run, name, data) for name, data in files])
+        typed = await asyncio.to_thread(lambda: [_attachment(run, name, data) for name, data in files])
         return tuple([await run.feed.files.put(file) for file in typed]), ""
     except Exception as error:
         log_failure("Storing a tool's files", error)
         return (), "they could not be stored"
 
 
-def _typed(run: Run, name: str, data: bytes) -> Attachment:
+def _attachment(run: Run, name: str, data: bytes) -> Attachment:
     media_type = mimetypes.guess_type(name)[0] or "application/octet-stream"
     return file_of(run.runtime.redacted(name), media_type, data)

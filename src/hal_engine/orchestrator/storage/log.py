@@ -188,7 +188,7 @@ class SessionLog:
             try:
                 if await self._store.append(self.id, position, batch, head):
                     return True
-                return await self._after_refusal(position, batch if failures else None)
+                return await self._resolve_conflict(position, batch if failures else None)
             except HalError as error:
                 is_certain = isinstance(error, StoreFull) and not failures
                 if error.code != "SERVICE_UNAVAILABLE" or (is_certain and not patient):
@@ -199,7 +199,7 @@ class SessionLog:
                 self.is_stalled = patient
                 await asyncio.sleep(min(0.05 * failures**2, 1))
 
-    async def _after_refusal(self, position: int, uncertain: list[bytes] | None) -> bool:
+    async def _resolve_conflict(self, position: int, uncertain: list[bytes] | None) -> bool:
         """Whether the log has the `uncertain` batch of an attempt that raised. If not, catch up with it."""
         try:
             # The times and ids in a batch make its bytes unique.
@@ -219,13 +219,13 @@ class SessionLog:
         """Returns how far the log has grown."""
         start = self.state.length
         try:
-            while not self.state.erased and await self._read_on():  # noqa: ASYNC110
+            while not self.state.erased and await self._read_next_page():  # noqa: ASYNC110
                 await asyncio.sleep(0)  # A store that never waits must not let a long load hold the loop.
         except ChatLost:
             self._mark_damaged()
         return self.state.length - start
 
-    async def _read_on(self) -> bool:
+    async def _read_next_page(self) -> bool:
         """Bring the state forward by one page. True if the log has more."""
         page = await self._store.read(self.id, self.state.length, _PAGE_RECORDS)
         if page is None or page.head.length < self.state.length:

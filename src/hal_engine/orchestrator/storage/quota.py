@@ -19,15 +19,15 @@ _MEASUREMENTS_PER_LIMIT = 16
 _MAX_ACCOUNTS = 50_000
 _MAX_REMEMBERED_LOGS = 100_000
 _RECORDS_PER_READ = 32
-_MIN_REST_SECONDS = 5
-_REST_PER_SECOND_MEASURING = 10
+_MIN_PAUSE_SECONDS = 5
+_PAUSE_PER_SECOND_MEASURING = 10
 
 
 @dataclass(slots=True)
 class _Account:
     room: int
     """The bytes that may be written before the user's logs are measured."""
-    rests_until: float = 0
+    next_measurement_at: float = 0
     """A user who is over the limit is not measured again before this, unless they erase a chat."""
     measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -47,7 +47,7 @@ class Quota:
 
     def erased(self, owner: str) -> None:
         if account := self._accounts.get(owner):
-            account.rests_until = 0
+            account.next_measurement_at = 0
 
     async def check(self, owner: str) -> None:
         """Raises HalError if the user has reached the limit."""
@@ -55,10 +55,10 @@ class Quota:
         if account is None or account.room > 0:
             return
         async with account.measuring:
-            if account.room <= 0 and (started := time.monotonic()) >= account.rests_until:
+            if account.room <= 0 and (started := time.monotonic()) >= account.next_measurement_at:
                 account.room = min(self._limit - await self._measure(owner), self._step)
-                rest = max((time.monotonic() - started) * _REST_PER_SECOND_MEASURING, _MIN_REST_SECONDS)
-                account.rests_until = time.monotonic() + rest if account.room <= 0 else 0
+                pause = max((time.monotonic() - started) * _PAUSE_PER_SECOND_MEASURING, _MIN_PAUSE_SECONDS)
+                account.next_measurement_at = time.monotonic() + pause if account.room <= 0 else 0
         if account.room <= 0:
             raise HalError("TOO_LARGE", f"Your chats have reached {self._limit} bytes. Delete some to go on.")
 
