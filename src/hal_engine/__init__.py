@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from hal_engine.audience import Audience
 from hal_engine.config.auth import AuthSettings
 from hal_engine.config.orchestrator import OrchestratorSettings
 from hal_engine.config.prompt import PromptSettings
@@ -110,6 +111,7 @@ __all__ = [
     "AgentSettings",
     "AssistantMessage",
     "Attachment",
+    "Audience",
     "AuthSettings",
     "Broker",
     "Chunk",

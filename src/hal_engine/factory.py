@@ -55,7 +55,7 @@ def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) 
     models = _Models(host.kernel)
     for name, plugins in _set_up_plugins(settings, host).items():
         own = settings.agents.get(name, AgentSettings())
-        orchestrator.runtime.add_agent(name, _agent(settings, own, plugins, models))
+        orchestrator.runtime.add_agent(name, _agent(host.kernel, own, plugins, models))
 
     resources: list[Resource] = [
         models.closing,
@@ -77,9 +77,7 @@ def _set_up_plugins(settings: Settings, host: Host) -> dict[str, list[Plugin]]:
         elif key in ALWAYS_ON or value != Settings.model_fields[key].default:
             common += _set_up([PluginSetup(import_module(f"hal_engine.plugins.{module}").setup, value)], host)
     if settings.agents:
-        common += _set_up(
-            [delegate_plugin({name: a.description for name, a in settings.agents.items()})], host
-        )
+        common += _set_up([delegate_plugin(settings.agents)], host)
     return {name: [*common, *plugins] for name, plugins in own.items()}
 
 
@@ -100,7 +98,8 @@ def _set_up(entries: Iterable[Plugin | PluginSetup], host: Host) -> list[Plugin]
     return plugins
 
 
-def _agent(settings: Settings, own: AgentSettings, plugins: Sequence[Plugin], models: "_Models") -> Agent:
+def _agent(kernel: Kernel, own: AgentSettings, plugins: Sequence[Plugin], models: "_Models") -> Agent:
+    settings = kernel.settings
     source = own.provider or settings.provider
     routes = source.routes if isinstance(source, ProviderSettings) else []
     agent = Agent(
@@ -111,9 +110,11 @@ def _agent(settings: Settings, own: AgentSettings, plugins: Sequence[Plugin], mo
         hooks=join_hooks(
             [settings.orchestrator.hooks, *(plugin.hooks for plugin in plugins if plugin.hooks)]
         ),
-        routes=frozenset(route.name for route in routes if route.name),
+        routes={route.name: route.audience for route in routes if route.name},
         description=own.description,
         allow_lists=() if own.allow is None else (own.allow,),
+        audience=own.audience,
+        required_scopes=kernel.required_scopes,
     )
     agent.tools()  # Names that clash fail here.
     return agent

@@ -1,6 +1,6 @@
 """What the engine offers a plugin's set-up function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar, cast
 
@@ -15,6 +15,7 @@ from hal_engine.orchestrator.sessions import Sessions
 from hal_engine.orchestrator.storage.log import Storage
 from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.plugin import Plugin
+from hal_engine.providers import BuildEach
 from hal_engine.settings import Settings
 from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.service import Service
@@ -34,13 +35,10 @@ class Kernel:
         """The plugins that have been set up so far, those of single agents included."""
         self.logs: dict[str, Logs] = {}
         self.shared: dict[Callable[[Host], object], object] = {}
-        self.build_each_model: Callable[[ModelSource, Callable[[ModelSource], Provider]], Provider] | None = (
-            None
-        )
-        """Builds each route's model.
-
-        `Plugin.wrap_model` sits above the routes, and cannot tell which answers.
-        """
+        self.build_each_model: BuildEach | None = None
+        """Builds each route's model. `Plugin.wrap_model` is above the routes, and cannot tell them apart."""
+        self.required_scopes: Mapping[str, Sequence[str]] = {}
+        """Becomes each agent's `required_scopes`."""
 
     def resources(self) -> list[AbstractAsyncContextManager[object]]:
         """The shared objects that must be open while the engine runs."""

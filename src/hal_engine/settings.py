@@ -94,6 +94,7 @@ _Sources = _Dict | Sequence[object] | Path
 class Arguments(TypedDict, total=False):
     """`Settings` as type checkers see them, with the shorthands."""
 
+    name: str
     provider: ProviderSettings | Provider | _Dict | str
     prompt: PromptSettings | _Dict
     tools: ToolRegistry

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from hal_engine.audience import AudienceRule
 from hal_engine.config.section import Section, split_type_and_model
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, FallbackEvent
@@ -192,11 +193,12 @@ class RouteSettings(Section):
     name: str | None = Field(default=None, min_length=1)
     min_tokens: PositiveInt | None = None
     needs: Literal["image", "pdf", "tools", "structured_output"] | None = None
+    audience: AudienceRule | None = None
 
     @model_validator(mode="after")
     def _can_be_taken(self) -> Self:
-        if not (self.name or self.min_tokens or self.needs):
-            raise ValueError("needs a name, or a condition: min_tokens or needs")
+        if not (self.name or self.min_tokens or self.needs or self.audience):
+            raise ValueError("needs a name, or a condition: min_tokens, needs or audience")
         return self
 
 

@@ -4,6 +4,7 @@ import re
 
 from pydantic import Field, InstanceOf, field_validator
 
+from hal_engine.audience import AudienceRule
 from hal_engine.config.auth import AuthSettings
 from hal_engine.config.orchestrator import OrchestratorSettings
 from hal_engine.config.prompt import PromptSettings
@@ -28,11 +29,13 @@ class AgentSettings(Section):
     provider: ProviderSettings | InstanceOf[Provider] | None = None
     plugins: list[InstanceOf[Plugin] | InstanceOf[PluginSetup]] = []
     allow: list[str] | None = None
+    audience: AudienceRule | None = None
 
 
 class KernelSettings(Section):
     """The top-level settings that the engine has without any built-in feature."""
 
+    name: str = Field(default="", pattern=r"^[A-Za-z0-9_-]{0,64}$")
     provider: ProviderSettings | InstanceOf[Provider] = ProviderSettings(type="mock")
     prompt: PromptSettings = PromptSettings()
     tools: ToolRegistry | None = None

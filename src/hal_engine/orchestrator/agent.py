@@ -1,9 +1,9 @@
 """Who answers: a prompt, a provider, tools and plugins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
 
+from hal_engine.audience import AudienceRule, is_in, visible_to
 from hal_engine.callbacks import call
 from hal_engine.config.parse import parse_section
 from hal_engine.config.prompt import PromptSettings
@@ -13,7 +13,8 @@ from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
 from hal_engine.core.provider import Provider
 from hal_engine.core.state import State
 from hal_engine.core.text import JsonObject, clean_json
-from hal_engine.core.tool import Note
+from hal_engine.core.tool import Note, is_among
+from hal_engine.core.user import User
 from hal_engine.plugin import Plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
@@ -25,11 +26,17 @@ class Agent:
     registry: ToolRegistry
     plugins: Sequence[Plugin]
     hooks: Hooks
-    routes: frozenset[str]
-    """The names by which a turn may choose another provider."""
+    routes: Mapping[str, AudienceRule | None]
+    """The names by which a turn may choose another provider, each with its route's audience."""
     description: str = ""
     allow_lists: tuple[Sequence[str], ...] = ()
     """A tool is offered only if each list has a pattern that matches its name."""
+    audience: AudienceRule | None = None
+    required_scopes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By pattern of tool names, the scopes without which a tool is not offered.
+
+    The policy of the guardrails refuses a call to such a tool, and tells the model why.
+    """
 
     def under(self, ancestor: "Agent") -> "Agent":
         """As a child: bound by the ancestor's allow list and policies as well as by its own."""
@@ -41,6 +48,7 @@ class Agent:
         )
 
     def tools(self) -> dict[str, Tool]:
+        """The agent's tools for all audiences. Raises ConfigError if two have one name."""
         tools = {tool.spec.name: tool for tool in self.registry}
         for plugin in self.plugins:
             for tool in plugin.tools or ():
@@ -49,10 +57,23 @@ class Agent:
                         f"Plugin {plugin.name} brings a tool {tool.spec.name}, a name already in use."
                     )
         for patterns in self.allow_lists:
-            tools = {
-                name: tool for name, tool in tools.items() if any(fnmatchcase(name, p) for p in patterns)
-            }
+            tools = {name: tool for name, tool in tools.items() if is_among(name, patterns)}
         return tools
+
+    async def tools_for(self, user: User) -> dict[str, Tool]:
+        """The tools that exist for this user. An agent that does not exist for them has none."""
+        tools = self.tools()
+        if not tools or not await is_in(self.audience, user):
+            return {}
+        visible = await visible_to(user, tools.values(), lambda tool: tool.audience)
+        fitted = [await tool.for_user(user) if tool.for_user else tool for tool in visible]
+        return {tool.spec.name: tool for tool in fitted if tool}
+
+    async def offered_to(self, user: User) -> dict[str, Tool]:
+        """The tools that the model and the user are told of."""
+        lacking = [glob for glob, needed in self.required_scopes.items() if not {*needed} <= {*user.scopes}]
+        tools = await self.tools_for(user)
+        return {name: tool for name, tool in tools.items() if not is_among(name, lacking)}
 
     def plugin_with(self, tool_name: str) -> str:
         """The name of the plugin that brings a tool. It is empty for the host's own tools."""
@@ -60,11 +81,11 @@ class Agent:
             (p.name for p in self.plugins if any(t.spec.name == tool_name for t in p.tools or ())), ""
         )
 
-    def example_prompts(self) -> list[str]:
-        return [prompt for tool in self.tools().values() for prompt in tool.example_prompts]
+    async def example_prompts(self, user: User) -> list[str]:
+        return [prompt for tool in (await self.offered_to(user)).values() for prompt in tool.example_prompts]
 
     async def system_prompt(
-        self, event: ContextEvent, state: State, override: JsonObject | None
+        self, event: ContextEvent, state: State, tools: Mapping[str, Tool], override: JsonObject | None
     ) -> tuple[SystemPrompt, list[tuple[str, Note]]]:
         """The prompt, and the notes that plugins made on the way, each with its plugin's name."""
         prompt = (self.prompt_with(override) if override else self.prompt).as_prompt()
@@ -80,9 +101,7 @@ class Agent:
                     notes.append((plugin.name, each))
                 else:
                     overlays.append(each)
-        instructions = {
-            name: t.prompt_instructions for name, t in self.tools().items() if t.prompt_instructions
-        }
+        instructions = {name: t.prompt_instructions for name, t in tools.items() if t.prompt_instructions}
         return build_prompt(prompt, instructions, overlays), notes
 
     def prompt_with(self, changes: JsonObject) -> PromptSettings:

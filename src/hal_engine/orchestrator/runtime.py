@@ -5,6 +5,7 @@ from functools import reduce
 
 from msgspec import structs
 
+from hal_engine.audience import visible_to
 from hal_engine.config.orchestrator import OrchestratorSettings
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.redaction import Redactor
@@ -12,6 +13,7 @@ from hal_engine.core.state import State
 from hal_engine.core.steps import Limits
 from hal_engine.core.text import fix_surrogates
 from hal_engine.core.tool import DELEGATE
+from hal_engine.core.user import User
 from hal_engine.diagnostics import Subject
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Credentials
@@ -40,6 +42,10 @@ class Runtime:
             or hooks.after_user_input
         )
         self.limits = structs.replace(self.limits, agents=frozenset(self.agents), screens_input=bool(screens))
+
+    async def agents_for(self, user: User) -> dict[str, Agent]:
+        """The agents that exist for this user, by name."""
+        return dict(await visible_to(user, self.agents.items(), lambda named: named[1].audience))
 
     def subject(self, owner: str | None = None, session_id: str | None = None) -> Subject:
         """What the log and the threads need to know about a piece of this engine's work."""

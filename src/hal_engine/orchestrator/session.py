@@ -9,6 +9,7 @@ from typing import TypedDict, TypeVar, Unpack, get_args
 from msgspec.structs import replace
 from pydantic.alias_generators import to_snake
 
+from hal_engine.audience import visible_to
 from hal_engine.config.prompt import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
@@ -90,12 +91,8 @@ class Session:
             raise _invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
         orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
         async with orchestrator.open(user, self.id) as feed:
-            name = self._agent_name(feed.log.state, agent)
-            chosen_agent = orchestrator.runtime.agents.get(name) or orchestrator.runtime.agents[DEFAULT_AGENT]
-            if provider is not None and provider not in chosen_agent.routes:
-                raise _invalid(
-                    f"provider must be the name of one of provider.routes: {sorted(chosen_agent.routes)}."
-                )
+            name = _agent_name(feed.log.state, agent)
+            chosen_agent = await self._checked_agent(name, is_chosen=agent is not None, route=provider)
             files = await asyncio.to_thread(self._checked_files, attachments) if attachments else ()
             message = r.Input(
                 id=fix_surrogates(id or turn_id),
@@ -114,7 +111,7 @@ class Session:
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
             def send(state: State, now: float) -> list[r.Record]:
-                self._agent_name(state, agent)  # Another process may have taken the first message.
+                _agent_name(state, agent)  # Another process may have taken the first message.
                 if self._schedule and (state.turn or state.queue) and not commands.receipt(state, message.id):
                     # Unlike a person's message, it must not answer a question or withdraw an approval.
                     raise HalError("BUSY", "The last turn has not ended.")
@@ -290,15 +287,17 @@ class Session:
                 await self._orchestrator.submit(feed, authorized)
             return feed.log.state
 
-    def _agent_name(self, state: State, wanted: str | None) -> str:
-        if wanted is None:
-            return state.agent
-        wanted, agents = wanted or DEFAULT_AGENT, self._orchestrator.runtime.agents
-        if wanted not in agents:
-            raise _invalid(f"agent must be one of {', '.join(agents)}.")
-        if state.entry_count and wanted != state.agent:
-            raise _invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
-        return wanted
+    async def _checked_agent(self, name: str, *, is_chosen: bool, route: str | None) -> Agent:
+        """Refuses an agent or a route that the message chose, unless it exists for this user."""
+        runtime, user = self._orchestrator.runtime, self._caller.user
+        if is_chosen and name not in (visible := await runtime.agents_for(user)):
+            raise _invalid(f"agent must be one of {', '.join(visible)}.")
+        agent = runtime.agents.get(name) or runtime.agents[DEFAULT_AGENT]
+        if route is not None and route not in (
+            routes := await visible_to(user, agent.routes, agent.routes.get)
+        ):
+            raise _invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
+        return agent
 
     def _turn(self, state: State, message_id: str) -> Turn:
         receipt = commands.receipt(state, message_id)
@@ -316,6 +315,14 @@ class Session:
         """Refuses what cannot be searched, of which the log would keep only a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
+
+
+def _agent_name(state: State, wanted: str | None) -> str:
+    if wanted is None:
+        return state.agent
+    if state.entry_count and (wanted or DEFAULT_AGENT) != state.agent:
+        raise _invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
+    return wanted or DEFAULT_AGENT
 
 
 def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:

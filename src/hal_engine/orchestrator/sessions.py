@@ -38,6 +38,10 @@ class OpenSession(Session):
         self._feed = feed
 
     @property
+    def user(self) -> User:
+        return self._caller.user
+
+    @property
     def state(self) -> State:
         return self._feed.log.state
 

@@ -2,19 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
-from pydantic import NonNegativeInt, PositiveFloat, TypeAdapter, ValidationError
+from pydantic import NonNegativeInt, PositiveFloat, SkipValidation, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from hal_engine.audience import AudienceRule, read_audience
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import Callback, ToolCallEvent
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates
 from hal_engine.core.tool import ToolContext
+from hal_engine.core.user import User
 from hal_engine.tools.problems import describe
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -31,6 +33,7 @@ class ToolOptions(TypedDict, total=False):
     retries: NonNegativeInt
     prompt_instructions: str
     example_prompts: Sequence[str]
+    audience: SkipValidation[AudienceRule | Mapping[str, Sequence[str]] | None]
 
 
 _OPTIONS = TypeAdapter(ToolOptions)
@@ -55,6 +58,9 @@ class Tool:
     retries: int = 0
     prompt_instructions: str = ""
     example_prompts: Sequence[str] = ()
+    audience: AudienceRule | None = None
+    for_user: "Callable[[User], Awaitable[Tool | None]] | None" = None
+    """Gives the tool as one user has it. It is for built-in tools that list things with audiences."""
 
     @property
     def has_side_effects(self) -> bool:
@@ -143,4 +149,6 @@ class ToolRegistry:
         except ValidationError as error:
             raise ConfigError(f"Tool {spec.name}: {describe(error)}") from None
         spec = ToolSpec(spec.name, fix_surrogates(spec.description), clean_json(spec.input_schema))
-        self._tools[spec.name] = replace(tool, spec=spec, **options)
+        audience = read_audience(options.get("audience"), f"Tool {spec.name}: audience")
+        checked: dict[str, Any] = {**options, "audience": audience}
+        self._tools[spec.name] = replace(tool, spec=spec, **checked)

@@ -60,16 +60,16 @@ class Service:
         self, session: OpenSession, watcher: Watcher, *, resumed: bool
     ) -> AsyncIterator[Sequence[f.Frame]]:
         """Yield the `connected` frame, and then the session as it stands, a page at a time."""
-        pages = watcher.rejoin()
-        state, runtime = session.state, self.sessions.runtime
+        example_prompts = await session.agent.example_prompts(session.user)
+        agents = await self.sessions.runtime.agents_for(session.user)
+        # Nothing is awaited from here to the frame, so that it and the pages show the same moment.
+        pages, state = watcher.rejoin(), session.state
         connected = f.Connected(
             session_id=session.id,
             message=self.settings.connect_message,
-            example_prompts=session.agent.example_prompts(),
+            example_prompts=example_prompts,
             agent=state.agent,
-            agents={
-                name: agent.description for name, agent in runtime.agents.items() if name != DEFAULT_AGENT
-            },
+            agents={name: agent.description for name, agent in agents.items() if name != DEFAULT_AGENT},
             resumed=resumed,
             retry_id=state.turn.inputs[0].id if state.turn and state.turn.retried else None,
             busy=bool(state.turn or state.queue),

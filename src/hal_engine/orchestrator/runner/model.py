@@ -4,15 +4,16 @@ import asyncio
 
 from msgspec.structs import replace
 
+from hal_engine.audience import is_in
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
-from hal_engine.core.errors import cut_short
+from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
-from hal_engine.core.steps import CallModel, token_limit
+from hal_engine.core.steps import NO_AGENT, CallModel, token_limit
 from hal_engine.core.text import fix_surrogates
 from hal_engine.core.window import FOLLOW_UP, fit, latest
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
@@ -76,13 +77,15 @@ class ModelCall:
         run, first_input = self._run, self._turn.inputs[0]
         messages = latest(run.state.history, run.settings.context.max_messages)
         asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
+        user = self._who[0]
+        if not await is_in(run.agent.audience, user):
+            raise HalError(NO_AGENT.code, NO_AGENT.message)
+        tools = await run.agent.offered_to(user)
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
             state = run.state
             earlier = state.message_count - len(state.history)
-            event = ContextEvent(
-                *self._who, asked, {}, state.history, earlier, state.agent, tuple(run.agent.tools())
-            )
-            prompt, notes = await run.agent.system_prompt(event, state, first_input.prompt)
+            event = ContextEvent(*self._who, asked, {}, state.history, earlier, state.agent, tuple(tools))
+            prompt, notes = await run.agent.system_prompt(event, state, tools, first_input.prompt)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 if not rewritten.startswith(system[:stable_chars]):
@@ -99,11 +102,11 @@ class ModelCall:
             messages=messages,
             system=fix_surrogates(system),
             stable_chars=stable_chars,
-            tools=tuple(tool.spec for tool in run.agent.tools().values()),
+            tools=tuple(tool.spec for tool in tools.values()),
             must_answer=self._must_answer,
             route=first_input.route,
             window_seconds=run.settings.delta_window_seconds,
-            user=self._who[0],
+            user=user,
             session_id=run.feed.id,
             turn_id=self._turn.id,
         )

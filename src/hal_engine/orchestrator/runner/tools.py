@@ -110,7 +110,7 @@ class ToolCallRun:
     async def advance(self) -> None:
         """Ends with the call finished or parked, or raises Interrupted."""
         run, call = self._run, self._call
-        known = run.agent.tools().get(call.request.name)
+        known = (await run.agent.tools_for(self._caller.user)).get(call.request.name)
         if call.status == "started" and not (known and known.idempotent):
             await run.write(lambda state, now: [abandon(call, now)])
             return None
@@ -136,9 +136,8 @@ class ToolCallRun:
         if self._call.number > run.settings.max_tool_calls:
             raise _Settled(_error("This turn may make no more tool calls. Answer with what you have."))
         if tool is None:
-            raise _Settled(
-                _error(f"There is no tool {request.name!r}. The tools are: {[*run.agent.tools()]}.")
-            )
+            offered = await run.agent.offered_to(self._caller.user)
+            raise _Settled(_error(f"There is no tool {request.name!r}. The tools are: {[*offered]}."))
         if request.problem is None and self._call.status == "new" and run.hooks.before_tool_call:
             change = await call(run.hooks.before_tool_call, self._event)
             if isinstance(change, ToolResult):
@@ -168,9 +167,8 @@ class ToolCallRun:
     def _add_defaults(self, tool: Tool) -> None:
         """The user approves the whole call, so a deploy that changes a default must not change what runs."""
         completed = render_json(tool.with_defaults(self._arguments))
-        if (
-            redactor := self._run.runtime.redactor
-        ):  # The tool would get a placeholder in place of its default.
+        if redactor := self._run.runtime.redactor:
+            # A default that holds a secret is left out, or the tool would get a placeholder in its place.
             completed = {
                 name: value for name, value in completed.items() if redactor.hide_json(value) == value
             }

@@ -29,6 +29,7 @@ def setup(rules: GuardrailSettings, host: Host) -> Plugin:
         _check_names(rules, [*offered, *get_args(ToolName), *rules.later_tools], host.kernel.settings.mcp)
         yield
 
+    host.kernel.required_scopes = rules.require_scopes
     return Plugin("guardrails", lifespan=lifespan, policy=partial(_judge, rules))
 
 

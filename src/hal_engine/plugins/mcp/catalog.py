@@ -113,6 +113,7 @@ def register_tools(
                 needs_approval=is_among(tool.name, asks) if isinstance(asks, list) else asks,
                 danger="write" if _admits_to_writing(tool) else "none",
                 timeout_seconds=server.timeout_seconds,
+                audience=server.audience,
             )
         except Exception as error:
             _skip(

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from hal_engine.audience import AudienceRule
 from hal_engine.config.section import Section
 
 # With no `__` inside it and no `_` at its end, one server's prefix cannot begin another's.
@@ -28,6 +29,7 @@ class McpServerSettings(Section):
     deny: list[str] = []
     needs_approval: bool | list[str] | None = None
     timeout_seconds: PositiveFloat | None = None
+    audience: AudienceRule | None = None
 
     @field_validator("name")
     @classmethod

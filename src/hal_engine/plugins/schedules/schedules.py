@@ -69,7 +69,7 @@ class Schedules:
         if session_id is not None:
             agent = await self._agent_in(user, session_id, agent)
         job = Job(name, fix_surrogates(message), timing, agent or DEFAULT_AGENT, tuple(user.scopes))
-        await self._check(job)
+        await self._check(user, job)
         async with self._logs.locked(user):
             return await self._add(user, job, session_id)
 
@@ -173,14 +173,14 @@ class Schedules:
             raise _invalid(f"That chat is with the agent {state.agent}.")
         return state.agent if wanted is None else wanted
 
-    async def _check(self, job: Job) -> None:
+    async def _check(self, user: User, job: Job) -> None:
         runtime = self._host.kernel.sessions.runtime
         try:
             await asyncio.to_thread(job.check, self._host.now())  # It reads the time zone from disk.
         except ValueError as error:
             raise _invalid(f"{error}.") from None
-        if job.agent not in runtime.agents:
-            raise _invalid(f"agent must be one of {', '.join(runtime.agents)}.")
+        if job.agent not in (agents := await runtime.agents_for(user)):
+            raise _invalid(f"agent must be one of {', '.join(agents)}.")
         if len(job.message) > (limit := runtime.settings.max_message_chars):
             raise _invalid(f"message has {len(job.message)} characters, and the limit is {limit}.")
         if job.timing.shortest_gap < (floor := self.limits.min_interval_seconds):

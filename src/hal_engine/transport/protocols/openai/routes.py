@@ -35,12 +35,13 @@ router = protocol_router(_NAME, refusal)
 
 @router.get("/models")
 async def list_models(request: Admitted) -> Response:
-    return respond({"object": "list", "data": [_model(request, name) for name in _model_names(request)]})
+    return respond({"object": "list", "data": [*map(_model, await _model_names(request))]})
 
 
 @router.get("/models/{name}")
 async def get_model(name: str, request: Admitted) -> Response:
-    return respond(_model(request, name))
+    await _check_model(request, name)
+    return respond(_model(name))
 
 
 @router.post("/chat/completions")
@@ -51,7 +52,7 @@ async def complete(
     sessions, user, headers = request.service.sessions, request.user, request.raw.headers
     body = await request.raw_body()
     params = await request.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
-    _model(request, params.model)
+    await _check_model(request, params.model)
     history, content, attachments = await request.compute(params.conversation, len(body))
     # The attempt is recorded before the rate limits are checked. Otherwise the retry of a request that they
     # refuse would get an earlier request's answer.
@@ -86,16 +87,17 @@ def is_under_prefix(request: Request) -> bool:
     return path.startswith((prefix, request.scope.get("root_path", "") + prefix))
 
 
-def _model_names(request: AuthenticatedRequest) -> list[str]:
-    return [*request.service.sessions.runtime.agents]
+async def _model_names(request: AuthenticatedRequest) -> list[str]:
+    return [*await request.service.sessions.runtime.agents_for(request.user)]
 
 
-def _model(request: AuthenticatedRequest, name: str) -> JsonObject:
-    """Describe an agent as one of OpenAI's models. Raises HalError if no agent has that name."""
-    if name not in _model_names(request):
-        raise HalError(
-            "NOT_FOUND", f"There is no such model. Use one of: {', '.join(_model_names(request))}."
-        )
+async def _check_model(request: AuthenticatedRequest, name: str) -> None:
+    if name not in (names := await _model_names(request)):
+        raise HalError("NOT_FOUND", f"There is no such model. Use one of: {', '.join(names)}.")
+
+
+def _model(name: str) -> JsonObject:
+    """Describe an agent as one of OpenAI's models."""
     return {"id": name, "object": "model", "created": 0, "owned_by": "hal-engine"}
 
 
