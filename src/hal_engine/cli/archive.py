@@ -1,4 +1,4 @@
-"""A store as its operator sees it: everyone's sessions, and no engine to run their turns."""
+"""The work behind `hal sessions`. It reads and changes everyone's sessions in a store, without an engine."""
 
 import asyncio
 import time
@@ -16,19 +16,22 @@ from hal_engine.orchestrator.storage.kinds import ERASED, SESSION
 from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, SessionLog, Storage
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
 
-_PAGE = 256
+_PAGE_SIZE = 256
 
 
-def locate(config: str | None, url: str | None) -> SessionStore:
-    """The store that the options name, not yet opened. Raises ConfigError if it cannot hold any session."""
+def source_store(config: str | None, url: str | None) -> SessionStore:
+    """The store that the options name, not yet opened.
+
+    Raises ConfigError if it is in memory or is missing.
+    """
     if config is not None and url is not None:
         raise ConfigError("Give either --config or --store.")
-    named: SessionStore | str | None = url
-    if named is None:
+    store_or_url: SessionStore | str | None = url
+    if store_or_url is None:
         from hal_engine.cli.target import store_of
 
-        named = store_of(config)
-    store = open_store(named) if isinstance(named, str) else named
+        store_or_url = store_of(config)
+    store = open_store(store_or_url) if isinstance(store_or_url, str) else store_or_url
     if isinstance(store, MemoryStore):
         raise ConfigError("This store is in memory, so only the process that serves it can see its sessions.")
     if isinstance(store, SqliteStore) and not (path := store.path.expanduser()).is_file():
@@ -36,7 +39,7 @@ def locate(config: str | None, url: str | None) -> SessionStore:
     return store
 
 
-def destination(url: str) -> SessionStore:
+def destination_store(url: str) -> SessionStore:
     if isinstance(store := open_store(url), MemoryStore):
         raise ConfigError("--to names a store in memory, so the copy would end with this command.")
     return store
@@ -56,22 +59,28 @@ async def copy(
 async def find(
     store: SessionStore, user: str | None, tenant: str | None, before: tuple[float, str] | None, limit: int
 ) -> Sequence[Head]:
+    """List up to `limit` sessions of a user, of a tenant or of everyone, the latest first."""
     owner = None if user is None else User(user, tenant).owner
     found: list[Head] = []
     async with _opened(store):
-        while len(found) < limit and (heads := await from_store(store.find(SESSION, owner, before, _PAGE))):
+        while len(found) < limit and (
+            heads := await from_store(store.find(SESSION, owner, before, _PAGE_SIZE))
+        ):
             found += (head for head in heads if tenant in (None, User.from_owner(head.owner).tenant))
             before = heads[-1].updated_at, heads[-1].id
     return found[:limit]
 
 
 async def read(store: SessionStore, id: str) -> tuple[Head, Sequence[bytes]]:
-    """The whole log as of one moment, however it grows meanwhile."""
+    """Read a session's whole log as it was when the read began.
+
+    Records that are added meanwhile are left out.
+    """
     records: list[bytes] = []
     async with _opened(store):
-        head = await _head(store, id, SESSION)
+        head = await _require_head(store, id, SESSION)
         while missing := head.length - len(records):
-            page = await from_store(store.read(id, len(records), min(missing, _PAGE)))
+            page = await from_store(store.read(id, len(records), min(missing, _PAGE_SIZE)))
             if page is None or not page.records:
                 raise _no_session(id)
             records += page.records
@@ -79,10 +88,13 @@ async def read(store: SessionStore, id: str) -> tuple[Head, Sequence[bytes]]:
 
 
 async def delete(store: SessionStore, ids: Sequence[str]) -> None:
-    """Removes all, or none if one is unknown. One that is erased but still stored counts as known."""
+    """Delete all of the sessions, or none of them if one is unknown.
+
+    A session that is erased but still stored counts as known.
+    """
     async with _opened(store):
         for id in ids:
-            await _head(store, id, SESSION, ERASED)
+            await _require_head(store, id, SESSION, ERASED)
         gone_at = max([await _erase(store, id) for id in ids])
         # A server with an idle socket learns of the erasure only by finding the tombstone.
         await asyncio.sleep(min(gone_at - time.time(), TOMBSTONE_SECONDS))
@@ -91,12 +103,12 @@ async def delete(store: SessionStore, ids: Sequence[str]) -> None:
 
 
 async def _erase(store: SessionStore, id: str) -> float:
-    """Leave a tombstone, and return the time at which it has lingered long enough."""
+    """Replace a session with a tombstone, and return the time at which the tombstone may be removed."""
     log = SessionLog(Storage(store), id)
     try:
         await log.refresh()
         if log.is_damaged:
-            return 0  # No server can load it, so none needs telling.
+            return 0  # No server can load a damaged log, so none has to be told.
         if log.owner:
             await log.write(commands.erase)
     except StoreFull:
@@ -108,7 +120,7 @@ async def _erase(store: SessionStore, id: str) -> float:
     return (page.head.wake_at or 0) if page else 0
 
 
-async def _head(store: SessionStore, id: str, *kinds: str) -> Head:
+async def _require_head(store: SessionStore, id: str, *kinds: str) -> Head:
     page = await from_store(store.read(id, 0, 0)) if id.isprintable() else None
     if page is None or page.head.kind not in kinds:
         raise _no_session(id)

@@ -1,4 +1,4 @@
-"""`hal check`"""
+"""The `hal check` command, which validates a config without serving it."""
 
 import sys
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""How a command fails."""
+"""Turns the errors that a user can fix into a one-line message and an exit status."""
 
 import sys
 from collections.abc import Iterator

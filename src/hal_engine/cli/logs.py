@@ -1,4 +1,4 @@
-"""Sets up logging for a command. The library itself never does."""
+"""Sets up logging for a command. The library itself never configures logging."""
 
 import json
 import logging
@@ -8,10 +8,12 @@ from datetime import UTC, datetime
 
 from hal_engine.core.errors import ConfigError
 
-_STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message"}
+_STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime", "color_message"}
 
 
 class JsonLines(logging.Formatter):
+    """Formats each log record as one line of JSON, with its `extra` fields."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -22,7 +24,9 @@ class JsonLines(logging.Formatter):
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         extra = {
-            name: value for name, value in vars(record).items() if name not in _STANDARD and name not in line
+            name: value
+            for name, value in vars(record).items()
+            if name not in _STANDARD_FIELDS and name not in line
         }
         return json.dumps(line | extra, default=str)
 

@@ -1,4 +1,4 @@
-"""`hal serve`"""
+"""The `hal serve` command."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hal_engine.cli.workers import Load
     from hal_engine.engine import Engine
 
-# Longer than the default shutdown grace, so that running turns finish.
+# This is longer than the default shutdown grace, so that running turns can finish.
 _RELOAD_KILLS_AFTER_SECONDS = 30
 
 
@@ -60,7 +60,10 @@ def _token() -> str:
 
 
 def _load(target: str | None, model: str | None, base_url: str | None, token: str) -> tuple["Engine", bool]:
-    """The set-up that every serving process does for itself. Also says whether `token` guards the engine."""
+    """Set up logging and build the engine, as each serving process must do for itself.
+
+    The second result says whether the engine accepts `token`, which it does if it has no `auth` of its own.
+    """
     from hal_engine.cli.target import load_engine
     from hal_engine.transport.ui.routes import lead_to_page
 
@@ -72,7 +75,7 @@ def _load(target: str | None, model: str | None, base_url: str | None, token: st
 
 
 def _run(load: "Load", host: str | None, port: int | None, token: str, workers: int) -> None:
-    """Under --reload this is the whole life of a child process."""
+    """Serve until the process is stopped. With --reload, this is all that a child process does."""
     from hal_engine.cli.workers import run_workers
 
     with one_line_errors():
@@ -100,7 +103,8 @@ def _run_on_every_change(run: Callable[[], None], target: str | None) -> None:
     if not directory.is_dir():
         raise ConfigError(f"{target}: there is no directory {directory}.")
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
-    # Only the config itself counts among data files: a tool that writes JSON must not restart the server.
+    # The config is the only data file that is watched, so that a tool which writes JSON does not restart the
+    # server.
     config = directory / Path(target or "").name
     is_code = PythonFilter()
     run_process(

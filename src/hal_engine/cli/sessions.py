@@ -1,4 +1,4 @@
-"""`hal sessions`"""
+"""The `hal sessions` commands: their options, and what they print."""
 
 import asyncio
 import json
@@ -30,7 +30,8 @@ _COLUMNS = {
     "entryCount": "Entries",
     "title": "Title",
 }
-_JOINERS = "\u200c\u200d"  # Not printable, but harmless, and part of Persian words and of emoji.
+# Python calls these unprintable, but they are harmless, and Persian words and emoji need them.
+_ZERO_WIDTH_JOINERS = "\u200c\u200d"
 
 
 def sessions_app() -> typer.Typer:
@@ -55,22 +56,22 @@ def list_sessions(
     if user == "":
         raise typer.BadParameter("it is empty.", param_hint="--user")
     start = None if before is None else _parse_cursor(before)
-    heads = asyncio.run(archive.find(archive.locate(config, store), user, tenant, start, limit + 1))
+    heads = asyncio.run(archive.find(archive.source_store(config, store), user, tenant, start, limit + 1))
     rows = [summary(head) for head in heads[:limit]]
     cursor = f"{heads[-2].updated_at}:{heads[-2].id}" if len(heads) > limit else None
     if as_json:
         _print_json({"sessions": rows, "next": cursor})
         return
-    _print_rows([[_plain(row[key]) for key in _COLUMNS] for row in rows])
+    _print_rows([[_printable(row[key]) for key in _COLUMNS] for row in rows])
     if cursor:
-        print(f"There are more: add --before {_plain(cursor)}", file=sys.stderr)
+        print(f"There are more: add --before {_printable(cursor)}", file=sys.stderr)
 
 
 def export(
     id: Annotated[str, typer.Argument(metavar="ID")], config: Config = None, store: Store = None
 ) -> None:
     """Print a session's full trace as JSON."""
-    _print_json(trace(*asyncio.run(archive.read(archive.locate(config, store), id))))
+    _print_json(trace(*asyncio.run(archive.read(archive.source_store(config, store), id))))
 
 
 def delete(
@@ -78,7 +79,7 @@ def delete(
 ) -> None:
     """Delete sessions for good. It takes some seconds, in which running servers notice."""
     ids = list(dict.fromkeys(ids))
-    asyncio.run(archive.delete(archive.locate(config, store), ids))
+    asyncio.run(archive.delete(archive.source_store(config, store), ids))
     for id in ids:
         print(f"Deleted {id}")
 
@@ -92,7 +93,7 @@ def copy(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    source, target = archive.locate(config, store), archive.destination(to)
+    source, target = archive.source_store(config, store), archive.destination_store(to)
     outcomes = Counter[Outcome]()
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -103,7 +104,9 @@ def copy(
             outcomes[outcome] += 1
             progress.advance(task)
             if outcome == "refused":
-                print(f"Refused {head.kind} {_plain(head.id)}: the destination's differs.", file=sys.stderr)
+                print(
+                    f"Refused {head.kind} {_printable(head.id)}: the destination's differs.", file=sys.stderr
+                )
 
         asyncio.run(archive.copy(source, target, lambda total: progress.update(task, total=total), report))
     print("Logs:", ", ".join(f"{n} {outcome}" for outcome, n in sorted(outcomes.items())) or "none")
@@ -121,14 +124,14 @@ def _parse_cursor(cursor: str) -> tuple[float, str]:
     raise typer.BadParameter("give the cursor that the last page printed.", param_hint="--before")
 
 
-def _plain(value: object) -> str:
-    """Users' text, with nothing left in it that a terminal would obey."""
+def _printable(value: object) -> str:
+    """Escape the characters in a user's text that a terminal would treat as commands."""
     text = "" if value is None else str(value)
-    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in _ZERO_WIDTH_JOINERS else ascii(c)[1:-1] for c in text)
 
 
 def _print_json(value: JsonObject) -> None:
-    print(json.dumps(value, indent=2))  # All ASCII, so that no control character is printed raw.
+    print(json.dumps(value, indent=2))  # The output is ASCII, so it has no raw control characters.
 
 
 def _print_rows(rows: Sequence[Sequence[str]]) -> None:
@@ -140,7 +143,7 @@ def _print_rows(rows: Sequence[Sequence[str]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    # An id is there to be copied, so it is the other columns that give way in a narrow window.
+    # People copy ids, so in a narrow window only the other columns wrap.
     columns = (Column(name, no_wrap=key == "id", overflow="fold") for key, name in _COLUMNS.items())
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:

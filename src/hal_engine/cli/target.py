@@ -17,12 +17,15 @@ from hal_engine.settings import Settings, load_config, parse_settings
 def load_engine(
     target: str | None, *, model: str | None = None, base_url: str | None = None, token: str | None = None
 ) -> tuple[Engine, bool]:
-    """Build an engine without starting it. Also says whether `token` guards it, for want of an `auth`."""
+    """Build an engine without starting it.
+
+    The second result says whether the engine accepts `token`, which it does if it has no `auth` of its own.
+    """
     loaded = _load(target)
     settings = loaded.settings if isinstance(loaded, Engine) else loaded
     changes: dict[str, object] = {}
     if model is not None or base_url is not None:
-        changes["provider"] = _provider(settings, model, base_url)
+        changes["provider"] = _override_provider(settings, model, base_url)
     if token is not None and settings.auth is None:
         changes["auth"] = local_auth(token)
     if isinstance(loaded, Engine) and not changes:
@@ -34,7 +37,7 @@ def load_engine(
 
 
 def local_auth(token: str) -> AuthSettings:
-    """Lets in one user, `local`, by this token."""
+    """Auth settings that accept only this token, as the user `local`."""
     return parse_section(AuthSettings, {"tokens": [{"token": token, "user": "local"}]}, "auth")
 
 
@@ -44,7 +47,7 @@ def store_of(target: str | None) -> SessionStore | str:
 
 
 def directory_of(target: str | None) -> Path:
-    """Where the target's code and data live."""
+    """The directory that holds the target's code and data."""
     return Path(target or "").parent.resolve()
 
 
@@ -78,10 +81,14 @@ def _import_engine(target: str) -> Engine:
     return engine
 
 
-def _provider(settings: Settings, model: str | None, base_url: str | None) -> ProviderSettings:
-    """The target's other provider settings, its key above all, never carry over to another type."""
+def _override_provider(settings: Settings, model: str | None, base_url: str | None) -> ProviderSettings:
+    """Apply --model and --base-url to the target's provider settings.
+
+    If the provider's type changes, its other settings are dropped, so that a key never goes to another
+    vendor.
+    """
     current = settings.provider
-    values = _given(current) if isinstance(current, ProviderSettings) else {}
+    values = _explicit_settings(current) if isinstance(current, ProviderSettings) else {}
     if model is not None:
         kind, _, name = model.partition(":")
         values = values if values.get("type") == kind else {"type": kind}
@@ -96,5 +103,5 @@ def _provider(settings: Settings, model: str | None, base_url: str | None) -> Pr
         raise ConfigError(f"{'--model TYPE:MODEL' if model is not None else '--base-url'}: {error}") from None
 
 
-def _given(provider: ProviderSettings) -> dict[str, object]:
+def _explicit_settings(provider: ProviderSettings) -> dict[str, object]:
     return {name: getattr(provider, name) for name in provider.model_fields_set}

@@ -1,4 +1,4 @@
-"""A session's log, arranged for someone who wants to know what happened and how long it took."""
+"""Builds what `hal sessions export` prints: what happened in a session, and how long each step took."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ def trace(head: Head, log: Sequence[bytes]) -> JsonObject:
     starts = {
         record.input.turn_id: record.at for record in records if isinstance(record, r.Started | r.Retried)
     }
-    whole: JsonObject = msgspec.to_builtins(
+    document: JsonObject = msgspec.to_builtins(
         {
             "session": summary(head),
             "usage": sum((reply.usage for reply in replies), Usage()),
@@ -47,27 +47,32 @@ def trace(head: Head, log: Sequence[bytes]) -> JsonObject:
             "endings": [
                 _ending(end, starts.get(end.turn_id)) for end in records if isinstance(end, r.Finished)
             ],
-            # From the bytes, since a decoded record has lost whatever this release does not know.
+            # These come from the bytes, because decoding drops the fields that this release does not know.
             "records": [msgspec.json.decode(data) for data in log],
         }
     )
-    return whole
+    return document
 
 
 def _messages(records: Sequence[r.Record]) -> list[JsonObject]:
+    """List each of the user's messages once, with the turn that answered it and any rewrite by a hook."""
     messages: list[JsonObject] = []
     latest: dict[str, JsonObject] = {}
     queued: set[str] = set()
-    running = None
+    running_turn_id = None
     for record in records:
         match record:
             case r.Queued(at, sent) | r.Started(at, _, sent) | r.Joined(at, _, sent):
                 if sent.id not in queued:
                     latest[sent.id] = {"id": sent.id, "at": iso(at), "content": sent.content}
                     messages.append(latest[sent.id])
-                (queued.add if isinstance(record, r.Queued) else queued.discard)(sent.id)
-                running = sent.turn_id if isinstance(record, r.Started) else running
-                latest[sent.id]["turnId"] = running if isinstance(record, r.Joined) else sent.turn_id
+                if isinstance(record, r.Queued):
+                    queued.add(sent.id)
+                else:
+                    queued.discard(sent.id)
+                if isinstance(record, r.Started):
+                    running_turn_id = sent.turn_id
+                latest[sent.id]["turnId"] = running_turn_id if isinstance(record, r.Joined) else sent.turn_id
             case r.Screened(_, id, content) if content is not None:
                 latest[id]["rewritten"] = content
     return messages

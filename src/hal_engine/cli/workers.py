@@ -1,4 +1,4 @@
-"""`hal serve --workers`: processes that accept from one port, under a parent that serves nothing."""
+"""`hal serve --workers`: several processes accept connections on one port, and a parent supervises them."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from hal_engine.stores import MemoryStore, open_store
 from hal_engine.transport.server import ExitDeadline, listen, new_runner
 
 Load = Callable[[], tuple[Engine, bool]]
-"""Builds the engine anew in each worker, so it must be picklable."""
+"""A function that builds the engine. Each worker process calls it, so it must be picklable."""
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 class _Worker:
     process: BaseProcess
     report: Connection
-    """Gives the worker's URL once it serves, or the error that keeps it from serving."""
+    """The pipe on which the worker sends its URL once it serves, or the error that stopped it from starting.
+    """
     url: str | None = None
 
 
@@ -74,9 +75,9 @@ def _supervise(spawn: Callable[[], _Worker], count: int, on_listening: Callable[
     is_announced = False
     while True:
         ready = wait([w.process.sentinel if w.url else w.report for w in workers])
-        for place, worker in enumerate(workers):
+        for index, worker in enumerate(workers):
             if worker.report in ready:
-                worker.url = _url_of(worker)
+                worker.url = _receive_url(worker)
                 if not is_announced and all(w.url for w in workers):
                     is_announced = True
                     on_listening(worker.url)
@@ -84,7 +85,7 @@ def _supervise(spawn: Callable[[], _Worker], count: int, on_listening: Callable[
                 worker.process.join()
                 pid, status = worker.process.pid, worker.process.exitcode
                 logger.warning("Worker %s ended with status %s: starting another.", pid, status)
-                workers[place] = spawn()
+                workers[index] = spawn()
 
 
 def _spawn(load: Load, host: str, listener: socket.socket) -> _Worker:
@@ -92,12 +93,14 @@ def _spawn(load: Load, host: str, listener: socket.socket) -> _Worker:
     context = multiprocessing.get_context("spawn")
     report, reporter = context.Pipe(duplex=False)
     with reporter:
-        process = context.Process(target=_work, args=(load, host, listener, reporter), name="hal worker")
+        process = context.Process(
+            target=_worker_main, args=(load, host, listener, reporter), name="hal worker"
+        )
         process.start()
     return _Worker(process, report)
 
 
-def _url_of(worker: _Worker) -> str:
+def _receive_url(worker: _Worker) -> str:
     try:
         with worker.report:
             outcome: str | ConfigError = worker.report.recv()
@@ -109,9 +112,9 @@ def _url_of(worker: _Worker) -> str:
     return outcome
 
 
-def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which stops us.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _worker_main(load: Load, host: str, listener: socket.socket, reporter: Connection) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # The parent also gets Ctrl-C, and stops the workers.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
     async def serve(engine: Engine, deadline: ExitDeadline) -> None:
         loop, must_stop = asyncio.get_running_loop(), asyncio.Event()
@@ -121,7 +124,8 @@ def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) 
             if not loop.is_closed():
                 loop.call_soon_threadsafe(must_stop.set)
 
-        # A repeat changes nothing, since a process manager may signal us as well as the parent.
+        # A second signal changes nothing, since a process manager may signal the workers as well as the
+        # parent.
         signal.signal(signal.SIGTERM, stop)
         async with engine:
             await engine.start(host=host, listener=listener)
@@ -140,7 +144,7 @@ def _work(load: Load, host: str, listener: socket.socket, reporter: Connection) 
         sys.exit(1)
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,4 +1,4 @@
-"""`hal chat`"""
+"""The `hal chat` command."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Keeps a `Chat` in step with a server, across restarts."""
+"""The WebSocket client of `hal chat`. It keeps a `Chat` up to date, and reconnects after a restart."""
 
 import asyncio
 import json
@@ -28,7 +28,10 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Client:
-    """Entering it and waiting on it raise HalError when the chat cannot go on."""
+    """A connection to one session.
+
+    Entering it and waiting on it raise HalError when the chat cannot go on.
+    """
 
     def __init__(self, address: Address, session_id: str | None, agent: str | None = None) -> None:
         self.chat = Chat()
@@ -39,14 +42,14 @@ class Client:
         self._address, self._agent = address, agent
         self._must_resume = session_id is not None
         self._socket: ClientConnection
-        self._unended: dict[str, tuple[str, dict[str, object]]] = {}
+        self._outbox: dict[str, tuple[str, dict[str, object]]] = {}
         """The frame type and fields of each message and retry that has not ended, by id."""
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         await self._join()
-        self._reader = asyncio.create_task(self._stay_joined())
-        self._reader.add_done_callback(lambda _: self._news.set())
+        self._reader = asyncio.create_task(self._read_frames())
+        self._reader.add_done_callback(lambda _: self._changed.set())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -56,21 +59,21 @@ class Client:
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self.news()
+            await self.wait_for_change()
 
-    async def news(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait until something has changed since the last call."""
         if not self._reader.done():
-            await self._news.wait()
-        self._news.clear()
-        self.check()
+            await self._changed.wait()
+        self._changed.clear()
+        self.raise_if_failed()
 
-    def check(self) -> None:
-        """Raise whatever has ended the connection for good."""
+    def raise_if_failed(self) -> None:
+        """Raise the error that ended the connection for good, if there is one."""
         if self._reader.done():
             self._reader.result()
 
-    async def say(self, content: str) -> str:
+    async def send_message(self, content: str) -> str:
         """Send a message. Returns its id."""
         return await self._submit("user_message", content=content, agent=self._agent)
 
@@ -81,7 +84,9 @@ class Client:
     async def _submit(self, type: str, **fields: object) -> str:
         """Send a frame under a new id, and again after each reconnect until it has ended."""
         id = uuid.uuid4().hex
-        self.chat.own[id], self._unended[id], self.is_stopping = None, (type, fields), False
+        self.chat.own_statuses[id] = None
+        self._outbox[id] = (type, fields)
+        self.is_stopping = False
         await self._send(type, id=id, **fields)
         return id
 
@@ -98,12 +103,15 @@ class Client:
         await self._send("answer", toolCallId=call_id, content=content)
 
     async def _send(self, type: str, **fields: object) -> None:
-        """What is lost here is made good by a rejoin, which resends, and brings back waiting calls."""
+        """Send a frame if the client is online.
+
+        A lost frame does no harm: a rejoin sends messages again, and shows the calls that still wait.
+        """
         if self.is_online:
             with suppress(ConnectionClosed):
                 await self._socket.send(json.dumps({"type": type, **fields}))
 
-    async def _stay_joined(self) -> None:
+    async def _read_frames(self) -> None:
         while True:
             try:
                 self._apply(await self._receive())
@@ -116,11 +124,11 @@ class Client:
             raise HalError("NOT_FOUND", "This chat was erased.")
         if close_code == CloseCode.MESSAGE_TOO_BIG:
             self._apply(f.Error("TOO_LARGE", "The message is too large for this server."))
-            for id in list(self._unended):
+            for id in list(self._outbox):
                 self._apply(f.StreamEnd("rejected", message_id=id))
         self.is_online, self._must_resume = False, self.chat.is_stored
-        self._news.set()
-        await asyncio.sleep(0.1)  # A server that closes every socket at once is not to be hammered.
+        self._changed.set()
+        await asyncio.sleep(0.1)  # This avoids a tight loop if the server closes every socket at once.
         await AsyncRetrying(
             retry=retry_if_exception(lambda e: isinstance(e, HalError) and e.code == "SERVICE_UNAVAILABLE"),
             wait=wait_random_exponential(0.2, max=3),
@@ -128,7 +136,7 @@ class Client:
             reraise=True,
         )(self._join)
         self.chat.notices.append(Notice("Reconnected."))
-        for id, (type, fields) in list(self._unended.items()):
+        for id, (type, fields) in list(self._outbox.items()):
             await self._send(type, id=id, **fields)
         if self.is_stopping:
             await self._send("stop")
@@ -155,7 +163,7 @@ class Client:
             raise HalError("SERVICE_UNAVAILABLE", visible(f"Cannot reach {url}. {cause}".strip())) from None
 
     async def _catch_up(self) -> None:
-        """The history is applied in one step, so that nobody sees half of it."""
+        """Read the greeting and the history, then apply them in one step so that nobody sees half of them."""
         async with asyncio.timeout(_GREETING_SECONDS):
             greeting = await self._receive()
             if not isinstance(greeting, f.Connected):
@@ -174,13 +182,17 @@ class Client:
         self.greeting, self.session_id, self.is_online = greeting, greeting.session_id, True
         for frame in greeting, *history:
             self._apply(frame)
-        self.chat.replayed(greeting)
+        self.chat.finish_replay(greeting)
         for frame in rest:
             self._apply(frame)
-        self.is_stopping &= self.chat.is_busy
+        if not self.chat.is_busy:
+            self.is_stopping = False
 
     async def _until_pong(self) -> list[Frame | None]:
-        """Nothing counts the children's frames in a rejoin, but a pong follows them."""
+        """Read the children's frames of a rejoin.
+
+        The server does not count them, so a pong marks their end.
+        """
         await self._socket.send(json.dumps({"type": "ping", "timestamp": 0}))
         frames: list[Frame | None] = []
         while not isinstance(frame := await self._receive(), f.Pong):
@@ -202,9 +214,9 @@ class Client:
         except (KeyError, msgspec.DecodeError):
             raise _not_understood() from None
         if isinstance(frame, f.StreamEnd):
-            self._unended.pop(frame.message_id or "", None)
+            self._outbox.pop(frame.message_id or "", None)
             self.is_stopping = False
-        self._news.set()
+        self._changed.set()
 
 
 def _refused(url: str, status: int) -> HalError:

@@ -1,4 +1,4 @@
-"""The user's keys: lines at a prompt, and between prompts Ctrl-C, Ctrl-D and typing ahead."""
+"""Reads the keyboard: whole lines at a prompt, and between prompts Ctrl-C, Ctrl-D and keys typed ahead."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
@@ -16,11 +16,11 @@ from hal_engine.cli.chat.screen import PROMPT
 
 
 class Interrupted(Exception):
-    """Ctrl-C at a prompt. A KeyboardInterrupt would end the event loop."""
+    """The user pressed Ctrl-C at a prompt. A KeyboardInterrupt would end the event loop."""
 
 
 class Keyboard:
-    """Its prompts raise Interrupted for Ctrl-C, and EOFError for Ctrl-D."""
+    """Prompts the user. Each prompt raises Interrupted for Ctrl-C, and EOFError for Ctrl-D."""
 
     def __init__(self, screen: TextIO) -> None:
         self._input, self._output = create_input(), create_output(screen)
@@ -29,11 +29,12 @@ class Keyboard:
         self._draft = ""
 
     def remember(self, messages: Iterable[str]) -> None:
+        """Add earlier messages to the history that the up arrow goes through."""
         for message in messages:
             self._messages.history.store_string(message)
 
     async def message(self) -> str:
-        """If it is cancelled, the next call starts with what had been typed."""
+        """Prompt for a message. If this is cancelled, the next call starts with what had been typed."""
         store_typeahead(self._input, self._typed_ahead)
         draft, self._draft, self._typed_ahead = self._draft, "", []
         try:
@@ -43,15 +44,19 @@ class Keyboard:
             raise
 
     async def reply(self, label: str) -> str:
-        """Keys from before the prompt are kept for the next message, so that they approve nothing."""
+        """Prompt for a decision or an answer.
+
+        Keys that were typed before the prompt are kept for the next message, so that they cannot approve a
+        call.
+        """
         self._typed_ahead += get_typeahead(self._input) + self._input.read_keys()
         return await self._replies.prompt_async([("bold ansiyellow", label)])
 
     @contextmanager
     def listening(self, on_control: Callable[[Keys], None]) -> Iterator[None]:
-        """Keys are not echoed meanwhile. Ctrl-C and Ctrl-D go to `on_control`."""
+        """Collect keys without echoing them, and pass Ctrl-C and Ctrl-D to `on_control`."""
 
-        def sort(presses: list[KeyPress]) -> None:
+        def dispatch(presses: list[KeyPress]) -> None:
             for press in presses:
                 if press.key in (Keys.ControlC, Keys.ControlD):
                     on_control(Keys(press.key))
@@ -63,8 +68,8 @@ class Keyboard:
         self._output.enable_bracketed_paste()
         self._output.flush()
         try:
-            with self._input.raw_mode(), self._input.attach(lambda: sort(self._input.read_keys())):
-                sort(get_typeahead(self._input))
+            with self._input.raw_mode(), self._input.attach(lambda: dispatch(self._input.read_keys())):
+                dispatch(get_typeahead(self._input))
                 yield
         finally:
             self._output.disable_bracketed_paste()

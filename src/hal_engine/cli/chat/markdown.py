@@ -1,4 +1,4 @@
-"""Markdown that is still growing: which blocks are finished, and how each looks."""
+"""Renders Markdown that is still streaming in, and finds the blocks of it that are finished."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ from rich.table import Table
 from hal_engine.cli.chat.text import visible
 
 _PREVIEW_CHARS = 6_000
-_HEAD_LINES = {"fence": 1, "table_open": 2}
+_HEADER_LINES = {"fence": 1, "table_open": 2}
 
 
 class _FoldingTable(TableElement):
-    """Rich's own cuts off a word that is wider than its column."""
+    """A table that wraps a word which is wider than its column. Rich's own table cuts it off."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
@@ -43,23 +43,23 @@ class Blocks:
     def render(self, source: str) -> Markdown:
         markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
         markdown.parsed = self._parser.parse(source)
-        _disarm(markdown.parsed)
+        _escape_controls(markdown.parsed)
         return markdown
 
     def preview(self, source: str, height: int) -> Markdown:
-        """About a screen's worth of the end, so that a long block is not rendered whole for each token."""
+        """Render about one screen of the end, so that a long block is not rendered whole for each token."""
         end = "\n".join(source[-_PREVIEW_CHARS:].split("\n")[-height:])
         *before, _ = source[: len(source) - len(end)].split("\n", 2)
         first = self._outline("\n".join(before))
-        head = before[: _HEAD_LINES.get(first[0].type, 0)] if first else []
+        head = before[: _HEADER_LINES.get(first[0].type, 0)] if first else []
         return self.render("\n".join([*head, end]))
 
     def _outline(self, source: str) -> list[Token]:
         return [token for token in self._outliner.parse(source) if token.level == 0]
 
 
-def _disarm(tokens: Sequence[Token]) -> None:
-    """Parsing makes new characters, from `&#12;` or from the `%1B` in an address."""
+def _escape_controls(tokens: Sequence[Token]) -> None:
+    """Escape the control characters that parsing made, as from `&#12;` or the `%1B` in a link."""
     for token in tokens:
         token.content = visible(token.content)
-        _disarm(token.children or ())
+        _escape_controls(token.children or ())

@@ -1,4 +1,4 @@
-"""The chat in a pipeline: one message in, and the answer's text alone out."""
+"""`hal chat` in a pipeline. It reads one message, and prints only the text of the answer."""
 
 import asyncio
 import sys
@@ -15,7 +15,7 @@ from hal_engine.cli.chat.text import literal
 from hal_engine.core.errors import ConfigError
 
 MAX_INPUT_BYTES = 16 * 1024 * 1024
-_NOBODY = "The user is running a script and cannot be asked."
+_CANNOT_ASK = "The user is running a script and cannot be asked."
 _STOP_SECONDS = 5
 
 
@@ -35,10 +35,13 @@ def read_message(errors: Console) -> str:
 
 
 async def answer_once(message: str, out: TextIO, errors: Console, client: Client) -> int:
-    """The text is written when the turn has ended, because until then the server may replace it."""
+    """Send the message, print the answer, and return the exit status.
+
+    The text is printed once the turn has ended, because until then the server may replace it.
+    """
     chat = client.chat
-    chat.notices.clear()  # They are about earlier turns.
-    id = await client.say(message)
+    chat.notices.clear()  # These notices are about earlier turns.
+    id = await client.send_message(message)
     try:
         await _follow(client, id, errors)
     except asyncio.CancelledError:  # Ctrl-C
@@ -46,39 +49,42 @@ async def answer_once(message: str, out: TextIO, errors: Console, client: Client
         with suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
                 await _follow(client, id, errors)
-    said = [entry for entry in _turn(chat, id).values() if entry.role == "assistant" and entry.content]
-    if said:
-        print("\n\n".join(entry.content for entry in said).rstrip("\n"), file=out, flush=True)
-    if any(entry.truncated for entry in said):
+    answers = [
+        entry for entry in _turn_entries(chat, id).values() if entry.role == "assistant" and entry.content
+    ]
+    if answers:
+        print("\n\n".join(entry.content for entry in answers).rstrip("\n"), file=out, flush=True)
+    if any(entry.truncated for entry in answers):
         errors.print("The answer was cut short.")
-    return 0 if chat.own[id] == "done" else 1
+    return 0 if chat.own_statuses[id] == "done" else 1
 
 
 async def _follow(client: Client, message_id: str, errors: Console) -> None:
+    """Wait for the message's ending. Meanwhile report tool calls, and decline those that need a person."""
     chat, reported = client.chat, set[str]()
-    while chat.own[message_id] is None:
-        await client.news()
+    while chat.own_statuses[message_id] is None:
+        await client.wait_for_change()
         if any(notice.style == "red" for notice in chat.notices) and chat.requests:
-            await asyncio.sleep(1)  # A refusal, such as a rate limit's, is not to be retried at once.
-        turn = _turn(chat, message_id)
+            await asyncio.sleep(1)  # Pause after a refusal, such as a rate limit, before responding again.
+        turn = _turn_entries(chat, message_id)
         for entry in turn.values():
             if entry.role == "tool" and not entry.is_open and entry.tool_call_id not in reported:
                 reported.add(entry.tool_call_id)
                 for depth, call in with_children(entry):
                     if call.role == "tool":
                         errors.print(literal(" " * INDENT * depth) + tool_line(call))
-        ours = waiting_calls(turn.values())
+        own_calls = waiting_calls(turn.values())
         for request in chat.requests:
-            if request.tool_call_id in ours and request.status == "awaiting_approval":
-                await client.decide(request.tool_call_id, "deny", _NOBODY)
-            elif request.tool_call_id in ours:
-                await client.answer(request.tool_call_id, _NOBODY)
+            if request.tool_call_id in own_calls and request.status == "awaiting_approval":
+                await client.decide(request.tool_call_id, "deny", _CANNOT_ASK)
+            elif request.tool_call_id in own_calls:
+                await client.answer(request.tool_call_id, _CANNOT_ASK)
         while chat.notices:
             errors.print(literal(*chat.notices.pop(0)))
 
 
-def _turn(chat: Chat, message_id: str) -> dict[int, Entry]:
-    """What follows the message, up to the next one that comes after an answer."""
+def _turn_entries(chat: Chat, message_id: str) -> dict[int, Entry]:
+    """The entries that answer a message, up to the next message that follows an answer."""
     turn: dict[int, Entry] = {}
     for index, entry in dropwhile(lambda item: item[1].message_id != message_id, chat.entries.items()):
         if entry.role != "user":

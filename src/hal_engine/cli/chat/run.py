@@ -1,4 +1,4 @@
-"""Joins the parts: a server, a client of it, and a terminal or a pipe."""
+"""Connects the parts of `hal chat`: a server, a client, and either a terminal or a pipe."""
 
 import asyncio
 import os
@@ -16,44 +16,47 @@ from hal_engine.cli.chat.keyboard import Keyboard
 from hal_engine.cli.chat.piped import answer_once, read_message
 from hal_engine.cli.chat.server import Address, server_of
 from hal_engine.cli.chat.terminal import converse
-from hal_engine.cli.chat.text import Aside, literal
+from hal_engine.cli.chat.text import SideOutput, literal
 from hal_engine.cli.logs import set_up_logging
 
-Front = Callable[[Client], Awaitable[int]]
+Frontend = Callable[[Client], Awaitable[int]]
 
 
 def run(
     target: str | None, model: str | None, base_url: str | None, session_id: str | None, agent: str | None
 ) -> int:
-    """Returns the exit status."""
+    """Run the chat, and return the exit status."""
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     errors = Console(file=sys.stderr, soft_wrap=True)
-    front: Front
+    frontend: Frontend
     if sys.stdin.isatty() and sys.stdout.isatty():
         console = Console(file=sys.stdout)
-        front = partial(converse, console, Keyboard(sys.stdout))
-        aside = Aside(console if errors.is_terminal else errors)
+        frontend = partial(converse, console, Keyboard(sys.stdout))
+        side_output = SideOutput(console if errors.is_terminal else errors)
     else:
-        front, aside = partial(answer_once, read_message(errors), sys.stdout, errors), Aside(errors)
+        frontend, side_output = (
+            partial(answer_once, read_message(errors), sys.stdout, errors),
+            SideOutput(errors),
+        )
     os.environ.setdefault("LOG_LEVEL", "warning")
     # A config's tools run in this process, and what they print or log is no part of the answer.
-    with redirect_stdout(aside), redirect_stderr(aside):
+    with redirect_stdout(side_output), redirect_stderr(side_output):
         set_up_logging()
-        return asyncio.run(_chat(server_of(target, model, base_url), session_id, agent, front, errors))
+        return asyncio.run(_chat(server_of(target, model, base_url), session_id, agent, frontend, errors))
 
 
 async def _chat(
     server: AbstractAsyncContextManager[Address],
     session_id: str | None,
     agent: str | None,
-    front: Front,
+    frontend: Frontend,
     errors: Console,
 ) -> int:
     async with server as address:
         client = Client(address, session_id, agent)
         try:
             async with client:
-                return await front(client)
+                return await frontend(client)
         finally:
             if client.chat.is_stored:
                 errors.print(literal(f"To go on with this chat, add --session {client.session_id}", "dim"))

@@ -1,4 +1,4 @@
-"""Shows a chat. What is finished is printed once; only the rest is redrawn, and it fits the screen."""
+"""Draws a chat. Finished text is printed once, and only the unfinished rest is redrawn."""
 
 from collections.abc import Iterator
 from itertools import count, takewhile
@@ -45,11 +45,11 @@ class Screen:
         self._console, self._chat = console, chat
         self._blocks = Blocks()
         self._printed: dict[int, tuple[str, str]] = {}
-        """By index: the entry's role, and as much of its text, or its call's id, as has been printed."""
+        """What has been printed of each entry, by index: its role, and its text so far or its call's id."""
 
     def print_finished(self) -> None:
         chat = self._chat
-        for index, entry in self._rest():
+        for index, entry in self._changed_entries():
             self._print_entry(index, entry)
             if entry.is_open:
                 break
@@ -58,25 +58,28 @@ class Screen:
             self.print(literal(*chat.notices.pop(0)))
 
     def unfinished(self, status: RenderableType) -> RenderableType:
-        """Always shorter than the screen, because lines that have scrolled off cannot be redrawn."""
+        """Render the unfinished part.
+
+        It is kept shorter than the screen, because lines that have scrolled off cannot be redrawn.
+        """
         height = max(self._console.height - 2, 1)
         parts: list[RenderableType] = []
-        for index, entry in self._rest():
+        for index, entry in self._changed_entries():
             if entry.role == "tool":
-                parts.append(self._call(entry, height))
+                parts.append(self._render_call(entry, height))
             elif (rest := entry.content[len(self._printed.get(index, ("", ""))[1]) :]).strip():
-                parts.append(self._text(entry, rest, height))
+                parts.append(self._render_text(entry, rest, height))
         lines = self._console.render_lines(Group(*parts, status), pad=False)
         return SegmentLines(lines[-height:], new_lines=True)
 
     def print(self, block: RenderableType) -> None:
-        """With one blank line after it, whatever margins it has of its own."""
+        """Print a block with exactly one blank line after it, whatever margins it has of its own."""
         lines = self._console.render_lines(block, pad=False)
         filled = [n for n, line in enumerate(lines) if any(segment.text.strip() for segment in line)]
         if filled:
             self._console.print(SegmentLines([*lines[filled[0] : filled[-1] + 1], []], new_lines=True))
 
-    def _rest(self) -> Iterator[tuple[int, Entry]]:
+    def _changed_entries(self) -> Iterator[tuple[int, Entry]]:
         entries = self._chat.entries
         return ((i, entries[i]) for i in takewhile(entries.__contains__, count(self._chat.changed_from)))
 
@@ -84,7 +87,7 @@ class Screen:
         whole = entry.tool_call_id or entry.content
         role, printed = self._printed.get(index, (entry.role, ""))
         if entry.is_streaming and printed.startswith(whole):
-            return  # After a crash the model starts again, and may be on its way to the same words.
+            return  # After a crash the model starts again, and may write the same words.
         if role != entry.role or not whole.startswith(printed):
             self.print(Text("The server has withdrawn the unfinished answer above.", "yellow"))
             self._printed = {i: text for i, text in self._printed.items() if i < index}
@@ -96,24 +99,29 @@ class Screen:
             return
         self._printed[index] = entry.role, printed + new
         if entry.role == "tool":
-            self.print(self._call(entry))
-        elif entry.message_id not in self._chat.own:  # The prompt has left those on the screen.
-            self.print(self._text(entry, new))
+            self.print(self._render_call(entry))
+        elif entry.message_id not in self._chat.own_statuses:  # Our own messages are already on the screen.
+            self.print(self._render_text(entry, new))
         if entry.truncated and not entry.is_open:
             self.print(Text("(cut short)", "dim"))
 
-    def _call(self, call: Entry, height: int | None = None) -> RenderableType:
-        """With its child's work below it. Given a `height`, only as much of the end as could be seen."""
+    def _render_call(self, call: Entry, height: int | None = None) -> RenderableType:
+        """Render a tool call with its child's work below it.
+
+        With `height`, only that many last rows are rendered.
+        """
         shown = [(depth, e) for depth, e in with_children(call) if e.role == "tool" or e.content.strip()]
         rows = []
-        for depth, entry in shown[-(height or 0) :]:
+        for depth, entry in shown[-height:] if height else shown:
             if entry.is_open and not call.is_open:  # After a stop, a child's last frames come later.
                 entry = replace(entry, status="stopping")
-            row = tool_line(entry) if entry.role == "tool" else self._text(entry, entry.content, height)
+            row = (
+                tool_line(entry) if entry.role == "tool" else self._render_text(entry, entry.content, height)
+            )
             rows.append(Padding(row, (0, 0, 0, INDENT * depth), expand=False))
         return Group(*rows)
 
-    def _text(self, entry: Entry, text: str, height: int | None = None) -> RenderableType:
+    def _render_text(self, entry: Entry, text: str, height: int | None = None) -> RenderableType:
         if entry.role == "user":
             return literal(entry.agent + PROMPT, "bold cyan") + literal(text)
         markdown = self._blocks.render(text) if height is None else self._blocks.preview(text, height)

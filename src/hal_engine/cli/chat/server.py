@@ -1,4 +1,7 @@
-"""The server to chat with: a running one, or a private one for a config."""
+"""Finds the server to chat with.
+
+It is either a running one, or a private one that is started from a config.
+"""
 
 import os
 import re
@@ -14,21 +17,24 @@ from hal_engine.core.errors import ConfigError
 if TYPE_CHECKING:
     from hal_engine.engine import Engine
 
-_LEAVING_SECONDS = 2
+_SHUTDOWN_GRACE_SECONDS = 2
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
     url: str
-    """The WebSocket's."""
+    """The URL of the WebSocket."""
     token: str = field(repr=False)
 
 
 def server_of(
     target: str | None, model: str | None, base_url: str | None
 ) -> AbstractAsyncContextManager[Address]:
-    """Raises ConfigError, which never quotes a link, since that may hold a token."""
+    """A context manager that gives the server's address.
+
+    Raises ConfigError. The error never quotes a link, since a link may hold a token.
+    """
     if target is None or not ("://" in target or "#token=" in target):
         token = secrets.token_urlsafe(24)
         return _serving(_private_engine(target, model, base_url, token), token)
@@ -38,7 +44,7 @@ def server_of(
 
 
 def parse_link(link: str, default_token: str) -> Address:
-    """Takes the address of an engine, of its page or of its socket. A bare host gets the default path."""
+    """Parse the address of an engine, of its page or of its socket. A bare host gets the default path."""
     try:
         parts = urlsplit(link.strip())
         is_valid = parts.scheme in _SCHEMES and parts.hostname and parts.port != 0 and "@" not in parts.netloc
@@ -54,12 +60,17 @@ def parse_link(link: str, default_token: str) -> Address:
 
 
 def _private_engine(target: str | None, model: str | None, base_url: str | None, token: str) -> "Engine":
-    """Only `token` opens it, whatever the config's `auth`: its user can read the store anyway."""
+    """Build an engine that accepts only `token`.
+
+    The config's `auth` is ignored, since whoever runs this command can read the store anyway.
+    """
     from hal_engine.cli.target import load_engine, local_auth
     from hal_engine.factory import build_engine
 
     settings = load_engine(target, model=model, base_url=base_url)[0].settings
-    orchestrator = settings.orchestrator.model_copy(update={"shutdown_grace_seconds": _LEAVING_SECONDS})
+    orchestrator = settings.orchestrator.model_copy(
+        update={"shutdown_grace_seconds": _SHUTDOWN_GRACE_SECONDS}
+    )
     return build_engine(settings.model_copy(update={"auth": local_auth(token), "orchestrator": orchestrator}))
 
 

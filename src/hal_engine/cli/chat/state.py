@@ -1,4 +1,4 @@
-"""A chat as the server's frames describe it. No I/O."""
+"""The client's copy of a chat, which is built from the server's frames. This module does no I/O."""
 
 import json
 import math
@@ -16,7 +16,7 @@ WAITING = ("awaiting_approval", "awaiting_answer")
 
 
 class Entry(msgspec.Struct, rename="camel"):
-    """An entry of any role. One that the server skipped has none."""
+    """An entry of any role. The role is empty if the server skipped the entry."""
 
     role: str = ""
     content: str = ""
@@ -30,9 +30,9 @@ class Entry(msgspec.Struct, rename="camel"):
     progress: str = ""
     child: Child | None = None
     entries: "dict[int, Entry]" = {}
-    """A delegation's, from its child."""
+    """The child's entries, if this entry is a delegation."""
     agent: str = ""
-    """Set on a child's entries."""
+    """The child's agent, if this entry belongs to a child."""
 
     @property
     def is_open(self) -> bool:
@@ -44,7 +44,7 @@ class Upsert(msgspec.Struct, tag="entry_upsert"):
     entry: Entry
 
 
-class Nested(msgspec.Struct, tag="child"):
+class ChildFrame(msgspec.Struct, tag="child"):
     index: int
     agent: str
     frame: JsonObject
@@ -62,13 +62,16 @@ Frame = (
     | f.Error
     | f.StreamEnd
     | f.Pong
-    | Nested
+    | ChildFrame
 )
 _TYPES = tuple(frame.__struct_config__.tag for frame in Frame.__args__)
 
 
 def decode(text: str | bytes) -> Frame | None:
-    """None for a type that a chat does not show. Raises DecodeError for what is not a frame."""
+    """Decode a frame, or return None if the chat does not show its type.
+
+    Raises DecodeError if it is malformed.
+    """
     return _frame(msgspec.json.decode(text, type=JsonObject))
 
 
@@ -86,14 +89,14 @@ class Chat:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.changed_from = 0
-        """No entry before this index has changed since a reader last moved it."""
+        """The index of the first entry that has changed. The screen moves it forward as it prints."""
         self.notices: list[Notice] = []
-        """For a reader to show and remove."""
-        self.own: dict[str, str | None] = {}
-        """How each message from this client ended. None until it has."""
+        """Messages for the user. Whoever shows one removes it."""
+        self.own_statuses: dict[str, str | None] = {}
+        """How each message from this client ended, by id. The status is None until it has ended."""
         self.is_stored = False
         self.responded: set[str] = set()
-        """Calls whose decision or answer is on its way."""
+        """The ids of the calls whose decision or answer is on its way to the server."""
         self._requests: dict[str, f.ToolStatus] = {}
         self._queued: set[str] = set()
         self._is_running = False
@@ -101,7 +104,7 @@ class Chat:
 
     @property
     def is_busy(self) -> bool:
-        return self._is_running or bool(self._queued) or None in self.own.values()
+        return self._is_running or bool(self._queued) or None in self.own_statuses.values()
 
     @property
     def requests(self) -> list[f.ToolStatus]:
@@ -110,11 +113,11 @@ class Chat:
         return [self._requests[id] for id in calls if id in self._requests and id not in self.responded]
 
     def apply(self, frame: Frame) -> None:
-        """Raises KeyError for a change to an entry that was never sent."""
+        """Update the chat from a frame. Raises KeyError if the frame changes an entry that was never sent."""
         match frame:
             case f.Connected():
                 self._start_over(frame)
-            case Upsert() | f.EntrySkip() | f.EntryDelta() | f.EntryCommit() | f.ToolStatus() | Nested():
+            case Upsert() | f.EntrySkip() | f.EntryDelta() | f.EntryCommit() | f.ToolStatus() | ChildFrame():
                 self._change(self.entries, frame)
                 self.changed_from, self.is_stored = min(self.changed_from, frame.index), True
                 if isinstance(frame, Upsert) and frame.entry.role == "user":
@@ -122,25 +125,25 @@ class Chat:
                     self._is_running = True
             case f.MessageQueued(message_id):
                 self._queued.add(message_id)
-                if message_id in self.own:
+                if message_id in self.own_statuses:
                     self.notices.append(Notice("Your message waits for the running turn."))
             case f.RetryStarted():
                 self._is_running = True
             case f.Error():
-                self.responded.clear()  # It may be the refusal of one of them.
+                self.responded.clear()  # The error may be the refusal of one of these responses.
                 self.notices.append(_explain(frame))
             case f.StreamEnd():
                 self._end(frame)
 
-    def replayed(self, connected: f.Connected) -> None:
-        """The entries that followed `connected` were history, and began no turn."""
+    def finish_replay(self, connected: f.Connected) -> None:
+        """Note that the entries after `connected` were history, so their messages began no turn."""
         self._is_running = connected.busy
 
     def _start_over(self, connected: f.Connected) -> None:
         last = connected.last_turn
         self._ended_before_join = last.message_id if last else None
         has_missed_its_end = (self._is_running or not self.is_stored) and not connected.busy
-        if last and last.error and has_missed_its_end and last.message_id not in self.own:
+        if last and last.error and has_missed_its_end and last.message_id not in self.own_statuses:
             self.notices.append(_explain(last.error))
         self.entries, self.changed_from, self.is_stored = {}, 0, connected.resumed
         self._queued = set(connected.queued)
@@ -162,7 +165,7 @@ class Chat:
                 if frame.status in WAITING:
                     self._requests[frame.tool_call_id] = frame
                     self.responded.discard(frame.tool_call_id)
-            case Nested(index):
+            case ChildFrame(index):
                 self._change(entries[index].entries, _frame(frame.frame), frame.agent)
 
     def _end(self, end: f.StreamEnd) -> None:
@@ -170,22 +173,22 @@ class Chat:
         if end.turn_id and id not in self._queued and self._is_in_last_turn(id):
             self._is_running = False
         self._queued.discard(id)
-        if id in self.own:
-            self.own[id] = end.status
+        if id in self.own_statuses:
+            self.own_statuses[id] = end.status
         if end.status == "stopped":
             self.notices.append(Notice("Stopped."))
 
     def _is_in_last_turn(self, message_id: str) -> bool:
-        """Not so for the ending that is repeated when a message is sent again after later ones.
+        """Whether an ending is that of the last turn, and not one that is repeated for an earlier message.
 
-        A rejoin does not name a running retry, so any id that no earlier message has counts.
+        A retry has no entry, so any id that no earlier message has counts.
         """
         asked = [entry.message_id for entry in self.entries.values() if entry.role == "user"]
         return message_id not in (*asked[:-1], self._ended_before_join)
 
 
 def waiting_calls(entries: Iterable[Entry]) -> dict[str, Entry]:
-    """By id, with those of the children that are still at work."""
+    """The calls that wait for the user, by id, including those of children that are still running."""
     calls = {}
     for entry in entries:
         if entry.status in WAITING:

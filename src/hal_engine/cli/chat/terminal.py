@@ -20,7 +20,7 @@ from hal_engine.cli.chat.text import literal
 from hal_engine.core.frames import ToolStatus
 from hal_engine.core.records import Decision
 
-_FRAME_SECONDS = 0.06
+_REDRAW_SECONDS = 0.06
 _HELP = "Enter sends, Alt-Enter adds a line, Ctrl-C stops an answer, /retry retries a failure, Ctrl-D leaves."
 _VERDICTS: dict[str, Decision] = {
     **dict.fromkeys(("y", "yes"), "allow"),
@@ -30,7 +30,7 @@ _VERDICTS: dict[str, Decision] = {
 
 
 async def converse(console: Console, keyboard: Keyboard, client: Client) -> int:
-    """Returns the exit status, once the user leaves."""
+    """Chat until the user leaves, and return the exit status."""
     with suppress(EOFError):
         await _Terminal(console, keyboard, client).run()
     return 0
@@ -61,12 +61,15 @@ class _Terminal:
     async def _read_message(self) -> None:
         chat, length = self._chat, len(self._chat.entries)
         with suppress(Interrupted):
-            text = await self._unless(
+            text = await self._prompt_unless(
                 lambda: chat.is_busy or len(chat.entries) != length, self._keyboard.message()
             )
             if text and text.strip():
                 self._console.print()
-                await (self._client.retry() if text.strip() == "/retry" else self._client.say(text))
+                if text.strip() == "/retry":
+                    await self._client.retry()
+                else:
+                    await self._client.send_message(text)
 
     async def _follow(self) -> None:
         client, spinner = self._client, Spinner("dots", style="cyan")
@@ -85,14 +88,14 @@ class _Terminal:
                         raise EOFError
                     await client.stop()
                 began = time.monotonic()
-                with self._console:  # One write, so that nothing flickers.
+                with self._console:  # The console makes one write of this, so nothing flickers.
                     live.update("")
                     self._screen.print_finished()
                     spinner.update(text=Text(self._status(), "dim"))
                     live.update(self._screen.unfinished(spinner), refresh=True)
                 # A private server shares this loop, so drawing never gets more than a third of it.
-                await asyncio.sleep(max(_FRAME_SECONDS, min(2 * (time.monotonic() - began), 1)))
-                client.check()
+                await asyncio.sleep(max(_REDRAW_SECONDS, min(2 * (time.monotonic() - began), 1)))
+                client.raise_if_failed()
             live.update("")
 
     def _status(self) -> str:
@@ -102,14 +105,19 @@ class _Terminal:
 
     async def _respond(self, request: ToolStatus) -> None:
         try:
-            await (self._approve if request.status == "awaiting_approval" else self._answer)(request)
+            if request.status == "awaiting_approval":
+                await self._approve(request)
+            else:
+                await self._answer(request)
         except Interrupted:
             await self._client.stop()
         self._console.print()
 
     async def _approve(self, request: ToolStatus) -> None:
         name = waiting_calls(self._chat.entries.values())[request.tool_call_id].tool_name
-        title = literal(self._asker(request) + name, "bold") + Text(" needs your approval to run with:")
+        title = literal(self._agent_prefix(request) + name, "bold") + Text(
+            " needs your approval to run with:"
+        )
         self._screen.print(Group(title, literal(arguments_of(request.tool_input or {}, indent=2))))
         if request.reason:
             self._screen.print(literal(request.reason, "bold yellow"))
@@ -122,7 +130,9 @@ class _Terminal:
     async def _answer(self, request: ToolStatus) -> None:
         options = {str(number): option for number, option in enumerate(request.options or (), 1)}
         listed = (literal(f"  {number}. {option}") for number, option in options.items())
-        self._screen.print(Group(literal(self._asker(request) + (request.question or ""), "bold"), *listed))
+        self._screen.print(
+            Group(literal(self._agent_prefix(request) + (request.question or ""), "bold"), *listed)
+        )
         choose = "Numbers" if request.multiple else "A number"
         label = f"{choose}, or your own words: " if options else "Your answer: "
         while (reply := await self._reply(request, label)) is not None:
@@ -132,17 +142,22 @@ class _Terminal:
             if reply and (request.multiple or len(numbers) == 1):
                 return await self._client.answer(request.tool_call_id, [options[n] for n in numbers])
 
-    def _asker(self, request: ToolStatus) -> str:
+    def _agent_prefix(self, request: ToolStatus) -> str:
         agent = waiting_calls(self._chat.entries.values())[request.tool_call_id].agent
-        return agent and f"{agent}: "
+        return f"{agent}: " if agent else ""
 
     async def _reply(self, request: ToolStatus, label: str) -> str | None:
-        """None if the call is settled elsewhere, or expires, first."""
-        reply = await self._unless(lambda: request not in self._chat.requests, self._keyboard.reply(label))
+        """Prompt for the user's response. Returns None if the call expires or is settled elsewhere first."""
+        reply = await self._prompt_unless(
+            lambda: request not in self._chat.requests, self._keyboard.reply(label)
+        )
         return reply and reply.strip()
 
-    async def _unless(self, is_moot: Callable[[], bool], prompt: Coroutine[None, None, str]) -> str | None:
-        tasks = asyncio.create_task(prompt), asyncio.create_task(self._client.until(is_moot))
+    async def _prompt_unless(
+        self, is_obsolete: Callable[[], bool], prompt: Coroutine[None, None, str]
+    ) -> str | None:
+        """Wait for the prompt's text, or return None as soon as `is_obsolete` is true."""
+        tasks = asyncio.create_task(prompt), asyncio.create_task(self._client.until(is_obsolete))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -1,4 +1,4 @@
-"""Text from a model, a tool or a server, with nothing left in it that a terminal would obey."""
+"""Makes text from a model, a tool or a server safe to print, by escaping what a terminal would obey."""
 
 import io
 import re
@@ -6,21 +6,21 @@ import re
 from rich.console import Console
 from rich.text import Text
 
-# C0 but for tab and newline, DEL, C1, the marks that reorder a line, and halves of surrogate pairs.
+# This matches C0 controls except tab and newline, DEL, C1 controls, bidirectional marks and lone surrogates.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def visible(text: str) -> str:
-    """Spells out each control character. It looks at one at a time, so no split can hide a sequence."""
+    """Escape each control character. Each is handled alone, so splitting a sequence cannot hide it."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def literal(text: str, style: str = "") -> Text:
-    """Rich reads neither markup nor emoji codes in it."""
+    """Styled text in which Rich interprets neither markup nor emoji codes."""
     return Text(visible(text), style)
 
 
-class Aside(io.StringIO):
+class SideOutput(io.StringIO):
     """A stream that shows what is written to it a line at a time, above whatever is being redrawn."""
 
     def __init__(self, console: Console) -> None:
@@ -37,5 +37,5 @@ class Aside(io.StringIO):
         return self._console.is_terminal
 
     def fileno(self) -> int:
-        """For code that hands its standard error to a child process."""
+        """The console's descriptor, for code that hands its standard error to a child process."""
         return self._console.file.fileno()
