@@ -28,7 +28,7 @@ from hal_engine.orchestrator.storage.budget import DailyBudget
 from hal_engine.orchestrator.storage.log import Storage, system_clock
 from hal_engine.plugin import Plugin, PluginSetup
 from hal_engine.providers import build_provider
-from hal_engine.providers.wrappers.basic import Borrowed, close
+from hal_engine.providers.wrappers.closing import Borrowed, close
 from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
 from hal_engine.stores import open_store

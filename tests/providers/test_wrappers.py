@@ -7,7 +7,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import AssistantMessage, Echo, Text, Thinking, ToolCall, Usage, UserMessage
 from hal_engine.providers import MockProvider, build_provider
-from hal_engine.providers.wrappers.basic import TagThinking
+from hal_engine.providers.wrappers.thinking_tags import TagThinking
 from tests.support.vendors.chunks import asking, collect, joined
 
 

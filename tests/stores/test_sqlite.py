@@ -8,10 +8,11 @@ from contextlib import closing
 import pytest
 
 from hal_engine.core.errors import ConfigError, HalError
-from hal_engine.databases import sqlite_thread
-from hal_engine.databases.sqlite_wal import empty_wal
-from hal_engine.stores import SqliteStore, sqlite_file
-from hal_engine.stores.sqlite_room import Room
+from hal_engine.databases import sqlite as sqlite_threads
+from hal_engine.databases.sqlite import empty_wal
+from hal_engine.stores import SqliteStore
+from hal_engine.stores.sqlite import store as sqlite_store
+from hal_engine.stores.sqlite.reserve import Room
 from tests.support.logs import put, stored_ids
 from tests.support.programs import need
 
@@ -123,7 +124,7 @@ async def test_a_failing_or_cancelled_append_spares_its_group(store, other):
 
 
 async def test_a_lock_held_too_long_fails_the_append_and_the_store_recovers(path, monkeypatch):
-    monkeypatch.setattr(sqlite_file, "LOCK_TIMEOUT_MS", 20)
+    monkeypatch.setattr(sqlite_store, "LOCK_TIMEOUT_MS", 20)
     async with SqliteStore(path) as store:
         with closing(sqlite3.connect(path)) as other:
             (blocked,) = await queue_behind_a_lock(other, put(store, "a"))
@@ -133,7 +134,7 @@ async def test_a_lock_held_too_long_fails_the_append_and_the_store_recovers(path
 
 
 async def test_the_queue_is_bounded(store, other, monkeypatch):
-    monkeypatch.setattr(sqlite_thread, "MAX_WAITING", 2)
+    monkeypatch.setattr(sqlite_threads, "MAX_WAITING", 2)
     tasks = await queue_behind_a_lock(other, *(put(store, str(n)) for n in range(300)))
     other.rollback()
     results = await asyncio.gather(*tasks, return_exceptions=True)
@@ -197,7 +198,7 @@ async def test_deleted_text_leaves_the_file_and_its_wal(store, path):
 
 
 async def test_text_that_a_reader_held_on_to_leaves_afterwards(store, other, path, monkeypatch):
-    monkeypatch.setattr(sqlite_thread, "_SCRUB_RETRY_SECONDS", 0)
+    monkeypatch.setattr(sqlite_threads, "_SCRUB_RETRY_SECONDS", 0)
     await put(store, "gone", records=[b"secret"])
     other.execute("BEGIN")
     other.execute("SELECT * FROM records").fetchall()
@@ -245,7 +246,7 @@ async def test_no_query_scans_or_sorts(path, monkeypatch):
     ("script", "cause"),
     [
         ("CREATE TABLE invoices (n)", "another program's database"),
-        (f"PRAGMA application_id = {sqlite_file.APPLICATION_ID}; PRAGMA user_version = 2", "has format 2"),
+        (f"PRAGMA application_id = {sqlite_store.APPLICATION_ID}; PRAGMA user_version = 2", "has format 2"),
         (None, "not a database"),
     ],
 )

@@ -6,11 +6,12 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
 from hal_engine.extras import needs
 from hal_engine.providers.mock.provider import MockProvider
-from hal_engine.providers.wrappers.basic import Fitted, TagThinking, room_in
 from hal_engine.providers.wrappers.cache import Cached
 from hal_engine.providers.wrappers.emulation import INSTRUCTION_TOKENS, EmulatedTools
 from hal_engine.providers.wrappers.failover import Fallbacks, Retried, Timed
+from hal_engine.providers.wrappers.fitting import Fitted, room_in
 from hal_engine.providers.wrappers.routes import Routed
+from hal_engine.providers.wrappers.thinking_tags import TagThinking
 
 __all__ = ["MockProvider", "build_provider", "smallest_room"]
 

@@ -7,7 +7,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.wire.claude import Claude, thinking_budget
-from hal_engine.providers.wrappers.basic import reply_tokens
+from hal_engine.providers.wrappers.fitting import reply_tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,28 @@
 """The streamGenerateContent API."""
 
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from urllib.request import getproxies
+
+import aiohttp
+import msgspec
 
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ProviderError
 from hal_engine.core.provider import Chunk, Request
-from hal_engine.providers.vertex.client import Client
+from hal_engine.core.text import JsonObject
+from hal_engine.core.user import User
+from hal_engine.providers.vertex.address import Address
 from hal_engine.providers.vertex.contents import function_name
-from hal_engine.providers.vertex.generation import generation_config
+from hal_engine.providers.vertex.events import Fault
 from hal_engine.providers.vertex.reply import GeminiReply
-from hal_engine.providers.vertex.request import gemini_body
+from hal_engine.providers.vertex.request import gemini_body, generation_config
+from hal_engine.providers.wire.http import MAX_ERROR_BYTES, HttpClient
 from hal_engine.providers.wire.sse import EventDecoder
 from hal_engine.providers.wire.stream import read_chunks
+
+_BARE_ERROR = re.compile(rb'^\{\s*"error".*', re.MULTILINE | re.DOTALL)
 
 
 class Vertex:
@@ -35,3 +46,37 @@ class Vertex:
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+
+class Client:
+    def __init__(self, settings: ProviderSettings) -> None:
+        self._address = Address(settings)
+        # Consulting the environment costs aiohttp a trip to a thread on every call.
+        self._http = HttpClient(_refusal, trust_env=bool(getproxies()))
+
+    @asynccontextmanager
+    async def post(self, body: JsonObject, user: User | None) -> AsyncIterator[AsyncIterator[bytes]]:
+        url, headers = await self._address.for_call(user)
+        async with (
+            self._http.post(url, headers, msgspec.json.encode(body)) as reads,
+            aclosing(_with_bare_error(reads)) as completed,
+        ):
+            yield completed
+
+    async def aclose(self) -> None:
+        self._address.close()
+        await self._http.aclose()
+
+
+def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ProviderError:
+    return Fault.of_response(response.status, body).as_error()
+
+
+async def _with_bare_error(reads: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    """Vertex ends a stream that fails with bare JSON, which is given here as one more event."""
+    tail = b""
+    async for received in reads:
+        tail = (tail + received)[-MAX_ERROR_BYTES:]
+        yield received
+    if bare := _BARE_ERROR.search(tail):
+        yield b"\n\ndata: " + bare[0].replace(b"\n", b"") + b"\n\n"

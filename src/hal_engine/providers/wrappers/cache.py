@@ -21,7 +21,7 @@ from hal_engine.core.provider import Chunk, Finish, Provider, Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.diagnostics import logger
 from hal_engine.extras import needs
-from hal_engine.providers.wrappers.basic import close
+from hal_engine.providers.wrappers.closing import close
 
 _PATIENCE_SECONDS = 1
 _REST_SECONDS = 5

@@ -19,8 +19,8 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.provider import Chunk, Finish, Provider, Request, ToolSpec
 from hal_engine.providers.wire.outgoing import plain_name, tool_choice
-from hal_engine.providers.wrappers.basic import close
 from hal_engine.providers.wrappers.call_parser import CallParser
+from hal_engine.providers.wrappers.closing import close
 
 INSTRUCTION_TOKENS = 256
 """Room for the instructions. The tools themselves are counted before they become text."""

@@ -12,7 +12,7 @@ from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.messages import Text, Usage
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.diagnostics import failure_detail, logger
-from hal_engine.providers.wrappers.basic import close
+from hal_engine.providers.wrappers.closing import close
 
 MAX_WAIT_SECONDS = 30
 """A vendor that asks for a longer wait is not tried again: a fallback or the user does better."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hal_engine.core.messages import UserMessage
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
 from hal_engine.core.redaction import RedactedChunks, Redactor
-from hal_engine.providers.wrappers.basic import close
+from hal_engine.providers.wrappers.closing import close
 
 
 class Redacted:

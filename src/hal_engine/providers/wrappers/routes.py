@@ -9,7 +9,7 @@ from hal_engine.core.attachments import attached, kind_of
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.window import request_tokens
-from hal_engine.providers.wrappers.basic import close
+from hal_engine.providers.wrappers.closing import close
 
 
 class Routed:

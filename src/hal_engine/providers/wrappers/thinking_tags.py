@@ -1,8 +1,12 @@
 """Splits streamed text into thinking and answer, by its `<think>` and `<thinking>` tags."""
 
 import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
-from hal_engine.core.messages import Text, Thinking
+from hal_engine.core.messages import Text, Thinking, Usage
+from hal_engine.core.provider import Chunk, Provider, Request
+from hal_engine.providers.wrappers.closing import close
 
 _OPENING = ("<think>", "<thinking>")
 _CLOSING = ("</think>", "</thinking>")
@@ -150,3 +154,48 @@ class MarkdownCode:
         elif self._line_fence.startswith(self._fence):
             self._fence = ""
         self._line_fence, self._inline, self._in_margin = "", 0, True
+
+
+class TagThinking:
+    """Turns the text between thinking tags into `Thinking` chunks."""
+
+    def __init__(
+        self, inner: Provider, *, starts_in_thinking: bool = False, leading_only: bool = False
+    ) -> None:
+        self._inner = inner
+        self._starts_in_thinking, self._leading_only = starts_in_thinking, leading_only
+
+    @asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+        parser = ThinkingParser(
+            starts_in_thinking=self._starts_in_thinking,
+            leading_only=self._leading_only or request.output_schema is not None,
+        )
+        async with self._inner.stream(request) as chunks, aclosing(_parse(chunks, parser)) as parsed:
+            yield parsed
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+async def _parse(chunks: AsyncIterator[Chunk], parser: ThinkingParser) -> AsyncGenerator[Chunk]:
+    failure = None
+    try:
+        async for chunk in chunks:
+            if type(chunk) is Text and chunk.echo is None:
+                if chunk.text and not parser.passes(chunk.text):
+                    for piece in parser.feed(chunk.text):
+                        yield piece
+                    continue
+            elif type(chunk) is not Usage:  # Some servers report usage with every token, even inside a tag.
+                for piece in parser.flush():
+                    yield piece
+                if type(chunk) is Thinking:
+                    parser.saw_native_thinking()
+            yield chunk
+    except Exception as error:
+        failure = error
+    for piece in parser.flush():
+        yield piece
+    if failure is not None:
+        raise failure

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from hal_engine.core.errors import ConfigError
-from hal_engine.databases.sqlite_thread import open_threads
-from hal_engine.databases.sqlite_wal import LOCK_TIMEOUT_MS, use_wal
+from hal_engine.databases.sqlite import LOCK_TIMEOUT_MS, open_threads, use_wal
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.index.contract import Row, Vector, Version
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
+from msgspec import Struct
+
 from hal_engine.core.errors import cut_short
-from hal_engine.core.messages import Echo, FinishReason, Text, Thinking
+from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, Usage
 from hal_engine.core.text import JsonObject, clean_json
-from hal_engine.providers.openai.chat.events import Block, Delta, Function, decode
+from hal_engine.providers.openai.usage import TokenDetails, usage_of
 from hal_engine.providers.wire import failures
 from hal_engine.providers.wire.calls import Calls, as_text
-from hal_engine.providers.wire.incoming import Batch
+from hal_engine.providers.wire.incoming import Batch, decoder
 
 _MAX_DETAIL_CHARS = 32_000_000
 _FAILED = ("error", "abort", "insufficient_system_resource")
@@ -17,6 +19,62 @@ _REASONS: Mapping[str, FinishReason] = {
     "model_length": "length",
     "content_filter": "refusal",
 }
+
+
+class Function(Struct, frozen=True):
+    name: str | None = None
+    arguments: str | JsonObject | None = None
+
+
+class CallFragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
+    extra_content: JsonObject | None = None
+
+
+class Block(Struct):
+    text: str | None = None
+    thinking: "str | list[Block] | None" = None
+
+
+class Delta(Struct, gc=False):
+    content: str | list[Block] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[JsonObject] | None = None
+    tool_calls: list[CallFragment] | None = None
+
+
+class Choice(Struct, gc=False):
+    index: int | None = None
+    delta: Delta | None = None
+    finish_reason: str | None = None
+
+
+class Tokens(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
+
+    def as_usage(self) -> Usage:
+        return usage_of(
+            self.prompt_tokens,
+            self.completion_tokens,
+            self.prompt_tokens_details,
+            self.completion_tokens_details,
+        )
+
+
+class Event(Struct, gc=False):
+    choices: list[Choice] | None = None
+    usage: Tokens | None = None
+    error: JsonObject | str | None = None
+
+
+decode = decoder(Event)
 
 
 class ChatReply:

@@ -19,8 +19,8 @@ from hal_engine.core.store import Head, Page
 from hal_engine.databases.redis import harden
 from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.diagnostics import logger
-from hal_engine.stores import redis_scripts as scripts
 from hal_engine.stores.format import check_format
+from hal_engine.stores.redis import scripts
 
 
 class RedisStore:

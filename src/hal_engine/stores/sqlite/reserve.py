@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from hal_engine.core.errors import StoreFull
-from hal_engine.databases.sqlite_wal import checkpoint
+from hal_engine.databases.sqlite import checkpoint
 
 _MIN_RESERVE_BYTES = 2**20
 _MAX_SPARE_BYTES = 16 * 2**20
