@@ -46,6 +46,7 @@ from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.core.tool import Note, Question, Ruling, ToolContext, ToolResult
 from hal_engine.core.user import User
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.sessions import SessionInfo
 from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.plugin import Plugin
@@ -94,9 +95,7 @@ else:
         "create_hal_engine": "factory",
         "load_config": "settings",
     }
-    """The web server and the built-in features are slow to import, and many programs need
-    only some of them.
-    """
+    """The web server and the built-in features are slow to import, and many programs need only a few."""
 
     def __getattr__(name: str) -> object:
         if name not in _LOADED_ON_FIRST_USE:
@@ -160,6 +159,7 @@ __all__ = [
     "ScheduleSettings",
     "SchedulingSettings",
     "Session",
+    "SessionInfo",
     "SessionStore",
     "SkillsSettings",
     "TelemetrySettings",

@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
@@ -23,6 +23,7 @@ from hal_engine.diagnostics import set_subject, working_on
 from hal_engine.host import Host, Kernel, shared
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.sessions import DEFAULT_PAGE, Metadata, SessionInfo
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
 from hal_engine.plugins.schedules.schedules import Schedule, Schedules
@@ -139,9 +140,26 @@ class Engine:
     async def __aexit__(self, *exception: object) -> None:
         await self.stop()
 
-    async def create_session(self, user: User) -> Session:
+    @property
+    def state(self) -> Any:
+        """The `state` setting or, while the engine is open, what the `lifespan` setting yielded."""
+        return self._orchestrator.runtime.host_state
+
+    async def create_session(self, user: User, *, metadata: Metadata | None = None) -> Session:
         await self._open()
-        return await self._host.create_session(user)
+        return await self._host.create_session(user, metadata=metadata)
+
+    async def session_for(self, user: User, key: str, *, metadata: Metadata | None = None) -> Session:
+        """The user's chat for a key of your own, such as a Slack thread. It is made on first use."""
+        await self._open()
+        return await self._host.session_for(user, key, metadata=metadata)
+
+    async def list_sessions(
+        self, user: User, *, limit: int = DEFAULT_PAGE, before: SessionInfo | None = None
+    ) -> list[SessionInfo]:
+        """The user's chats, last active first. For the next page, `before` is the last of this one."""
+        await self._open()
+        return await self._host.kernel.sessions.describe(user, before, limit)
 
     async def get_session(self, user: User, session_id: str) -> Session:
         """Raises HalError if there is no such session, or if it is someone else's."""
@@ -262,9 +280,7 @@ class Engine:
 
 
 def _due_functions(kernel: Kernel) -> dict[str, Callback[str, object] | None]:
-    """For each kind of log that the plugins keep, the function to call when one falls due,
-    if there is one.
-    """
+    """For each kind of log that the plugins keep, the function to call when one falls due, or None."""
     functions: dict[str, Callback[str, object] | None] = dict.fromkeys(kernel.logs)
     for plugin in kernel.plugins:
         for kind, function in plugin.on_due.items():

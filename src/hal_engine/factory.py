@@ -24,7 +24,7 @@ from hal_engine.orchestrator.hooks import join_hooks
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.sessions import Sessions
-from hal_engine.orchestrator.storage.budget import DailyBudget
+from hal_engine.orchestrator.storage.budget import Budget
 from hal_engine.orchestrator.storage.log import Storage, system_clock
 from hal_engine.plugin import Plugin, PluginSetup
 from hal_engine.providers import build_provider
@@ -32,6 +32,7 @@ from hal_engine.providers.wrappers.closing import Borrowed, close
 from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
 from hal_engine.stores import open_store
+from hal_engine.stores.named import part_of
 from hal_engine.tools.registry import ToolRegistry
 from hal_engine.transport.service import Service
 
@@ -44,7 +45,8 @@ def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
 
 
 def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) -> Engine:
-    store = open_store(url) if isinstance(url := settings.session_store, str) else url
+    given = settings.session_store
+    store = part_of(open_store(given) if isinstance(given, str) else given, settings.name)
     broker = _broker(settings)
     redactor = Redactor(**dict(settings.redact)) if settings.redact else None
     storage = Storage(store, redactor, settings.orchestrator.max_stored_bytes_per_user, clock)
@@ -60,6 +62,7 @@ def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) 
     resources: list[Resource] = [
         models.closing,
         *(partial(_opened, part) for part in (store, broker, *host.kernel.resources())),
+        partial(_host_lifespan, settings, orchestrator.runtime),
         *(plugin.lifespan for plugin in host.kernel.plugins if plugin.lifespan),
     ]
     return Engine(host, orchestrator, resources)
@@ -155,7 +158,7 @@ class _Models:
 
 def _runtime(settings: Settings, storage: Storage) -> Runtime:
     turns = settings.orchestrator
-    daily_tokens = turns.budget.tokens_per_user_per_day
+    turn_tokens = turns.budget.tokens_per_turn
     return Runtime(
         agents={},
         settings=turns,
@@ -165,15 +168,26 @@ def _runtime(settings: Settings, storage: Storage) -> Runtime:
             max_recoveries=turns.max_recoveries if turns.recovery == "resume" else 0,
             max_messages=turns.context.max_messages,
             turn_seconds=turns.turn_timeout_seconds,
-            turn_tokens=turns.budget.tokens_per_turn,
+            turn_tokens=None if callable(turn_tokens) else turn_tokens,
             screens_input=False,
         ),
-        budget=DailyBudget(storage, daily_tokens) if daily_tokens else None,
+        budget=Budget.of(storage, turns.budget),
         host_state=settings.state,
         redactor=storage.redactor,
         credentials=Credentials(turns.wait_timeout_seconds + _DAY),
         log_error_text=settings.log_error_text,
     )
+
+
+@asynccontextmanager
+async def _host_lifespan(settings: Settings, runtime: Runtime) -> AsyncIterator[None]:
+    """Enters the `lifespan` setting. While it is open, what it yielded takes the place of `state`."""
+    async with settings.lifespan() if settings.lifespan else nullcontext() as state:
+        runtime.host_state = settings.state if state is None else state
+        try:
+            yield
+        finally:
+            runtime.host_state = settings.state
 
 
 def _broker(settings: Settings) -> Broker | None:

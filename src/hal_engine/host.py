@@ -11,7 +11,7 @@ from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.user import User
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.session import Session
-from hal_engine.orchestrator.sessions import Sessions
+from hal_engine.orchestrator.sessions import Metadata, Sessions
 from hal_engine.orchestrator.storage.log import Storage
 from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.plugin import Plugin
@@ -58,8 +58,12 @@ class Host:
         """For `Depends()` in the plugin's routes."""
         return request.user
 
-    async def create_session(self, user: User) -> Session:
-        return (await self.kernel.sessions.create(Caller(user)))[0]
+    async def create_session(self, user: User, *, metadata: Metadata | None = None) -> Session:
+        return (await self.kernel.sessions.create(Caller(user), metadata))[0]
+
+    async def session_for(self, user: User, key: str, *, metadata: Metadata | None = None) -> Session:
+        """The user's chat for a key of your own, such as a Slack thread. It is made on first use."""
+        return await self.kernel.sessions.for_key(Caller(user), key, metadata)
 
     async def get_session(self, user: User, session_id: str) -> Session:
         """Raises HalError if there is no such session, or if it is someone else's."""

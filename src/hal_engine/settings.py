@@ -5,6 +5,7 @@ A built-in feature is added here and nowhere else: to `FEATURES`, to `Settings` 
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Literal, Self, TypedDict
 
@@ -109,6 +110,7 @@ class Arguments(TypedDict, total=False):
     redact: RedactSettings | _Dict
     agents: Mapping[str, AgentSettings | _Dict]
     state: object
+    lifespan: Callable[[], AbstractAsyncContextManager[object]]
     log_error_text: bool
     toolkit: ToolkitSettings | _Dict
     telemetry: TelemetrySettings | _Dict

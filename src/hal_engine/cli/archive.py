@@ -15,28 +15,31 @@ from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_sto
 from hal_engine.orchestrator.storage.kinds import ERASED, SESSION
 from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, SessionLog, Storage
 from hal_engine.stores import MemoryStore, SqliteStore, open_store
+from hal_engine.stores.named import part_of
 
 _PAGE_SIZE = 256
 
 
-def source_store(config: str | None, url: str | None) -> SessionStore:
-    """The store that the options name, not yet opened.
+def source_store(config: str | None, url: str | None, *, whole: bool = False) -> SessionStore:
+    """The store that the options name, not yet opened. Raises ConfigError if it cannot hold any session.
 
-    Raises ConfigError if it is in memory or is missing.
+    For a config with a `name`, that is only its engine's part of the store, unless `whole` is set.
     """
     if config is not None and url is not None:
         raise ConfigError("Give either --config or --store.")
-    store_or_url: SessionStore | str | None = url
-    if store_or_url is None:
-        from hal_engine.cli.target import store_of
+    given: SessionStore | str | None = url
+    engine_name = ""
+    if given is None:
+        from hal_engine.cli.target import settings_of
 
-        store_or_url = store_of(config)
-    store = open_store(store_or_url) if isinstance(store_or_url, str) else store_or_url
+        settings = settings_of(config)
+        given, engine_name = settings.session_store, settings.name
+    store = open_store(given) if isinstance(given, str) else given
     if isinstance(store, MemoryStore):
         raise ConfigError("This store is in memory, so only the process that serves it can see its sessions.")
     if isinstance(store, SqliteStore) and not (path := store.path.expanduser()).is_file():
         raise ConfigError(f"There is no store at {path}. Name one with --config or --store.")
-    return store
+    return store if whole else part_of(store, engine_name)
 
 
 def destination_store(url: str) -> SessionStore:

@@ -10,6 +10,7 @@ from hal_engine.orchestrator.storage.files import purge
 from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_store
 from hal_engine.orchestrator.storage.kinds import KINDS
 from hal_engine.orchestrator.storage.plugin_logs import plugin_kinds
+from hal_engine.stores.named import ENGINE, names_in, part_of, prefix_of
 
 Outcome = Literal["copied", "continued", "unchanged", "gone", "refused"]
 
@@ -78,8 +79,12 @@ async def _copy_log(source: SessionStore, target: SessionStore, head: Head) -> O
 
 
 async def _kinds(store: SessionStore) -> list[str]:
-    """The kinds of log to copy, in order. Plugins' logs go last, since they may refer to sessions."""
-    return [*KINDS, *await plugin_kinds(GuardedStore(store))]
+    """The kinds of every engine in the store. Plugins' logs go last, since they may refer to sessions."""
+    kinds = [ENGINE, *KINDS, *await plugin_kinds(GuardedStore(store))]
+    for name in await from_store(names_in(store)):
+        own = [*KINDS, *await plugin_kinds(GuardedStore(part_of(store, name)))]
+        kinds += [prefix_of(name) + kind for kind in own]
+    return kinds
 
 
 async def _read_records(store: SessionStore, id: str, after: int, limit: int) -> list[bytes]:

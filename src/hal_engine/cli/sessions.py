@@ -93,7 +93,7 @@ def copy(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    source, target = archive.source_store(config, store), archive.destination_store(to)
+    source, target = archive.source_store(config, store, whole=True), archive.destination_store(to)
     outcomes = Counter[Outcome]()
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

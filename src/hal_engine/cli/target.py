@@ -8,7 +8,6 @@ from hal_engine.config.imports import REFERENCE, import_reference
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
-from hal_engine.core.store import SessionStore
 from hal_engine.engine import Engine
 from hal_engine.factory import build_engine
 from hal_engine.settings import Settings, load_config, parse_settings
@@ -41,9 +40,9 @@ def local_auth(token: str) -> AuthSettings:
     return parse_section(AuthSettings, {"tokens": [{"token": token, "user": "local"}]}, "auth")
 
 
-def store_of(target: str | None) -> SessionStore | str:
+def settings_of(target: str | None) -> Settings:
     loaded = _load(target)
-    return (loaded.settings if isinstance(loaded, Engine) else loaded).session_store
+    return loaded.settings if isinstance(loaded, Engine) else loaded
 
 
 def directory_of(target: str | None) -> Path:

@@ -10,6 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from hal_engine.config.plans import CountLimit
 from hal_engine.config.section import Section
 from hal_engine.core.hooks import Hooks
 
@@ -22,16 +23,19 @@ class ContextSettings(Section):
 
 
 class BudgetSettings(Section):
-    """How many tokens a turn and a user may spend."""
+    """How many tokens a turn, a user and a tenant may spend. Each may be a function of the user."""
 
-    tokens_per_turn: PositiveInt | None = None
-    tokens_per_user_per_day: PositiveInt | None = None
+    tokens_per_turn: CountLimit | None = None
+    tokens_per_user_per_day: CountLimit | None = None
+    tokens_per_tenant_per_day: CountLimit | None = None
+    tokens_per_tenant_per_month: CountLimit | None = None
 
 
 class OrchestratorSettings(Section):
     """How turns run, and the limits on their messages, tools and time."""
 
     max_message_chars: PositiveInt = 100_000
+    max_context_bytes: PositiveInt = 64_000
     max_attachments: NonNegativeInt = 10
     max_attachment_bytes: PositiveInt = 5_000_000
     max_tool_rounds: NonNegativeInt = 5

@@ -1,6 +1,9 @@
 """The settings of the kernel. `hal_engine.settings` adds those of the built-in features."""
 
+import inspect
 import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from pydantic import Field, InstanceOf, field_validator
 
@@ -35,7 +38,7 @@ class AgentSettings(Section):
 class KernelSettings(Section):
     """The top-level settings that the engine has without any built-in feature."""
 
-    name: str = Field(default="", pattern=r"^[A-Za-z0-9_-]{0,64}$")
+    name: str = ""
     provider: ProviderSettings | InstanceOf[Provider] = ProviderSettings(type="mock")
     prompt: PromptSettings = PromptSettings()
     tools: ToolRegistry | None = None
@@ -50,7 +53,27 @@ class KernelSettings(Section):
     redact: RedactSettings | None = None
     agents: dict[str, AgentSettings] = {}
     state: object = None
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] | None = None
     log_error_text: bool = False
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_plain_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[\w-]{0,64}", name, re.ASCII):
+            raise ValueError("use up to 64 letters, digits, _ and -")
+        return name
+
+    @field_validator("lifespan")
+    @classmethod
+    def _makes_a_context(cls, lifespan: Callable[..., object] | None) -> object:
+        if inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan):
+            raise ValueError("it must yield the state, and needs @contextlib.asynccontextmanager")
+        try:
+            if lifespan:
+                inspect.signature(lifespan).bind()
+        except TypeError:
+            raise ValueError("it must take no arguments") from None
+        return lifespan
 
     @field_validator("agents")
     @classmethod

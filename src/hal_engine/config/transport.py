@@ -13,18 +13,21 @@ from pydantic import (
 )
 from starlette.routing import Router
 
+from hal_engine.config.plans import CountLimit, RateLimit
 from hal_engine.config.section import Section
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class RateLimitSettings(Section):
-    """The limits on each user's messages, connections and unfinished requests."""
+    """The limits on the messages, connections and unfinished requests of each user and each tenant."""
 
-    messages_per_minute: PositiveFloat = 60
-    burst: PositiveInt = 20
+    messages_per_minute: RateLimit = 60
+    burst: CountLimit = 20
     max_connections: PositiveInt = 200
     max_pending_bytes: PositiveInt = 64 * 1024 * 1024
+    messages_per_tenant_per_minute: RateLimit | None = None
+    max_connections_per_tenant: PositiveInt | None = None
 
 
 class TransportSettings(Section):
@@ -47,6 +50,7 @@ class TransportSettings(Section):
     forward_headers: list[str] = []
     trusted_proxies: list[IPv4Network | IPv6Network] = [ip_network("127.0.0.0/8"), ip_network("::1")]
     ui: bool = True
+    protocols: list[Literal["openai", "ai_sdk", "ag_ui"]] = ["openai", "ai_sdk", "ag_ui"]
     additional_routes: object = None
     root_routes: object = None
     exception_handlers: dict[int | type[Exception], Callable[..., object]] = {}

@@ -4,7 +4,7 @@ A new field needs a default, and a new meaning needs a new kind. Records name th
 they fill, so that any stretch of a log can be shown without reading what came before it.
 """
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -46,6 +46,10 @@ class Input(Value, frozen=True):
     """Nobody can approve a call or answer a question in its turn, so both are declined."""
     is_answer: bool = False
     """The model reads it as the result of the question that it answered."""
+    context: Any = None
+    """JSON from the client, such as the page that is open. It says nothing trustworthy about the user."""
+    max_tokens: int | None = None
+    """The limit on its turn's tokens, if `budget.tokens_per_turn` is a function of the user."""
 
 
 class Parent(Value, frozen=True):
@@ -62,6 +66,8 @@ class Parent(Value, frozen=True):
     tokens: int | None = None
     performed: tuple[str, ...] = ()
     """The parent's `Snapshot.performed`, which hold for its children too."""
+    metadata: JsonObject = {}
+    """The parent's metadata, which its children's tools get too."""
 
 
 class Child(Value, frozen=True, rename="camel"):
@@ -114,6 +120,8 @@ class Snapshot(Value, frozen=True):
     agent: str = DEFAULT_AGENT
     title: str = ""
     preview: str = ""
+    metadata: JsonObject = {}
+    """The host's own data about the session. No client and no model gets it."""
     entry_count: int = 0
     message_count: int = 0
     claim_count: int = 0
@@ -321,6 +329,12 @@ class Renamed(_Record, frozen=True, tag="renamed"):
     title: str
 
 
+class MetadataSet(_Record, frozen=True, tag="metadata_set"):
+    """Replaces the session's metadata."""
+
+    metadata: JsonObject
+
+
 class Erased(_Record, frozen=True, tag="erased"):
     pass
 
@@ -361,6 +375,7 @@ _Known = (
     | StopAsked
     | Finished
     | Renamed
+    | MetadataSet
     | Erased
     | Checkpoint
 )

@@ -90,6 +90,11 @@ class TurnState(Value, frozen=True):
         return (*self.retried, *self.inputs[1:]) if self.retried else self.inputs
 
     @property
+    def context(self) -> object:
+        """The context of the turn's latest message that has one."""
+        return next((m.context for m in reversed(self.messages) if m.context is not None), None)
+
+    @property
     def parked(self) -> list[r.Parked]:
         return [call.parked for call in self.calls if call.parked]
 
@@ -169,16 +174,16 @@ def _change(state: State, record: r.Record) -> State:
         case r.Shown(_, lines):
             return replace(state, entry_count=max(state.entry_count, *(line.index + 1 for line in lines)))
         case r.Created(at, _, keep_seconds, parent):
-            performed = parent.performed if parent else ()
-            return replace(
-                state, created_at=at, keep_seconds=keep_seconds, parent=parent, performed=performed
-            )
+            state = replace(state, created_at=at, keep_seconds=keep_seconds, parent=parent)
+            return replace(state, performed=parent.performed, metadata=parent.metadata) if parent else state
         case r.Delivered():
             return replace(state, outbox=state.outbox[1:])
         case r.Seeded(_, messages):
             return replace(state, history=messages, message_count=len(messages))
         case r.Renamed(_, title):
             return replace(state, title=title)
+        case r.MetadataSet(_, metadata):
+            return replace(state, metadata=metadata)
         case r.Erased():
             return State(created_at=state.created_at, erased=True)
         case r.Checkpoint(_, snapshot):

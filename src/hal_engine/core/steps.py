@@ -115,8 +115,10 @@ def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
 
 
 def token_limit(state: State, limits: Limits) -> int | None:
-    """A child has a share of what its parent had left."""
-    return state.parent.tokens if state.parent else limits.turn_tokens
+    """The most tokens that the running turn may use. A child has a share of what its parent had left."""
+    if state.parent:
+        return state.parent.tokens
+    return (state.turn and state.turn.inputs[0].max_tokens) or limits.turn_tokens
 
 
 def deadline(turn: TurnState, limits: Limits) -> float | None:

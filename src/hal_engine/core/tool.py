@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Generic, Literal
+
+from typing_extensions import TypeVar
 
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 
+StateT = TypeVar("StateT", default=object, covariant=True)
 Verdict = Literal["allow", "ask", "deny"]
 
 
@@ -33,22 +36,28 @@ class Note:
     """Tokens that were spent on it, which count against the budgets."""
 
 
-@dataclass(frozen=True, slots=True)
-class ToolContext:
+@dataclass(frozen=True)
+class ToolContext(Generic[StateT]):
+    """What a tool knows of its call. Write `ToolContext[YourState]` to give `state` its type."""
+
     user: User
     session_id: str
     call_id: str
     """Unique, and the same on every retry and after a crash: use it as an idempotency key."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The request headers named in `transport.forward_headers`, in lower case. Never stored."""
-    state: object = None
-    """The `state` given to `create_hal_engine()`, such as a database pool."""
+    state: StateT = None  # type: ignore[assignment]
+    """The engine's `state`, or what its `lifespan` yielded, such as a database pool."""
     progress: Callable[[str], None] = field(default=lambda text: None, repr=False)
     """Show a line of progress to whoever is watching. Safe to call from any thread."""
     notes: Mapping[str, JsonObject] = field(default_factory=dict, repr=False)
     """The data of the session's latest note of each name."""
     redact: Callable[[str], str] = field(default=str, repr=False)
     """Puts placeholders in place of secrets. Call it on a text before you cut it or keep it."""
+    message_context: Any = field(default=None, repr=False)
+    """The JSON that the client sent with the message, or None. The user can forge it, like their text."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The session's metadata, which only your server can set."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,4 +26,7 @@ async def copy_session(runtime: Runtime, source: Feed, copy: Feed, index: int) -
     await source.log.refresh()
     if source.log.state.erased:
         raise source.log.gone()
-    await write(fork.finish(performed), unfinished=False)
+    last = fork.finish(performed)
+    if metadata := source.log.state.metadata:
+        last.append(r.MetadataSet(source.log.storage.now(), metadata))
+    await write(last, unfinished=False)

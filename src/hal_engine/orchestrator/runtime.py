@@ -17,7 +17,7 @@ from hal_engine.core.user import User
 from hal_engine.diagnostics import Subject
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Credentials
-from hal_engine.orchestrator.storage.budget import DailyBudget
+from hal_engine.orchestrator.storage.budget import Budget
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Runtime:
     """By name. It is filled once the plugins, which may refer to the runtime, have been set up."""
     settings: OrchestratorSettings
     limits: Limits
-    budget: DailyBudget | None
+    budget: Budget | None
     host_state: object
     redactor: Redactor | None
     credentials: Credentials

@@ -1,15 +1,18 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypedDict, TypeVar, Unpack, get_args
+from typing import Any, TypedDict, TypeVar, Unpack, get_args
 
+import msgspec
 from msgspec.structs import replace
 from pydantic.alias_generators import to_snake
 
 from hal_engine.audience import visible_to
+from hal_engine.config.plans import limit_for
 from hal_engine.config.prompt import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
@@ -20,6 +23,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, State
+from hal_engine.core.steps import OUT_OF_TOKENS
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Caller
@@ -27,6 +31,7 @@ from hal_engine.orchestrator.forking import copy_session
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import entry_pages
 from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.side_effects import side_effects
 from hal_engine.orchestrator.storage.files import MAX_REQUEST_BYTES, no_such_file
 from hal_engine.orchestrator.storage.log import Decide
@@ -44,6 +49,7 @@ class TurnOptions(TypedDict, total=False):
     attachments: Sequence[tuple[str, bytes]]
     agent: str | None
     unattended: bool
+    context: object
 
 
 class Session:
@@ -79,12 +85,14 @@ class Session:
         attachments: Sequence[tuple[str, bytes]] = (),
         agent: str | None = None,
         unattended: bool = False,
+        context: object = None,
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
         `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
         Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
         would wait for a person are declined. A session's first message may choose its `agent`.
+        `context` is JSON for the model and the tools, such as the page that the user has open.
         """
         _check_id(id)
         if if_busy is not None and if_busy not in get_args(IfBusy):
@@ -106,6 +114,8 @@ class Session:
                 granted=self._granted,
                 unattended=unattended,
                 attachments=tuple(replace(file, data=b"") for file in files),
+                context=checked_json(orchestrator.runtime, "context", context),
+                max_tokens=await self._max_tokens(),
             )
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
@@ -131,7 +141,13 @@ class Session:
         """
         _check_id(id)
         user, turn_id = self._caller.user, uuid.uuid4().hex
-        request = r.Input(fix_surrogates(id or turn_id), turn_id, "", tuple(user.scopes))
+        request = r.Input(
+            fix_surrogates(id or turn_id),
+            turn_id,
+            "",
+            tuple(user.scopes),
+            max_tokens=await self._max_tokens(),
+        )
         async with self._orchestrator.open(user, self.id, refresh=True) as feed:
             failed = feed.log.state.failed
             performed: tuple[str, ...] = ()
@@ -205,9 +221,31 @@ class Session:
             raise _invalid(f"title must have 1 to {LABEL_CHARS} characters.")
         await self._submit(lambda state, now: [r.Renamed(now, label)])
 
+    async def metadata(self) -> JsonObject:
+        """Your own data about the session. Tools get it too, but clients and the model never do."""
+        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
+            return clean_json(feed.log.state.metadata)
+
+    async def update_metadata(self, changes: Mapping[str, object]) -> None:
+        """Set these keys of the metadata, and keep the others. A value of None removes its key."""
+        runtime = self._orchestrator.runtime
+        await self._submit(
+            lambda state, now: [r.MetadataSet(now, changed_metadata(runtime, state.metadata, changes))]
+        )
+
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         await self._orchestrator.erase_own(self._caller.user, self.id)
+
+    async def _max_tokens(self) -> int | None:
+        """A limit that depends on the user is fixed with the message, while their claims are known."""
+        limit = self._settings.budget.tokens_per_turn
+        if not callable(limit):
+            return None
+        tokens = await limit_for(self._caller.user, limit, "budget.tokens_per_turn")
+        if tokens == 0:
+            raise HalError(OUT_OF_TOKENS.code, OUT_OF_TOKENS.message)
+        return None if tokens is None else math.ceil(tokens)
 
     def _checked_files(self, attachments: Sequence[tuple[str, bytes]]) -> Sequence[Attachment]:
         """Hashes every file, so call it in a thread."""
@@ -232,9 +270,7 @@ class Session:
             await feed.files.put(file)
 
     async def _begin(self, feed: Feed, message: r.Input, command: Decide) -> Turn:
-        """Append the command for a message or a retry, whose turn then acts
-        with this caller's credentials.
-        """
+        """Append a message or a retry, whose turn then acts with this caller's credentials."""
         orchestrator = self._orchestrator
 
         def unless_unavailable(state: State, now: float) -> Sequence[r.Record]:
@@ -261,9 +297,8 @@ class Session:
                 **dict(await self._orchestrator.descendants(self._caller.user, state)),
             }
             holder = next((id for id, each in sessions.items() if _awaits_person(each, call_id)), self.id)
-            command(
-                sessions[holder], self._orchestrator.storage.now()
-            )  # A refusal must come before any turn's credentials change.
+            # A trial run, because a refusal must come before any turn's credentials change.
+            command(sessions[holder], self._orchestrator.storage.now())
             # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
             parent = sessions[holder].parent
             while parent:
@@ -315,6 +350,27 @@ class Session:
         """Refuses what cannot be searched, of which the log would keep only a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
+
+
+def checked_json(runtime: Runtime, name: str, value: object) -> Any:
+    """A message's context or a session's metadata, as it is stored. Raises HalError if it cannot be."""
+    if value is None:
+        return None
+    try:
+        encoded = msgspec.json.encode(clean_json(value))
+    except (TypeError, ValueError) as error:
+        raise _invalid(f"{name} must be JSON: {error}.") from None
+    if len(encoded) > (limit := runtime.settings.max_context_bytes):
+        raise HalError("TOO_LARGE", f"{name} has {len(encoded)} bytes as JSON, and the limit is {limit}.")
+    decoded = msgspec.json.decode(encoded)
+    return runtime.redactor.hide_json(decoded) if runtime.redactor else decoded
+
+
+def changed_metadata(runtime: Runtime, metadata: JsonObject, changes: Mapping[str, object]) -> JsonObject:
+    if not isinstance(changes, Mapping):
+        raise _invalid("metadata must be a mapping.")
+    merged = {key: value for key, value in {**metadata, **changes}.items() if value is not None}
+    return dict(checked_json(runtime, "metadata", merged))
 
 
 def _agent_name(state: State, wanted: str | None) -> str:

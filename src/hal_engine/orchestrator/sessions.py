@@ -3,8 +3,9 @@
 import hashlib
 import json
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 
 from hal_engine.core import commands
 from hal_engine.core import records as r
@@ -13,13 +14,14 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment, Message
 from hal_engine.core.state import State
 from hal_engine.core.store import Head
+from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.session import Session, changed_metadata
 from hal_engine.orchestrator.storage.files import no_such_file
 from hal_engine.orchestrator.storage.kinds import ALIAS, SESSION
 from hal_engine.orchestrator.turn import Turn
@@ -28,6 +30,28 @@ SCRATCH_SECONDS = 600
 """How long after its turn a scratch session can still answer a repeated request."""
 ATTEMPT_KEY_SECONDS = 3600
 """Longer than a client keeps repeating a request. OpenAI's SDKs try three times, for ten minutes each."""
+DEFAULT_PAGE, MAX_PAGE = 50, 200
+MAX_KEY_CHARS = 1_000
+
+Metadata = Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class SessionInfo:
+    """A chat in a list. Its times are Unix seconds."""
+
+    id: str
+    title: str
+    preview: str
+    created_at: float
+    updated_at: float
+    entry_count: int
+    metadata: JsonObject
+
+    @classmethod
+    def of(cls, head: Head, metadata: JsonObject) -> "SessionInfo":
+        times = head.created_at, head.updated_at
+        return cls(head.id, head.title, head.preview, *times, head.entry_count, metadata)
 
 
 class OpenSession(Session):
@@ -116,21 +140,45 @@ class Sessions:
         await self.state_of(caller.user, id)
         return self.handle(caller, id)
 
-    async def create(self, caller: Caller) -> tuple[Session, float]:
+    async def create(self, caller: Caller, metadata: Metadata | None = None) -> tuple[Session, float]:
         """A stored, empty session, and its time of creation."""
+        checked = changed_metadata(self.runtime, {}, {} if metadata is None else metadata)
+
+        def first_records(state: State, now: float) -> list[r.Record]:
+            return [r.Created(now, r.FORMAT), *([r.MetadataSet(now, checked)] if checked else [])]
+
         with self._orchestrator.fresh(caller.user) as feed:
             await self._orchestrator.storage.quota.check(caller.user.owner)
-            await feed.log.write(lambda state, now: [r.Created(now, r.FORMAT)])
+            await feed.log.write(first_records)
             return self.handle(caller, feed.id), feed.log.state.created_at
 
     async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
         return await self._store.find(SESSION, user.owner, before, limit)
 
-    async def scratch(self, caller: Caller, key: str, history: Sequence[Message]) -> Session:
-        """A session that starts from the caller's history.
+    async def describe(self, user: User, before: SessionInfo | None, limit: int) -> list[SessionInfo]:
+        """One page of the user's chats, each with its metadata, for which its log is loaded."""
+        if not 1 <= limit <= MAX_PAGE:
+            raise HalError("INVALID_MESSAGE", f"limit must be from 1 to {MAX_PAGE}.")
+        heads = await self.find(Caller(user).user, (before.updated_at, before.id) if before else None, limit)
+        return [SessionInfo.of(head, await self._metadata_of(user, head.id)) for head in heads]
 
-        While it lasts, the same key gives the same one.
-        """
+    async def _metadata_of(self, user: User, id: str) -> JsonObject:
+        """A chat that is damaged, or has just been erased, has none, and must not fail the whole list."""
+        try:
+            return await self.handle(Caller(user), id).metadata()
+        except HalError as error:
+            if error.code != "NOT_FOUND":
+                raise
+            return {}
+
+    async def for_key(self, caller: Caller, key: str, metadata: Metadata | None) -> Session:
+        """The user's chat for a key of the host's own. `metadata` is for a chat that is made now."""
+        if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_CHARS:
+            raise HalError("INVALID_MESSAGE", f"key must be text of 1 to {MAX_KEY_CHARS} characters.")
+        return await self.alias(caller, f"key:{key}").find_or_create(metadata)
+
+    async def scratch(self, caller: Caller, key: str, history: Sequence[Message]) -> Session:
+        """A session that starts from the caller's history. While it lasts, its key gives it again."""
         id = str(uuid.UUID(_digest(caller, key)))
         await self._orchestrator.create(
             caller.user,
@@ -165,13 +213,13 @@ class Alias:
     async def find(self) -> Session | None:
         return (await self._read())[1]
 
-    async def find_or_create(self) -> Session:
+    async def find_or_create(self, metadata: Metadata | None = None) -> Session:
         """A name whose session was erased gets a new one."""
         while True:
             length, session = await self._read()
             if session:
                 return session
-            session, _ = await self._sessions.create(self._caller)
+            session, _ = await self._sessions.create(self._caller, metadata)
             if await self._append(length, session):
                 return session
             await session.erase()

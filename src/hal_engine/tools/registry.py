@@ -114,7 +114,7 @@ class ToolRegistry:
         name: str,
         description: str,
         input_schema: JsonObject,
-        handler: Callable[[JsonObject, ToolContext], object],
+        handler: Callable[[JsonObject, ToolContext[Any]], object],
         **options: Unpack[ToolOptions],
     ) -> None:
         """Register a tool by its JSON Schema."""

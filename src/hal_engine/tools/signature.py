@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import docstring_parser
 import msgspec
@@ -98,7 +98,7 @@ class Signature:
                 raise TypeError(f"{parameter} cannot be passed by name")
             if name not in hints:
                 raise TypeError(f"{name} needs a type annotation")
-            if ToolContext in (hints[name], *get_args(hints[name])):
+            if any(ToolContext in (hint, get_origin(hint)) for hint in (hints[name], *get_args(hints[name]))):
                 self._context_names.append(name)
                 continue
             described: dict[str, Any] = {"description": descriptions[name]} if descriptions.get(name) else {}

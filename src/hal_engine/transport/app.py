@@ -35,6 +35,8 @@ from hal_engine.transport.ui.routes import page_routes
 
 __all__ = ["FastAPI", "create_app", "current_user"]
 
+_PROTOCOLS = {"ai_sdk": ai_sdk.router, "ag_ui": ag_ui.router, "openai": openai.router}
+
 
 class Health(Wire, frozen=True):
     """The response of the health and readiness routes."""
@@ -83,9 +85,9 @@ def create_app(
 
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
-    app.include_router(ai_sdk.router, prefix=base)
-    app.include_router(ag_ui.router, prefix=base)
-    app.include_router(openai.router, prefix=base)
+    for name, protocol in _PROTOCOLS.items():
+        if name in settings.protocols:
+            app.include_router(protocol, prefix=base)
     app.include_router(file_routes(views, with_page=settings.ui), prefix=base)
     if settings.ui:
         app.include_router(page_routes(service, views), prefix=base)

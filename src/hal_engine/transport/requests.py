@@ -12,11 +12,11 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.orchestrator.session import Session
+from hal_engine.orchestrator.sessions import MAX_PAGE
 from hal_engine.orchestrator.turn import Turn
 
 T = TypeVar("T")
 
-DEFAULT_PAGE, MAX_PAGE = 50, 200
 _CHOICES = {"`$.verdict`": get_args(Decision), "`$.ifBusy`": get_args(IfBusy)}
 """The valid values of each choice, by its path in msgspec's error, which does not list them itself."""
 
@@ -40,12 +40,18 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
     if_busy: IfBusy | None = None
     attachments: list[Upload] | None = None
     agent: str | None = None
+    context: Any = None
 
     async def send(self, session: Session, id: str | None) -> Turn:
         """Start the message's turn under `id`, which the caller may have made up for it."""
         files = [(upload.name, upload.data) for upload in self.attachments or ()]
         return await session.start_turn(
-            self.content, id=id, if_busy=self.if_busy, attachments=files, agent=self.agent
+            self.content,
+            id=id,
+            if_busy=self.if_busy,
+            attachments=files,
+            agent=self.agent,
+            context=self.context,
         )
 
 

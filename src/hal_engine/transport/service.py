@@ -15,10 +15,11 @@ from hal_engine.core.user import User
 from hal_engine.diagnostics import logger, set_subject
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.watcher import Watcher
-from hal_engine.orchestrator.sessions import OpenSession, Sessions
+from hal_engine.orchestrator.sessions import DEFAULT_PAGE, OpenSession, Sessions
 from hal_engine.tasks import BackgroundTasks, cancel_all
-from hal_engine.transport.auth.gate import Gate, Rate
-from hal_engine.transport.requests import DEFAULT_PAGE, ListConversations
+from hal_engine.transport.auth.gate import Gate
+from hal_engine.transport.limits.rates import Rate
+from hal_engine.transport.requests import ListConversations
 
 _MAX_CALLBACKS = 10_000
 _CALLBACK_GRACE_SECONDS = 2
@@ -29,7 +30,7 @@ class Service:
 
     def __init__(self, settings: KernelSettings, sessions: Sessions) -> None:
         self.settings, self.sessions = settings.transport, sessions
-        self.gate = Gate(settings.auth, settings.transport, sessions.broker)
+        self.gate = Gate(settings, sessions.broker)
         self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
         self._start: Callable[[], Awaitable[None]] | None = None
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}

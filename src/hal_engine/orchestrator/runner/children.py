@@ -58,12 +58,10 @@ def delegate(
         siblings = [other for other in turn.calls if other.request.name == DELEGATE]
         # What has been reported since the reply came out of the finished siblings' own shares.
         share = max((limit - turn.tokens_at_reply) // len(siblings), 1)
-    child = child_of(call.id, given.agent)
+    child, performed = child_of(call.id, given.agent), (*state.performed, *turn.performed)
     spec = r.ChildSpec(
         child,
-        r.Parent(
-            run.feed.id, call.id, run.feed.log.owner, ancestors, share, (*state.performed, *turn.performed)
-        ),
+        r.Parent(run.feed.id, call.id, run.feed.log.owner, ancestors, share, performed, state.metadata),
         r.Input(
             id=child.turn_id,
             turn_id=child.turn_id,
@@ -72,6 +70,7 @@ def delegate(
             agent=given.agent,
             granted=tuple(scope for scope in turn.inputs[0].granted if scope in turn.scopes),
             unattended=turn.inputs[-1].unattended,
+            context=turn.context,
         ),
     )
     return [

@@ -55,7 +55,7 @@ class Run:
         return await notify(name, hook, event, self.settings.tool_timeout_seconds)
 
     async def spend(self, turn: TurnState, tokens: int) -> None:
-        """Charge the user's daily budget. A failure is logged, and is no reason to lose what was paid for."""
+        """Charge the user's budgets. A failure is logged, and is no reason to lose what was paid for."""
         if budget := self.runtime.budget:
             with suppress(HalError):
                 await budget.spend(self.who(turn)[0], tokens)

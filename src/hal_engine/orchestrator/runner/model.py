@@ -11,6 +11,7 @@ from hal_engine.core.attachments import attached
 from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
+from hal_engine.core.prompt import with_context
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.steps import NO_AGENT, CallModel, token_limit
@@ -86,6 +87,7 @@ class ModelCall:
             earlier = state.message_count - len(state.history)
             event = ContextEvent(*self._who, asked, {}, state.history, earlier, state.agent, tuple(tools))
             prompt, notes = await run.agent.system_prompt(event, state, tools, first_input.prompt)
+            prompt = with_context(prompt, self._turn.context)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
             if hook and (rewritten := await call(hook, PromptEvent(*self._who, system))) is not None:
                 if not rewritten.startswith(system[:stable_chars]):
@@ -140,7 +142,7 @@ class ModelCall:
         limit = token_limit(self._run.state, runtime.limits)
         if limit and self._turn.usage.total_tokens + unsettled >= limit:
             return False
-        return not runtime.budget or await runtime.budget.left(self._who[0]) > unsettled
+        return not runtime.budget or await runtime.budget.has_room(self._who[0], unsettled)
 
     async def _stream_once(self, request: Request) -> None:
         if limit := self._run.settings.context.max_tokens:

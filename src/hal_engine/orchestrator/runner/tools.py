@@ -260,14 +260,16 @@ class ToolCallRun:
     def _context(self) -> ToolContext:
         run = self._run
         return ToolContext(
-            self._who[0],
-            run.feed.id,
-            self._call.id,
-            self._caller.headers,
-            run.runtime.host_state,
-            self._progress(),
-            clean_json(run.state.notes_for(run.agent.plugin_with(self._call.request.name))),
-            run.runtime.redactor.hide_long if run.runtime.redactor else str,
+            user=self._who[0],
+            session_id=run.feed.id,
+            call_id=self._call.id,
+            headers=self._caller.headers,
+            state=run.runtime.host_state,
+            progress=self._progress(),
+            notes=clean_json(run.state.notes_for(run.agent.plugin_with(self._call.request.name))),
+            redact=run.runtime.redactor.hide_long if run.runtime.redactor else str,
+            message_context=clean_json(self._turn.context),
+            metadata=clean_json(run.state.metadata),
         )
 
     def _progress(self) -> Callable[[str], None]:

@@ -1,7 +1,20 @@
-"""Tokens per user per day. Each day's total is the last record of a small log, which all replicas share."""
+"""What users and tenants may spend in a day or a month.
 
+Each period's total is the last record of a small log, which all replicas share.
+"""
+
+import asyncio
 import hashlib
+import json
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+from weakref import WeakValueDictionary
 
+from hal_engine.config.orchestrator import BudgetSettings
+from hal_engine.config.plans import limit_for
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head
 from hal_engine.core.user import User
@@ -11,33 +24,110 @@ from hal_engine.orchestrator.storage.log import Storage
 _DAY = 86_400
 
 
-class DailyBudget:
-    def __init__(self, storage: Storage, tokens: int) -> None:
-        self._store, self._now, self._tokens = storage.store, storage.now, tokens
+@dataclass(frozen=True, slots=True)
+class _Allowance:
+    """One of the budget's settings, and the total that it limits."""
 
-    async def left(self, user: User) -> int:
-        _, spent = await self._read(_log_id(user, self._now()))
-        return self._tokens - spent
+    key: str
+    holder: Literal["user", "tenant"]
+    period: Literal["day", "month"]
+    refusal: str
+
+    def owner(self, user: User) -> str | None:
+        """Who the total belongs to. A user without a tenant counts toward no tenant's."""
+        if self.holder == "user":
+            return user.owner
+        return None if user.tenant is None else json.dumps([user.tenant])
+
+    def log_id(self, owner: str, now: float) -> str:
+        period = int(now // _DAY) if self.period == "day" else f"{datetime.fromtimestamp(now, UTC):%Y-%m}"
+        return f"budget-{period}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
+
+    def renewed_at(self, now: float) -> float:
+        if self.period == "day":
+            return now - now % _DAY + _DAY
+        first = datetime.fromtimestamp(now - now % _DAY, UTC).replace(day=1)
+        return (first + timedelta(days=32)).replace(day=1).timestamp()
+
+
+_ALLOWANCES = (
+    _Allowance(
+        "tokens_per_tenant_per_month",
+        "tenant",
+        "month",
+        "Your organisation has used this month's tokens. They are renewed on the first, at midnight UTC.",
+    ),
+    _Allowance(
+        "tokens_per_tenant_per_day",
+        "tenant",
+        "day",
+        "Your organisation has used today's tokens. They are renewed at midnight UTC.",
+    ),
+    _Allowance(
+        "tokens_per_user_per_day",
+        "user",
+        "day",
+        "You have used today's tokens. They are renewed at midnight UTC.",
+    ),
+)
+"""The longest period comes first, so that a refusal names the longest wait."""
+
+
+class Budget:
+    def __init__(self, storage: Storage, settings: BudgetSettings) -> None:
+        self._store, self._now, self._settings = storage.store, storage.now, settings
+        self._allowances = [each for each in _ALLOWANCES if getattr(settings, each.key)]
+        self._unwritten = Counter[str]()
+        """By log, what has been spent while an earlier write to it was under way."""
+        self._writing = WeakValueDictionary[str, asyncio.Lock]()
+
+    @classmethod
+    def of(cls, storage: Storage, settings: BudgetSettings) -> "Budget | None":
+        """None if the settings limit no total."""
+        budget = cls(storage, settings)
+        return budget if budget._allowances else None
 
     async def check(self, user: User) -> None:
-        if await self.left(user) <= 0:
-            message = "You have used today's tokens. They are renewed at midnight UTC."
-            raise HalError("BUDGET_EXCEEDED", message, retry_after=_DAY - self._now() % _DAY)
+        """Raises HalError if the user or their tenant has nothing left."""
+        async for allowance, left in self._left(user):
+            if left <= 0:
+                wait = allowance.renewed_at(self._now()) - self._now()
+                raise HalError("BUDGET_EXCEEDED", allowance.refusal, retry_after=wait)
+
+    async def has_room(self, user: User, tokens: int) -> bool:
+        """Whether anything would be left after spending these tokens."""
+        return all([left > tokens async for _, left in self._left(user)])
 
     async def spend(self, user: User, tokens: int) -> None:
+        """Add to each total, also to one that has no limit now, since the user's plan may change."""
+        for allowance in self._allowances:
+            if tokens and (owner := allowance.owner(user)):
+                await self._add(allowance, owner, tokens)
+
+    async def _left(self, user: User) -> AsyncIterator[tuple[_Allowance, float]]:
+        for allowance in self._allowances:
+            if owner := allowance.owner(user):
+                limit = await limit_for(
+                    user, getattr(self._settings, allowance.key), f"budget.{allowance.key}"
+                )
+                if limit is not None:
+                    _, spent = await self._read(allowance.log_id(owner, self._now()))
+                    yield allowance, limit - spent
+
+    async def _add(self, allowance: _Allowance, owner: str, tokens: int) -> None:
+        """A tenant's many turns would conflict on its log, so one write carries all that are waiting."""
         now = self._now()
-        id = _log_id(user, now)
-        while tokens:
-            length, spent = await self._read(id)
-            head = Head(id, BUDGET, user.owner, length + 1, now, now, wake_at=now + _DAY)
-            if await self._store.append(id, length, [b"%d" % (spent + tokens)], head):
-                return
+        id, expires_at = allowance.log_id(owner, now), allowance.renewed_at(now) + _DAY
+        self._unwritten[id] += tokens
+        async with self._writing.setdefault(id, asyncio.Lock()):
+            waiting = self._unwritten.pop(id, 0)
+            while waiting:
+                length, spent = await self._read(id)
+                head = Head(id, BUDGET, owner, length + 1, now, now, wake_at=expires_at)
+                if await self._store.append(id, length, [b"%d" % (spent + waiting)], head):
+                    return
 
     async def _read(self, id: str) -> tuple[int, int]:
         """The log's length, and the total that it ends with."""
         page = await self._store.last(id)
         return (page.head.length, int(page.records[0])) if page else (0, 0)
-
-
-def _log_id(user: User, now: float) -> str:
-    return f"budget-{int(now // _DAY)}-{hashlib.sha256(user.owner.encode()).hexdigest()[:32]}"

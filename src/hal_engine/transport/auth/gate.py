@@ -11,8 +11,7 @@ from typing import Literal
 from starlette.requests import HTTPConnection
 
 from hal_engine.callbacks import call
-from hal_engine.config.auth import AuthSettings
-from hal_engine.config.transport import TransportSettings
+from hal_engine.config.settings import KernelSettings
 from hal_engine.core.broker import Broker, SharedRates
 from hal_engine.core.errors import ContractError, HalError
 from hal_engine.core.user import User
@@ -22,33 +21,22 @@ from hal_engine.transport.auth.authenticators import authenticators
 from hal_engine.transport.auth.tokens import offered_tokens
 from hal_engine.transport.http.proxy import public_host
 from hal_engine.transport.limits.admission import Admission
-from hal_engine.transport.limits.rates import RateLimiter
-
-Rate = Literal["messages", "requests", "renders"]
-"""The name of one of a user's rate limits."""
-
-REQUESTS_PER_MESSAGE = 10
-"""A request that is not a message may come this many times as often as a message."""
-RENDERS_PER_MESSAGE = 40
-"""The same factor for rendering Markdown, which the chat page asks for up to ten times a second per tab."""
+from hal_engine.transport.limits.rates import Rate, Rates
 
 
 class Gate:
-    """Authenticates connections, and enforces each user's limits on rates and open connections."""
+    """Authenticates connections, and enforces the limits on rates and open connections."""
 
-    def __init__(self, auth: AuthSettings | None, settings: TransportSettings, broker: Broker | None) -> None:
-        self._authenticators = authenticators(auth) if auth else {}
-        self._settings = settings
-        self.admission = Admission(settings.rate_limit or None)
-        self._connections, self._open_by_kind = Counter[str](), Counter[str]()
-        self._limiters: dict[str, RateLimiter] = {}
-        if limit := settings.rate_limit:
-            shared = broker if isinstance(broker, SharedRates) else None
-            factors = {"messages": 1, "requests": REQUESTS_PER_MESSAGE, "renders": RENDERS_PER_MESSAGE}
-            for rate, factor in factors.items():
-                self._limiters[rate] = RateLimiter(
-                    limit.messages_per_minute * factor, limit.burst * factor, shared
-                )
+    def __init__(self, settings: KernelSettings, broker: Broker | None) -> None:
+        self._authenticators = authenticators(settings.auth) if settings.auth else {}
+        self._settings, limits = settings.transport, settings.transport.rate_limit or None
+        self.admission = Admission(limits)
+        self._rates = limits and Rates(
+            limits, broker if isinstance(broker, SharedRates) else None, settings.name
+        )
+        self._by_user, self._by_tenant = Counter[str | None](), Counter[str | None]()
+        self._by_kind = Counter[str | None]()
+        """These three count the long-lived connections that are open."""
 
     async def admit(self, connection: HTTPConnection) -> Caller:
         """Check a connection's origin and credential, and return its user with the headers to forward."""
@@ -110,35 +98,37 @@ class Gate:
 
     async def count(self, user: User, rate: Rate) -> None:
         """Count one use against a rate limit of the user. Raises HalError if they are over the limit."""
-        if not self._limiters:
-            return
-        if wait := await self._limiters[rate].take(f"{rate}:{user.owner}"):
-            raise HalError("TOO_MANY_REQUESTS", f"Too many {rate}. Wait a moment.", retry_after=wait)
+        if self._rates:
+            await self._rates.count(user, rate)
 
     @contextmanager
     def connection(self, user: User, kind: Literal["socket", "stream", "download"]) -> Iterator[None]:
         """Take one of the user's slots for long-lived connections, or raise HalError if none is free."""
         self.check_connections(user)
-        self._connections[user.owner] += 1
-        self._open_by_kind[kind] += 1
+        counted = (self._by_user, user.owner), (self._by_tenant, user.tenant), (self._by_kind, kind)
+        for counts, key in counted:
+            counts[key] += 1
         try:
             yield
         finally:
-            self._open_by_kind[kind] -= 1
-            self._connections[user.owner] -= 1
-            if not self._connections[user.owner]:
-                del self._connections[user.owner]
+            for counts, key in counted:
+                counts[key] -= 1
+                if not counts[key]:
+                    del counts[key]
 
     def open_connections(self, kind: str) -> int:
         """Return how many connections of this kind are open, over all users."""
-        return self._open_by_kind[kind]
+        return self._by_kind[kind]
 
     def check_connections(self, user: User) -> None:
-        """Raise HalError if the user has no free slot for another long-lived connection."""
-        if (limit := self._settings.rate_limit) and self._connections[user.owner] >= limit.max_connections:
-            raise HalError(
-                "TOO_MANY_REQUESTS", f"A user may hold {limit.max_connections} connections at once."
-            )
+        """Raise HalError if the user or their tenant has no free slot for another long-lived connection."""
+        if not (limits := self._settings.rate_limit):
+            return
+        if self._by_user[user.owner] >= (limit := limits.max_connections):
+            raise HalError("TOO_MANY_REQUESTS", f"A user may hold {limit} connections at once.")
+        most = limits.max_connections_per_tenant
+        if most and user.tenant is not None and self._by_tenant[user.tenant] >= most:
+            raise HalError("TOO_MANY_REQUESTS", f"An organisation may hold {most} connections at once.")
 
     def _check_origin(self, connection: HTTPConnection) -> None:
         """Refuse a request that a page of another site made, unless `cors_origin` allows that site.

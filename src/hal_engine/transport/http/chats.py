@@ -12,7 +12,7 @@ from hal_engine.core import frames as f
 from hal_engine.core.entries import Entry, ToolEntry, Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.text import JsonObject
-from hal_engine.orchestrator.sessions import OpenSession
+from hal_engine.orchestrator.sessions import DEFAULT_PAGE, MAX_PAGE, OpenSession
 from hal_engine.orchestrator.turn import ToolCallResult, Turn, TurnResult
 from hal_engine.transport import requests
 from hal_engine.transport.http.event_stream import event_stream
@@ -122,7 +122,7 @@ async def create_chat(request: Admitted) -> Response:
 @router.get("", **documented({200: Chats}))
 async def list_chats(
     request: Admitted,
-    limit: Annotated[int, Query(ge=1, le=requests.MAX_PAGE)] = requests.DEFAULT_PAGE,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = DEFAULT_PAGE,
     updated_at: Annotated[str | None, Query(alias="beforeUpdatedAt")] = None,
     session_id: Annotated[str, Query(alias="beforeSessionId")] = "",
 ) -> Response:

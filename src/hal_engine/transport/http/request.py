@@ -10,9 +10,9 @@ from fastapi.security import HTTPBearer
 
 from hal_engine.core.user import User
 from hal_engine.orchestrator.credentials import Caller
-from hal_engine.transport.auth.gate import Rate
 from hal_engine.transport.http.responses import PagedResponse, read_bytes
 from hal_engine.transport.limits.admission import MAX_INLINE_BYTES, Hold
+from hal_engine.transport.limits.rates import Rate
 from hal_engine.transport.requests import validate
 from hal_engine.transport.service import Service
 

@@ -17,7 +17,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.diagnostics import working_on
 from hal_engine.threads import run_in_thread
 from hal_engine.transport.limits.parsing import is_quick_to_parse, parse
-from hal_engine.transport.limits.rates import RateLimiter
+from hal_engine.transport.limits.rates import Buckets, fixed_pace
 
 R = TypeVar("R")
 
@@ -43,9 +43,8 @@ class Admission:
         self._limits = limits
         self._pending: dict[str, int] = {}
         """The bytes that each user's unfinished requests hold, by owner."""
-        self._frames = limits and RateLimiter(
-            limits.messages_per_minute * FRAMES_PER_MESSAGE, limits.burst * FRAMES_PER_MESSAGE, None
-        )
+        self._frames = Buckets()
+        self._frame_pace = limits and fixed_pace(limits).times(FRAMES_PER_MESSAGE)
         self._workers: TTLCache[str, _Worker] = TTLCache(_MAX_WORKERS, _WORKER_TTL_SECONDS)
         self._callbacks: dict[str, deque[Callable[[], None]]] = {}
         """The callbacks that wait in `call_in_turn`, by owner."""
@@ -59,7 +58,7 @@ class Admission:
 
         Each process keeps its own count, so that a frame costs no round trip to the broker.
         """
-        return not (self._frames and self._frames.take_locally(owner, count))
+        return not (self._frame_pace and self._frames.take(owner, self._frame_pace, count))
 
     def call_in_turn(self, owner: str, callback: Callable[[], None]) -> None:
         """Run `callback` in a later pass of the event loop. Each pass runs one of a user's callbacks."""

@@ -1,7 +1,7 @@
 """Serves the Vercel AI SDK's protocol, the UI message stream."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import Response
@@ -48,10 +48,10 @@ class _UiMessage(Wire, frozen=True):
     role: str
     parts: list[_Part]
 
-    def as_input(self, agent: str | None) -> NewMessage:
+    def as_input(self, agent: str | None, context: object) -> NewMessage:
         files = [(part.filename or "", from_data_url(part.url)) for part in self.parts if part.type == "file"]
         text = "\n\n".join(part.text for part in self.parts if part.type == "text")
-        return NewMessage(self.id, text, files, agent)
+        return NewMessage(self.id, text, files, agent, context)
 
     def open_calls(self) -> list[str]:
         """Return the ids of the tool calls that the client shows without an outcome."""
@@ -78,6 +78,7 @@ class _Submission(Wire, frozen=True):
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
     agent: str | None = None
+    context: Any = None
 
 
 # A refusal is plain text, because the SDK uses the response's body as the message of its error.
@@ -91,7 +92,9 @@ async def submit(request: Admitted) -> Response:
     thread, last = Thread(request, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
         regenerate = body.trigger == "regenerate-message" or body.message_id == last.id
-        return _stream(thread, await thread.send(last.as_input(body.agent), regenerate=regenerate))
+        return _stream(
+            thread, await thread.send(last.as_input(body.agent, body.context), regenerate=regenerate)
+        )
     if last.role == "assistant" and (responses := last.responses()):
         position = await thread.respond_to_waits(responses)
         return _stream(

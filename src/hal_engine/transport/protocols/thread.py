@@ -29,6 +29,7 @@ class NewMessage(NamedTuple):
     content: str
     files: Sequence[tuple[str, bytes]] = ()
     agent: str | None = None
+    context: object = None
 
 
 class WaitResponse(NamedTuple):
@@ -173,7 +174,11 @@ class Thread:
 
 async def _start(session: Session, message: NewMessage) -> StreamPosition:
     turn = await session.start_turn(
-        message.content, id=message.id, attachments=message.files, agent=message.agent
+        message.content,
+        id=message.id,
+        attachments=message.files,
+        agent=message.agent,
+        context=message.context,
     )
     return StreamPosition(session.id, turn.receipt)
 

@@ -42,9 +42,9 @@ async def start_run(request: AuthenticatedRequest) -> Response:
     if entries and (resolves or answer or not history):
         position = await thread.respond_to_waits([*map(_wait_response, entries)])
         if history and not answer:  # A new message came with the responses.
-            position = await thread.send(_message(history)._replace(agent=_agent(body)))
+            position = await thread.send(_new_message(body, history))
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
-        position = await thread.send(_message(history)._replace(agent=_agent(body)))
+        position = await thread.send(_new_message(body, history))
     run = Run(body, position, history, answer)
     return thread.stream(position, run.opening(), run.encode, lambda error: event(run_error(error)))
 
@@ -73,6 +73,11 @@ def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
         problem = error.errors()[0]
         path = ".".join(map(str, (*place, *problem["loc"]))) or "body"
         raise HalError("INVALID_MESSAGE", f"{path}: {problem['msg']}"[:300]) from None
+
+
+def _new_message(body: ag.RunAgentInput, history: Sequence[ag.Message]) -> NewMessage:
+    context = [{"description": each.description, "value": each.value} for each in body.context or ()]
+    return _message(history)._replace(agent=_agent(body), context=context or None)
 
 
 def _agent(body: ag.RunAgentInput) -> str | None:

@@ -40,7 +40,7 @@
  * @typedef {object} Outgoing A message or a retry that has not ended.
  * @property {"user_message" | "retry"} type
  * @property {Pending} message A retry's has only an id.
- * @property {{ifBusy?: IfBusy | undefined, agent?: string | undefined}} choices
+ * @property {{ifBusy?: IfBusy | undefined, agent?: string | undefined, context?: unknown}} choices
  * @property {{name: string, data: string}[] | null} uploads Null while the files are being read.
  * @property {"new" | "queued" | "shown"} stage How far the server is known to have got with it.
  * @property {number} sentBytes Its size on the current socket, or 0 if it is still to be sent there.
@@ -171,11 +171,14 @@ export class HalClient extends EventTarget {
   /**
    * Send a message, now or as soon as there is a connection.
    * @param {string} content
-   * @param {{attachments?: Iterable<File>, ifBusy?: IfBusy, agent?: string}} [options]
+   * @param {{attachments?: Iterable<File>, ifBusy?: IfBusy, agent?: string, context?: unknown}} [options]
+   *   `context` is JSON for the model and the tools, such as the page that is open.
    * @returns {Promise<StreamEnd>} Its ending, with the `error` of one that failed or was refused.
    */
-  send(content, { attachments = [], ifBusy, agent } = {}) {
-    return this.#submit("user_message", content, [...attachments], { ifBusy, agent });
+  send(content, { attachments = [], ifBusy, agent, context } = {}) {
+    // A copy, since a message that waits for a connection must keep the context that it was written in.
+    const copy = JSON.parse(JSON.stringify(context ?? null)) ?? undefined;
+    return this.#submit("user_message", content, [...attachments], { ifBusy, agent, context: copy });
   }
 
   /**
