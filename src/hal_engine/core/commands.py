@@ -27,11 +27,12 @@ class Receipt(Value, frozen=True):
     message_id: str
     turn_id: str
     position: int
-    """Its turn starts at or after this position of the log."""
+    """The message's turn starts at or after this position of the log."""
     ending: r.Ending | None = None
 
 
 def receipt(state: State, message_id: str) -> Receipt | None:
+    """Where a message stands, or None if the session does not know its id."""
     turn = state.turn
     if turn and any(message.id == message_id for message in turn.inputs):
         return Receipt(message_id, turn.id, turn.position)
@@ -56,7 +57,11 @@ def last_retry(state: State, message_id: str) -> Receipt | None:
 def send(
     state: State, now: float, message: r.Input, if_busy: IfBusy, max_queued: int, child_asks: bool
 ) -> list[r.Record]:
-    """`child_asks` means that a child waits for a person, which an older client cannot even show."""
+    """Start a turn with a message, or queue it. A message whose id is known changes nothing.
+
+    `child_asks` means that a child waits for a person. The message then withdraws that delegation, since an
+    older client cannot show the child's question.
+    """
     if receipt(state, message.id):
         return []
     _check_writable(state)
@@ -76,7 +81,7 @@ def send(
 
 
 def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> list[r.Record]:
-    """Answers the first question and withdraws the rest, so that a client without buttons is not stuck."""
+    """Answer the first question and withdraw the other calls, so a client without buttons is not stuck."""
     question = next((call for call in parked if call.question), None)
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [

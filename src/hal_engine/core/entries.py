@@ -12,7 +12,7 @@ from hal_engine.core.text import JsonObject
 
 
 class Wire(Value, frozen=True, rename="camel"):
-    """Sent or received as JSON with camelCase keys."""
+    """A value that is sent or received as JSON with camelCase keys."""
 
 
 class UserEntry(Wire, frozen=True):
@@ -53,7 +53,7 @@ def iso(seconds: float) -> str:
 
 
 def call_id(turn_id: str, index: int) -> str:
-    """Ours, because a vendor's ids may repeat, and a decision or an idempotency key must fit one call."""
+    """Our own id for a call. A vendor's ids may repeat, and a decision must name exactly one call."""
     return f"{turn_id}-{index}"
 
 

@@ -112,7 +112,7 @@ class Connected(_Frame, frozen=True, tag="connected"):
     """The id of the retry that is running, if one is."""
     agent: str = r.DEFAULT_AGENT
     agents: dict[str, str] = {}
-    """Those that a new session may choose, with their descriptions."""
+    """The agents that a new session may choose, with their descriptions."""
 
 
 class Pong(_Frame, frozen=True, tag="pong"):

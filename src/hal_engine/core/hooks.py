@@ -38,18 +38,18 @@ class InputEvent(TurnEvent):
 
 @dataclass(frozen=True, slots=True)
 class ContextEvent(InputEvent):
-    """Before a model call. `content` is the user's latest message."""
+    """What a plugin's `prompt` gets before a model call. `content` is the user's latest message."""
 
     notes: Mapping[str, JsonObject]
     """The data of the session's latest note of each name."""
     history: Sequence[Message]
     """The latest messages: all, or at least `context.max_messages`."""
     earlier: int
-    """How many messages came before those."""
+    """How many of the session's messages came before `history`."""
     agent: str = "default"
     """The name of the agent that answers."""
     tools: Sequence[str] = ()
-    """The names of the tools that it may call."""
+    """The names of the tools that the model is offered."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,7 +51,7 @@ class SystemPrompt:
 def build_prompt(
     prompt: Prompt, tool_instructions: Mapping[str, str], added: Iterable[Overlay] = ()
 ) -> SystemPrompt:
-    """Variables are filled in the host's own text only: `added` may hold text from users or documents."""
+    """Join the sections. Variables are not filled in `added`, which may hold users' or documents' text."""
     if prompt.system is not None:
         return SystemPrompt(prompt.system, len(prompt.system))
 

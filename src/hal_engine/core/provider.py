@@ -16,8 +16,10 @@ class ToolSpec(Value, frozen=True):
 
 
 class Request(Value, frozen=True):
+    """All that a model is given for one reply."""
+
     messages: tuple[Message, ...]
-    """Starts with a user message. Two user messages may be adjacent, as after a failed turn."""
+    """The history starts with a user message. Two of them may be adjacent, as after a failed turn."""
     system: str = ""
     stable_chars: int = 0
     """How much of `system`, from its start, is the same on every call and so worth caching."""

@@ -29,7 +29,7 @@ class Input(Value, frozen=True):
 
     id: str
     turn_id: str
-    """The id of its turn, unless it joins another."""
+    """The id of the turn that the message starts. It is unused if the message joins another turn."""
     content: str
     scopes: tuple[str, ...] = ()
     attachments: tuple[Attachment, ...] = ()
@@ -38,14 +38,15 @@ class Input(Value, frozen=True):
     agent: str = DEFAULT_AGENT
     """The session's agent. The first message chooses it."""
     schedule: str = ""
-    """The name of the schedule that sent it, in place of a person."""
+    """The name of the schedule that sent the message, if no person did."""
     granted: tuple[str, ...] = ()
-    """Scopes that the server's config gave it. They come from no token, so no later token takes them away."""
+    """Scopes from the server's config. They come from no token, so no later token takes them away."""
     interjects: bool = False
+    """The message joins the running turn, and does not wait for a turn of its own."""
     unattended: bool = False
     """Nobody can approve a call or answer a question in its turn, so both are declined."""
     is_answer: bool = False
-    """The model reads it as the result of the question that it answered."""
+    """The message answered a tool's question, so the model reads it as that call's result."""
     context: Any = None
     """JSON from the client, such as the page that is open. It says nothing trustworthy about the user."""
     max_tokens: int | None = None
@@ -59,11 +60,9 @@ class Parent(Value, frozen=True):
     call_id: str
     owner: str
     agents: tuple[str, ...]
-    """The agents of all its ancestors, each of which narrows what it may do.
-
-    The default one is empty here.
-    """
+    """The agents of the child's ancestors. Each narrows what it may do. The default one is stored as ""."""
     tokens: int | None = None
+    """The child's share of the parent turn's token limit."""
     performed: tuple[str, ...] = ()
     """The parent's `Snapshot.performed`, which hold for its children too."""
     metadata: JsonObject = {}
@@ -71,6 +70,8 @@ class Parent(Value, frozen=True):
 
 
 class Child(Value, frozen=True, rename="camel"):
+    """The session and the turn in which another agent does a delegated task."""
+
     session_id: str
     turn_id: str
     agent: str
@@ -85,6 +86,8 @@ class ChildSpec(Value, frozen=True):
 
 
 class Failure(Value, frozen=True):
+    """Why a turn failed, in words that a client may see."""
+
     code: ErrorCode
     message: str
     retry_after: float | None = None
@@ -100,11 +103,13 @@ class Line(Value, frozen=True):
 
 
 class Ending(Value, frozen=True):
+    """How the turn of one message ended."""
+
     message_id: str
     turn_id: str
     status: TurnStatus
     position: int
-    """Where in the log its turn starts."""
+    """The position in the log at which the turn starts."""
     usage: Usage = Usage()
     failure: Failure | None = None
     retried: tuple[str, ...] = ()
@@ -126,7 +131,7 @@ class Snapshot(Value, frozen=True):
     message_count: int = 0
     claim_count: int = 0
     endings: tuple[Ending, ...] = ()
-    """The latest, so that a message sent again is known."""
+    """The latest endings, by which a message that is sent again is recognised."""
     allowed: tuple[str, ...] = ()
     """Tools that the user allowed for the rest of the session."""
     interrupted: tuple[str, ...] = ()
@@ -136,7 +141,7 @@ class Snapshot(Value, frozen=True):
     notes: dict[str, JsonObject] = {}
     """The latest note of each name, whoever wrote it."""
     notes_by: dict[str, dict[str, JsonObject]] = {}
-    """The same for each author, so that two plugins can use one name."""
+    """The latest notes of each plugin, so that two plugins can use one name."""
     marks: tuple[tuple[int, int], ...] = ((0, 0),)
     """Position and message count of each checkpoint that the history reaches back to."""
 
@@ -146,9 +151,11 @@ class _Record(Value, frozen=True, tag_field="kind"):
 
 
 class Created(_Record, frozen=True, tag="created"):
+    """The first record of every log."""
+
     format: int
     keep_seconds: float | None = None
-    """Makes it a scratch session, which is deleted once it has been idle for this long."""
+    """If set, this is a scratch session, which is deleted once it has been idle for this long."""
     parent: Parent | None = None
 
 
@@ -159,10 +166,14 @@ class Seeded(_Record, frozen=True, tag="seeded"):
 
 
 class Queued(_Record, frozen=True, tag="queued"):
+    """A message was accepted while a turn was running, and waits."""
+
     input: Input
 
 
 class Started(_Record, frozen=True, tag="started"):
+    """A message begins a turn, and becomes the user entry at `index`."""
+
     index: int
     input: Input
 
@@ -221,7 +232,7 @@ class Claimed(_Record, frozen=True, tag="claimed"):
 
 
 class Released(_Record, frozen=True, tag="released"):
-    pass
+    """The runner gives up its claim."""
 
 
 class Reserved(_Record, frozen=True, tag="reserved"):
@@ -231,6 +242,8 @@ class Reserved(_Record, frozen=True, tag="reserved"):
 
 
 class Replied(_Record, frozen=True, tag="replied"):
+    """One reply of the model. Its parts become the entries from `index` on."""
+
     turn_id: str
     claim: int
     index: int
@@ -243,12 +256,14 @@ class Replied(_Record, frozen=True, tag="replied"):
 
 
 class _CallRecord(_Record, frozen=True):
+    """A record about one tool call, whose entry is at `index`."""
+
     call_id: str
     index: int
 
 
 class Judged(_CallRecord, frozen=True, tag="judged"):
-    """What the policies made of a call, and which of them said so."""
+    """The policies' verdict on a call. `by` names the plugin whose verdict was the strongest."""
 
     verdict: Verdict
     by: str = ""
@@ -269,15 +284,21 @@ class Parked(_CallRecord, frozen=True, tag="parked"):
 
 
 class Decided(_CallRecord, frozen=True, tag="decided"):
+    """A person allowed or denied a call that waited for approval."""
+
     verdict: Decision
     reason: str = ""
 
 
 class ToolStarted(_CallRecord, frozen=True, tag="tool_started"):
+    """The tool is about to run. If no result follows, its outcome is unknown."""
+
     arguments: JsonObject
 
 
 class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
+    """A call's result. The model reads `content`."""
+
     status: Outcome
     content: str
     suppress: bool = False
@@ -307,17 +328,19 @@ class Noted(_Record, frozen=True, tag="noted"):
 
 
 class Delivered(_Record, frozen=True, tag="delivered"):
-    """The oldest item is done. If it was for a child, `index` is that of the call's entry."""
+    """The outbox's oldest item was carried out. If it was for a child, `index` is the call's entry."""
 
     index: int = 0
     child: Child | None = None
 
 
 class StopAsked(_Record, frozen=True, tag="stop_asked"):
-    pass
+    """The user asked to stop the running turn."""
 
 
 class Finished(_Record, frozen=True, tag="finished"):
+    """A turn ends, and with it each of the messages that it answered."""
+
     turn_id: str
     message_ids: tuple[str, ...]
     status: TurnStatus
@@ -326,6 +349,8 @@ class Finished(_Record, frozen=True, tag="finished"):
 
 
 class Renamed(_Record, frozen=True, tag="renamed"):
+    """The session gets a title."""
+
     title: str
 
 
@@ -336,15 +361,17 @@ class MetadataSet(_Record, frozen=True, tag="metadata_set"):
 
 
 class Erased(_Record, frozen=True, tag="erased"):
-    pass
+    """The tombstone of a session, whose records are deleted a few seconds later."""
 
 
 class Checkpoint(_Record, frozen=True, tag="checkpoint"):
+    """The state so far, from which a load can start without reading what came before."""
+
     facts: Snapshot
 
 
 class Unknown(Value, frozen=True):
-    """Written by a later release. It stays in the log, and is passed over."""
+    """A record of a kind that a later release wrote. It stays in the log, and is passed over."""
 
     kind: str
     at: float

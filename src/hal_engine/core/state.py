@@ -30,18 +30,20 @@ PERFORMED_KEPT = 1_000
 
 
 def fingerprint(tool_name: str, arguments: JsonObject) -> str:
-    """Equal for two calls that ask for the same thing."""
+    """A short hash that is equal for two calls that ask for the same thing."""
     return hashlib.sha256(msgspec.json.encode((tool_name, arguments), order="sorted")).hexdigest()[:16]
 
 
 class Call(Value, frozen=True):
+    """A tool call of the model's last reply, and how far it has come."""
+
     id: str
     index: int
     number: int
-    """Counts the calls of its turn, from 1."""
+    """The call's number within its turn, from 1."""
     request: ToolCall
     arguments: JsonObject
-    """The request's, or what a hook made of them."""
+    """The model's arguments, or what a hook made of them."""
     status: Literal["new", "parked", "approved", "started", "finished"] = "new"
     parked: r.Parked | None = None
     output: ToolOutput | None = None
@@ -52,14 +54,18 @@ class Call(Value, frozen=True):
 
 
 class TurnState(Value, frozen=True):
+    """The turn that is running or waiting."""
+
     id: str
     position: int
+    """The position in the log at which the turn starts."""
     index: int
-    """That of its first entry."""
+    """The index of the turn's first entry."""
     clock_started: float
-    """When it started, moved on by any time in which it had no runner."""
+    """When the turn started, moved forward by any time in which it had no runner."""
     inputs: tuple[r.Input, ...]
     unscreened: tuple[r.Input, ...]
+    """The messages that the input hooks have not seen yet."""
     credentials_id: str
     """Names the request that the turn acts for: its first message, or the owner's last decision or answer."""
     scopes: tuple[str, ...]
@@ -70,7 +76,7 @@ class TurnState(Value, frozen=True):
     reply_index: int = 0
     """The index of the last reply's first entry."""
     calls: tuple[Call, ...] = ()
-    """Those of the last reply, until all have finished."""
+    """The calls of the last reply. They stay here until all have finished."""
     text_blanks: tuple[r.Line, ...] = ()
     """A blank for each text entry that the model has shown, in case a tool withdraws them."""
     usage: Usage = Usage()
@@ -81,7 +87,9 @@ class TurnState(Value, frozen=True):
     tokens_at_reply: int = 0
     recoveries: int = 0
     answered: bool = False
+    """The model's last reply made no calls, so the turn can end."""
     suppressed: bool = False
+    """A tool asked that the model's text in this turn be hidden."""
     stopping: bool = False
 
     @property
@@ -117,7 +125,10 @@ class FailedTurn(Value, frozen=True):
 
 
 class State(r.Snapshot, frozen=True):
+    """All that follows from a session's log."""
+
     length: int = 0
+    """How many records the log holds."""
     updated_at: float = 0
     history: tuple[Message, ...] = ()
     turn: TurnState | None = None
@@ -126,6 +137,7 @@ class State(r.Snapshot, frozen=True):
     queue: tuple[r.Input, ...] = ()
     claim: r.Claimed | None = None
     reserved: int = 0
+    """Clients may have seen a draft at any index below this one."""
     outbox: tuple[OutboxItem, ...] = ()
     erased: bool = False
 
@@ -143,6 +155,7 @@ class State(r.Snapshot, frozen=True):
 
 
 def fold(state: State, records: Iterable[r.Record]) -> State:
+    """The state after these records."""
     for record in records:
         state = apply(state, record)
     return state

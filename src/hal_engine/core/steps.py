@@ -23,6 +23,8 @@ NOT_RECOVERED = r.Failure("SERVER_ERROR", "The server went down during this turn
 
 
 class Limits(Value, frozen=True):
+    """The settings that `next_step` depends on."""
+
     max_tool_rounds: int
     max_tool_calls: int
     max_recoveries: int
@@ -37,27 +39,35 @@ class Limits(Value, frozen=True):
 
 
 class Write(Value, frozen=True):
-    """Bookkeeping, which needs nothing from outside."""
+    """Append these records, which need nothing from outside."""
 
     records: list[r.Record]
 
 
 class Screen(Value, frozen=True):
+    """Give a message to the input hooks."""
+
     turn: TurnState
     message: r.Input
 
 
 class CallModel(Value, frozen=True):
+    """Get the model's next reply. With `must_answer`, it may call no more tools."""
+
     turn: TurnState
     must_answer: bool
 
 
 class RunTools(Value, frozen=True):
+    """Check and run these calls."""
+
     turn: TurnState
     calls: list[Call]
 
 
 class Deliver(Value, frozen=True):
+    """Carry out the oldest item of the outbox."""
+
     item: OutboxItem
 
 
@@ -102,7 +112,7 @@ def next_step(state: State, limits: Limits, now: float) -> Step:
 
 
 def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
-    """All that a runner can write straight away, down to its release, so that one append carries it."""
+    """The records that need no more work, down to the runner's release, so that one append carries them."""
     records: list[r.Record] = []
     while isinstance(step := next_step(state, limits, now), Write):
         records += step.records
@@ -140,7 +150,7 @@ _NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, None, No
 def end_turn(
     state: State, now: float, status: TurnStatus, failure: r.Failure | None = None
 ) -> list[r.Record]:
-    """Every call gets a result and every reserved slot an entry, whatever ends the turn."""
+    """The records that end the turn. Every call gets a result, and every reserved slot an entry."""
     turn = state.turn
     if turn is None:
         return []
@@ -153,20 +163,21 @@ def end_turn(
 
 
 def abandon(call: Call, now: float) -> r.ToolFinished:
+    """The result of a call that cannot go on."""
     if call.status == "started" or (call.parked and call.parked.child_spec):
         return r.ToolFinished(now, call.id, call.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, call.id, call.index, "denied", "The turn ended before this call could run.")
 
 
 def withdraw(parked: r.Parked, now: float, why: str) -> r.ToolFinished:
-    """A child may have done part of its task, while a call that waits for a person has done nothing."""
+    """The result of a call that waits no longer. Only a child may have done part of its work."""
     if parked.child_spec:
         return r.ToolFinished(now, parked.call_id, parked.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, parked.call_id, parked.index, "denied", why)
 
 
 def fill_slots(start: int, reserved: int, now: float) -> list[r.Record]:
-    """Blanks over drafts that were lost in a crash, since a client cannot remove an entry."""
+    """Blank entries to cover the drafts that a crash lost, since a client cannot remove an entry."""
     return [r.Shown(now, tuple(r.Line(i, now) for i in range(start, reserved)))] if reserved > start else []
 
 
@@ -175,7 +186,7 @@ def needs_checkpoint(state: State) -> bool:
 
 
 def checkpoint(state: State, max_messages: int, now: float) -> r.Checkpoint:
-    """Holds no history. A load starts at an earlier checkpoint, far enough back to refill the window."""
+    """A checkpoint holds no history. A load starts at one that is far enough back to refill the window."""
     marks = (*state.marks, (state.length, state.message_count))
     while len(marks) > 1 and state.message_count - marks[1][1] >= max_messages:
         marks = marks[1:]

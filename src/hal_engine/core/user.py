@@ -14,11 +14,13 @@ MAX_OWNER_CHARS = 2_000
 
 @dataclass(frozen=True)
 class User:
+    """A person, as your authenticator or your own code names them. Two tenants may use the same id."""
+
     id: str
     tenant: str | None = None
     scopes: Collection[str] = ()
     claims: Mapping[str, object] = field(default_factory=dict, repr=False)
-    """Never stored, so a turn that continues in another process finds them empty."""
+    """Claims are never stored, so a turn that continues in another process finds them empty."""
     expires_at: float | datetime | None = None
     """When the credential ends, as a datetime or Unix seconds. Open sockets are closed then."""
 

@@ -39,7 +39,7 @@ class Agent:
     """
 
     def under(self, ancestor: "Agent") -> "Agent":
-        """As a child: bound by the ancestor's allow list and policies as well as by its own."""
+        """This agent as a child, which the ancestor's allow list and policies bind as well as its own."""
         policies = [
             Plugin(p.name, policy=p.policy) for p in ancestor.plugins if p.policy and p not in self.plugins
         ]

@@ -31,8 +31,7 @@ class Caller:
 class Credentials:
     """Keeps each request's caller under a new id. The log says which id a turn acts with.
 
-    So a request that the log does not record, such as a refused message, cannot
-    change any turn's credentials.
+    So a request that the log does not record, such as a refused message, changes no turn's credentials.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -48,7 +47,7 @@ class Credentials:
 
     @contextmanager
     def offering(self, id: str, caller: Caller, log: SessionLog) -> Iterator[None]:
-        """Around the write that names `id`. The caller is kept only if the log now needs it."""
+        """Keep a caller during the write that names `id`, and afterwards only if the log needs it."""
         self._callers[id] = caller
         try:
             yield

@@ -78,7 +78,7 @@ class Orchestrator:
     ) -> AsyncIterator[Feed]:
         """The only way to an existing session, and so the one place that checks whose it is.
 
-        Work that the engine owes, and must not refuse, is not `limited` by what the user has open already.
+        With `limited`, the session counts against what the user may have open. The engine's own work must not.
         """
         if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
             raise not_found()
@@ -125,7 +125,7 @@ class Orchestrator:
             return await self.submit(feed, command)
         if not records and feed.log.state.length == length and await feed.log.refresh():
             return await self.submit(feed, command)
-        if claim and self.is_draining:  # That began during the append, and would not wait for this runner.
+        if claim and self.is_draining:  # The drain began during the append, and will not wait for a runner.
             await Run(self.runtime, feed, claim.number).hand_back()
         elif claim:
             self._start(Run(self.runtime, feed, claim.number), recovered)
@@ -139,7 +139,7 @@ class Orchestrator:
                 async with self.open(user, child.session_id, refresh=True) as feed:
                     found += [(feed.id, feed.log.state), *await self.descendants(user, feed.log.state)]
             except HalError as error:
-                if error.code != "NOT_FOUND":  # Which means that it has not been started yet.
+                if error.code != "NOT_FOUND":  # A child that is not found has not been started yet.
                     raise
         return found
 

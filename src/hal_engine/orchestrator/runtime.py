@@ -23,7 +23,7 @@ from hal_engine.orchestrator.storage.budget import Budget
 @dataclass(slots=True)
 class Runtime:
     agents: dict[str, Agent]
-    """By name. It is filled once the plugins, which may refer to the runtime, have been set up."""
+    """The agents by name. They are added after the plugins are set up, since those need the runtime."""
     settings: OrchestratorSettings
     limits: Limits
     budget: Budget | None
@@ -59,11 +59,11 @@ class Runtime:
         )
 
     def redacted(self, text: str) -> str:
-        """For a text that becomes a label: once it is cut or on one line, its secrets are not recognised."""
+        """Redact a text before it becomes a label, since a secret that has been cut is not recognised."""
         return self.redactor.hide_or_withhold(fix_surrogates(text)) if self.redactor else fix_surrogates(text)
 
     def agent_of(self, state: State) -> Agent:
-        """An agent that has been removed from the settings may do nothing, and nor may its children."""
+        """A session's agent. If it has been removed from the settings, it and its children have no tools."""
 
         def named(name: str) -> Agent:
             return self.agents.get(name or DEFAULT_AGENT) or replace(

@@ -53,7 +53,7 @@ class TurnOptions(TypedDict, total=False):
 
 
 class Session:
-    """Its methods refuse with `HalError`."""
+    """One user's handle on one chat. Its methods raise `HalError` when they refuse."""
 
     def __init__(
         self,
@@ -248,7 +248,7 @@ class Session:
         return None if tokens is None else math.ceil(tokens)
 
     def _checked_files(self, attachments: Sequence[tuple[str, bytes]]) -> Sequence[Attachment]:
-        """Hashes every file, so call it in a thread."""
+        """Check a message's attachments. This hashes every file, so call it in a thread."""
         if len(attachments) > (limit := self._settings.max_attachments):
             raise _invalid(f"A message may have {limit} attachments.")
         max_bytes = self._settings.max_attachment_bytes
@@ -289,7 +289,7 @@ class Session:
             await self._orchestrator.submit(feed, command)
 
     async def _resume(self, call_id: str, command: Decide) -> Turn:
-        """The call may be this session's, or that of a child which it waits for."""
+        """Settle a call that waits for a person, in this session or in a child that it waits for."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
             state = feed.log.state
             sessions = {
@@ -347,7 +347,7 @@ class Session:
         return self._redacted(text)
 
     def _redacted(self, value: T) -> T:
-        """Refuses what cannot be searched, of which the log would keep only a notice."""
+        """Redact a value, or refuse one that cannot be searched, of which the log would keep a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
 

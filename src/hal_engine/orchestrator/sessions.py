@@ -79,7 +79,7 @@ class OpenSession(Session):
         return self.state.entry_count + len(self._feed.drafts)
 
     def watcher(self, position: int = 0) -> Watcher:
-        """Enter it, and it gives the frames for all that follows this position of the log."""
+        """A watcher that, once entered, gives the frames for all that follows this position of the log."""
         return Watcher(self._feed, position)
 
     def entry_pages(self, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
@@ -106,7 +106,7 @@ class OpenSession(Session):
 
 
 class Sessions:
-    """Its methods refuse with `HalError`."""
+    """All the sessions of one engine. Its methods raise `HalError` when they refuse."""
 
     def __init__(self, orchestrator: Orchestrator) -> None:
         self._orchestrator, self._store = orchestrator, orchestrator.store
@@ -118,7 +118,7 @@ class Sessions:
         self.check_ready = orchestrator.check_ready
 
     def handle(self, caller: Caller, id: str, *, schedule: str = "", granted: Sequence[str] = ()) -> Session:
-        """Reads nothing: each of the session's methods checks that it exists and whose it is."""
+        """A handle, made without any read. Each of its methods checks that the session is the caller's."""
         return Session(self._orchestrator, caller, id, schedule=schedule, granted=granted)
 
     @contextmanager
@@ -214,7 +214,7 @@ class Alias:
         return (await self._read())[1]
 
     async def find_or_create(self, metadata: Metadata | None = None) -> Session:
-        """A name whose session was erased gets a new one."""
+        """The name's session. If there is none, or it was erased, a new one gets the name."""
         while True:
             length, session = await self._read()
             if session:
@@ -247,5 +247,5 @@ class Alias:
 
 
 def _digest(caller: Caller, name: str) -> str:
-    """A name means something only together with its user."""
+    """A hash of a name together with its user, since two users may choose the same name."""
     return hashlib.sha256(json.dumps([caller.user.owner, name]).encode()).hexdigest()[:32]

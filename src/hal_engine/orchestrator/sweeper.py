@@ -41,10 +41,7 @@ class Sweeper:
     def __init__(
         self, orchestrator: Orchestrator, on_due: Mapping[str, Callback[str, object] | None]
     ) -> None:
-        """`on_due` has each kind of log that this engine's plugins keep.
-
-        One without a function is deleted.
-        """
+        """`on_due` has each kind of log that the plugins keep. A due log without a function is deleted."""
         self._on_due, self._now = on_due, orchestrator.storage.now
         self._background = BackgroundTasks()
         self._orchestrator, self._store = orchestrator, orchestrator.store
@@ -123,7 +120,7 @@ class Sweeper:
             self._retry_at[id] = self._now() + _BACKOFF_SECONDS
 
     async def _handle_due(self, id: str) -> bool:
-        """False means that the log is still due, and that this process can do nothing about it for now."""
+        """Do what a due log needs. False means that it is still due, and this process cannot help it now."""
         head = await self._store.head(id)
         if head is None or head.wake_at is None or head.wake_at > self._now():
             return True
@@ -150,7 +147,7 @@ class Sweeper:
         return True
 
     async def _poll(self) -> None:
-        """One query finds what has changed lately, however many idle sockets there are."""
+        """Refresh the open sessions that other processes changed. One query finds them all."""
         feeds, started_at = self._orchestrator.feeds.open, self._now()
         since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
         # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.

@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.5
 
 
 async def deliver(run: Run, item: OutboxItem, send: Send) -> None:
-    """Outlasts any outage of the store, as a runner's own writes do."""
+    """Carry out an item of the outbox. Like a runner's own writes, this outlasts an outage of the store."""
     while run.state.held_by(run.claim):
         try:
             await send(run.feed, item)

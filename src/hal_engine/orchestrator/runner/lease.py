@@ -47,7 +47,7 @@ class Run:
         return self.runtime.credentials.of(turn, self.feed.log.owner)
 
     def who(self, turn: TurnState) -> tuple[User, str, str]:
-        """The first three fields of every hook's event."""
+        """The user, the session's id and the turn's id, with which every hook's event begins."""
         return self.caller(turn).user, self.feed.id, turn.id
 
     async def notify(self, name: str, hook: Callback[E, R] | None, event: E) -> R | None:

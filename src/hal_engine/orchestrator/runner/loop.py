@@ -45,7 +45,7 @@ class Runner:
         self._run, self._send = run, send
 
     async def work(self, recovered: bool) -> None:
-        """Until the session rests, or changes hands."""
+        """Take steps until the session rests, or another runner takes it over."""
         run = self._run
         try:
             with run.feed.listening(run.log_changed):

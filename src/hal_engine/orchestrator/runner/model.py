@@ -34,7 +34,7 @@ class ModelCall:
         self._shown = 0
 
     async def stream(self) -> None:
-        """Whatever this raises, the user's budget is charged for what the vendor has done."""
+        """Stream the reply. Whatever this raises, the budgets are charged for what the vendor has done."""
         budget, user = self._run.runtime.budget, self._who[0]
         error: BaseException | None = None
         try:
@@ -50,7 +50,7 @@ class ModelCall:
                 await self._run.spend(self._turn, self._reply.usage().total_tokens)
 
     def outcome(self, error: Exception | None) -> r.Replied | None:
-        """The reply as far as it came. Calls are kept only if they may run."""
+        """The record of the reply, as far as it came. Its calls are kept only if they may run."""
         if not self._was_billed(error):
             return None
         reply = self._reply
@@ -137,7 +137,7 @@ class ModelCall:
             await self._close_without_tools()
 
     async def _has_tokens_left(self) -> bool:
-        """Counts the reply so far, which is settled only when it ends."""
+        """Whether the budgets allow another call, counting the reply so far, which is not yet charged."""
         runtime, unsettled = self._run.runtime, self._reply.usage().total_tokens
         limit = token_limit(self._run.state, runtime.limits)
         if limit and self._turn.usage.total_tokens + unsettled >= limit:

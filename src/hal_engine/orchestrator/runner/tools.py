@@ -37,7 +37,7 @@ MAX_FILES = 100
 
 
 async def run_tools(run: Run, send: Send) -> None:
-    """Until each call has finished or waits for a person. One that is approved meanwhile starts at once."""
+    """Run the calls until each has finished or waits. A call that is approved meanwhile starts at once."""
     running: set[str] = set()
     changed = asyncio.Event()
 
@@ -108,7 +108,7 @@ class ToolCallRun:
         return ToolCallEvent(*self._who, self._call.id, self._call.request.name, clean_json(self._arguments))
 
     async def advance(self) -> None:
-        """Ends with the call finished or parked, or raises Interrupted."""
+        """Take the call to its result or to a wait. Raises Interrupted if the turn must end first."""
         run, call = self._run, self._call
         known = (await run.agent.tools_for(self._caller.user)).get(call.request.name)
         if call.status == "started" and not (known and known.idempotent):
@@ -319,7 +319,7 @@ class ToolCallRun:
             await run.notify("after_tool_call", hook, event)
 
     async def _write(self, decide: Decide) -> Sequence[r.Record]:
-        """A verdict is stored together with what comes of it."""
+        """Append records, and before them the policies' verdict if it has not been stored yet."""
         verdict, self._judged = self._judged, []
         return await self._run.write(
             lambda state, now: (records := decide(state, now)) and [*verdict, *records]
@@ -347,7 +347,7 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
 
 
 async def _store_files(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Attachment, ...], str]:
-    """The references, or else what went wrong."""
+    """Store a tool's files. Return their references, or else the reason why they were not stored."""
     limit = run.settings.max_tool_file_bytes
     try:
         if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:

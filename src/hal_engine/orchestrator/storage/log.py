@@ -66,7 +66,7 @@ class SessionLog:
     def __init__(self, storage: Storage, id: str, on_change: OnChange = lambda *_: None) -> None:
         self.storage, self.id = storage, id
         self.owner: str | None = None
-        """None until the log is loaded, and for one that does not exist."""
+        """The owner is None until the log is loaded, and for a log that does not exist."""
         self.state = State()
         self.is_stale = False
         """The store came back from a failover with less than this process had seen. Load the log anew."""
@@ -117,9 +117,7 @@ class SessionLog:
         return await self._locked(self._write(decide, patient, unfinished))
 
     async def read(self, after: int, end: int) -> Sequence[r.Record]:
-        """A page of the records from position `after` up to `end`: at least one, and
-        few if they are large.
-        """
+        """The next records from position `after` up to `end`: at least one, and few if they are large."""
         if (missing := self.state.length - after) <= len(self._recent):
             start = len(self._recent) - missing
             stop = start + min(end - after, _page_length(self._recent_sizes[start:]))
@@ -182,7 +180,7 @@ class SessionLog:
                 return records
 
     async def _append(self, batch: list[bytes], head: Head, patient: bool) -> bool:
-        """False means that another writer came first, and that the state now includes what it wrote."""
+        """Append a batch. False means that another writer came first, whose records the state now has."""
         position, failures = self.state.length, 0
         while True:
             try:
@@ -216,7 +214,7 @@ class SessionLog:
         raise unavailable()
 
     async def _catch_up(self) -> int:
-        """Returns how far the log has grown."""
+        """Read all new records, and return how many there were."""
         start = self.state.length
         try:
             while not self.state.erased and await self._read_next_page():  # noqa: ASYNC110

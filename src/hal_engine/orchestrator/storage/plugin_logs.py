@@ -1,6 +1,4 @@
-"""Logs that plugins keep in the session store, so that their data reaches every replica
-and survives a crash.
-"""
+"""Logs that plugins keep in the session store, where they reach every replica and survive a crash."""
 
 import re
 from collections.abc import Sequence
