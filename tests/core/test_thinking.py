@@ -11,7 +11,7 @@ from hal_engine.providers.wrappers.thinking_tags import ThinkingParser
 def parse(chunks, **options):
     parser, pieces = ThinkingParser(**options), []
     for chunk in chunks:
-        pieces += [Text(chunk)] if parser.passes(chunk) else parser.feed(chunk)
+        pieces += [Text(chunk)] if parser.is_plain_answer(chunk) else parser.feed(chunk)
     pieces = [piece for piece in pieces + parser.flush() if piece.text]
     return [kind("".join(piece.text for piece in run)) for kind, run in groupby(pieces, type)]
 
@@ -82,8 +82,8 @@ def test_little_is_held_back(character):
 def test_ordinary_tokens_need_no_parsing():
     parser = ThinkingParser()
     parser.feed("Hello")
-    assert parser.passes(" world")
-    assert not parser.passes(" <")
+    assert parser.is_plain_answer(" world")
+    assert not parser.is_plain_answer(" <")
 
 
 FRAGMENTS = [

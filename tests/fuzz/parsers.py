@@ -47,7 +47,11 @@ def as_text(data):
 def thinking_results(data):
     for pieces in cuts(as_text(data[1:])):
         parser = thinking.ThinkingParser(starts_in_thinking=bool(data[0] & 1), leading_only=bool(data[0] & 2))
-        chunks = [c for text in pieces for c in ([Text(text)] if parser.passes(text) else parser.feed(text))]
+        chunks = [
+            c
+            for text in pieces
+            for c in ([Text(text)] if parser.is_plain_answer(text) else parser.feed(text))
+        ]
         yield stored([*chunks, *parser.flush()])
 
 

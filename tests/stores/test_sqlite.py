@@ -12,7 +12,7 @@ from hal_engine.databases import sqlite as sqlite_threads
 from hal_engine.databases.sqlite import empty_wal
 from hal_engine.stores import SqliteStore
 from hal_engine.stores.sqlite import store as sqlite_store
-from hal_engine.stores.sqlite.reserve import Room
+from hal_engine.stores.sqlite.reserve import DiskReserve
 from tests.support.logs import put, stored_ids
 from tests.support.programs import need
 
@@ -178,7 +178,7 @@ def test_a_full_store_refuses_appends_and_can_be_started_and_emptied(tmp_path, l
 
 async def test_a_delete_that_a_crash_interrupted_is_invisible_and_is_finished_at_start_up(store, other, path):
     await put(store, "gone", records=[b"secret", b"secret" * 50_000], title="secret", wake_at=1.0)
-    Room(path).hide(other, "gone")
+    DiskReserve(path).hide(other, "gone")
     assert await store.read("gone", 0, 9) is None
     assert not await stored_ids(store)
     assert not await store.due(1.0, 9)

@@ -10,7 +10,10 @@ def is_redis(url: str) -> bool:
 
 
 def open_broker(url: str) -> Broker:
-    """Does no I/O. Raises ConfigError, which quotes no part of the URL, since any part may be a password."""
+    """Make the broker that a URL names, without any I/O.
+
+    Raises ConfigError, which quotes no part of the URL, since any part may be a password.
+    """
     if not is_redis(url):
         raise ConfigError("broker is not a supported URL. Use redis://HOST:6379 or rediss://HOST:6379.")
     with needs("redis", "A Redis broker"):

@@ -1,4 +1,4 @@
-"""Redis pub/sub as the broker, and rate limits in the same Redis."""
+"""A broker on Redis pub/sub, which also keeps the rate limits that replicas share."""
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -16,8 +16,8 @@ from hal_engine.databases.remote import close_promptly, keeping_cancellation
 
 _ROLE_CHECK_SECONDS = 1
 
-# A token bucket, kept as the time at which it will be full again, on Redis's clock and so the same for all.
-_TAKE = """
+# A token bucket is stored as the time at which it will be full again. All replicas use Redis's clock.
+_TAKE_TOKEN = """
 local time = redis.call('TIME')
 local now, interval, tolerance = time[1] + time[2] / 1e6, tonumber(ARGV[1]), tonumber(ARGV[2])
 local full_at = math.max(tonumber(redis.call('GET', KEYS[1]) or 0), now)
@@ -34,7 +34,7 @@ class RedisBroker:
             parts = urlsplit(url)
             options = dict(parse_qsl(parts.query))
             self._prefix = options.pop("prefix", "hal")
-            options.pop("pool_size", None)  # The URL may be the store's, and this option is its own.
+            options.pop("pool_size", None)  # The URL may be the store's, and only the store has this option.
             scheme, _, self._is_cluster = parts.scheme.partition("+")
             self._url = parts._replace(scheme=scheme, query=urlencode(options)).geturl()
             redis_pool(self._url)
@@ -43,44 +43,50 @@ class RedisBroker:
 
     async def __aenter__(self) -> Self:
         # In a cluster any node passes messages on to the others, but a key has a node of its own.
-        self._node = Redis.from_pool(redis_pool(self._url))
-        self._keys = RedisCluster.from_url(self._url, driver_info=None) if self._is_cluster else self._node
-        self._take = self._keys.register_script(_TAKE)
+        self._pubsub_client = Redis.from_pool(redis_pool(self._url))
+        self._keys_client = (
+            RedisCluster.from_url(self._url, driver_info=None) if self._is_cluster else self._pubsub_client
+        )
+        self._take_token = self._keys_client.register_script(_TAKE_TOKEN)
         self._check_role_at = 0.0
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await close_promptly(*(client.aclose() for client in {self._keys, self._node}))
+        await close_promptly(*(client.aclose() for client in {self._keys_client, self._pubsub_client}))
 
     async def publish(self, topic: str, data: bytes) -> None:
         with keeping_cancellation():
             await self._check_role()
-            await self._node.publish(f"{self._prefix}:{topic}", data)
+            await self._pubsub_client.publish(f"{self._prefix}:{topic}", data)
 
     @asynccontextmanager
     async def subscribe(self, topic: str) -> AsyncIterator[AsyncIterator[bytes]]:
-        async with self._node.pubsub(ignore_subscribe_messages=True) as subscription:
+        async with self._pubsub_client.pubsub(ignore_subscribe_messages=True) as subscription:
             with keeping_cancellation():
                 await subscription.subscribe(f"{self._prefix}:{topic}")
-            async with aclosing(_data(subscription)) as messages:
+            async with aclosing(_payloads(subscription)) as messages:
                 yield messages
 
     async def take(self, key: str, per_minute: float, burst: int) -> float:
         interval = 60 / per_minute
         with keeping_cancellation():
-            return float(await self._take([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)]))
+            return float(
+                await self._take_token([f"{self._prefix}:rate:{key}"], [interval, interval * (burst - 1)])
+            )
 
     async def _check_role(self) -> None:
-        """A replica takes messages, but keeps them from the primary's subscribers. Only a write reveals it.
+        """Detect that the server has become a replica, which would keep messages from the primary's
+        subscribers.
 
-        This write changes nothing. If a replica refuses it, the pool drops its connections.
+        Only a write reveals that. This write changes nothing, and if it is refused the pool drops its
+        connections.
         """
         if not self._is_cluster and time.monotonic() >= self._check_role_at:
             self._check_role_at = time.monotonic() + _ROLE_CHECK_SECONDS
             with suppress(ResponseError):  # Whatever the refusal, the message may still get through.
-                await self._node.persist(f"{self._prefix}:role")
+                await self._pubsub_client.persist(f"{self._prefix}:role")
 
 
-async def _data(subscription: PubSub) -> AsyncGenerator[bytes]:
+async def _payloads(subscription: PubSub) -> AsyncGenerator[bytes]:
     async for message in subscription.listen():
         yield message["data"]

@@ -1,4 +1,4 @@
-"""Starting, cancelling and closing whatever connects to a database server. No error quotes a password."""
+"""Starts, cancels and closes connections to a database server. No error from here quotes a password."""
 
 import asyncio
 import re
@@ -32,7 +32,7 @@ def keeping_cancellation() -> Iterator[None]:
 
 
 async def close_promptly(*closings: Awaitable[object]) -> None:
-    """Await a driver's ways of closing, and cancel them after a second. A driver then drops its sockets."""
+    """Await a driver's closing calls, and cancel them after a second. The driver then drops its sockets."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_CLOSE_SECONDS):
             await asyncio.gather(*closings, return_exceptions=True)
@@ -40,7 +40,10 @@ async def close_promptly(*closings: Awaitable[object]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Remote:
-    """Refuses a URL in which a driver would take part of the password for a host, and quote it."""
+    """A database server's checked URL.
+
+    A URL is refused if a driver would take part of its password for the host, and so quote it in an error.
+    """
 
     setting: str
     product: str
@@ -65,7 +68,7 @@ class Remote:
 
     @asynccontextmanager
     async def starting(self) -> AsyncIterator[None]:
-        """Turns any failure, and silence, into a ConfigError that gives the cause."""
+        """Turn any failure or timeout in the block into a ConfigError that gives the cause."""
         try:
             async with asyncio.timeout(START_SECONDS):
                 yield

@@ -20,7 +20,10 @@ LOCK_TIMEOUT_MS = 10_000
 
 T = TypeVar("T")
 Scrub = Callable[[sqlite3.Connection], bool]
-"""Removes the traces of erased text, outside any transaction. False asks to be called again later."""
+"""A function that removes the traces of erased text, outside any transaction.
+
+It returns False to be called again later.
+"""
 
 MAX_WAITING = 50_000
 _MAX_GROUP = 256
@@ -45,7 +48,7 @@ def use_wal(db: sqlite3.Connection) -> None:
 
 
 def empty_wal(db: sqlite3.Connection) -> bool:
-    """Like `checkpoint`, but False if it fails for any reason."""
+    """Run `checkpoint`, and return False if it fails for any reason."""
     try:
         return checkpoint(db)
     except sqlite3.Error:
@@ -72,7 +75,11 @@ class _Job:
 
 
 class SqliteThread:
-    """A group of jobs costs one commit and one wake-up of the event loop, where an executor pays per job."""
+    """A thread that owns one connection, and runs the jobs that are waiting as one transaction.
+
+    A group of jobs costs one commit and one wake-up of the event loop. An executor would pay both for each
+    job.
+    """
 
     def __init__(self, connect: Callable[[], sqlite3.Connection], scrub: Scrub | None = None) -> None:
         """A thread that is given no `scrub` only reads."""
@@ -86,7 +93,7 @@ class SqliteThread:
         self._lock_seconds = 0.0
         self._give_up_at = math.inf
         # A daemon, so that a store that was never closed cannot keep the process alive.
-        self._thread = Thread(target=self._live, name="hal-sqlite", daemon=True)
+        self._thread = Thread(target=self._thread_main, name="hal-sqlite", daemon=True)
 
     async def start(self) -> None:
         self._thread.start()
@@ -101,12 +108,13 @@ class SqliteThread:
         self._jobs.put(None)
         await asyncio.wait([self._closed.future], timeout=_STOP_SECONDS)
         if self._closed.future.done():
-            self._thread.join()  # Reporting was its last act.
+            self._thread.join()  # The thread has nothing left to do, so this does not block.
 
     def run(self, work: Callable[[sqlite3.Connection], T], *, erases: bool = False) -> asyncio.Future[T]:
-        """The result, once committed. Cancelling the future does not cancel the work.
+        """Queue `work`, and return a future of its committed result.
 
-        `work` runs a second time if another job of its group fails.
+        Cancelling the future does not cancel the work. `work` runs a second time if another job of its group
+        fails.
         """
         if self._jobs.qsize() >= MAX_WAITING:
             raise HalError("SERVICE_UNAVAILABLE", "The database is overloaded.")
@@ -114,7 +122,7 @@ class SqliteThread:
         self._jobs.put(_Job(work, future, erases))
         return future
 
-    def _live(self) -> None:
+    def _thread_main(self) -> None:
         try:
             self._serve()
         finally:
@@ -141,7 +149,7 @@ class SqliteThread:
                 self._report(group)
 
     def _next_group(self) -> list[_Job] | None:
-        """None means stop. An empty group gives a pending scrub its turn."""
+        """Wait for the next jobs. None means stop, and an empty list lets a pending scrub run."""
         group: list[_Job] = []
         with suppress(Empty):
             job = self._jobs.get(timeout=None if self._scrub_at is None else _SCRUB_RETRY_SECONDS)
@@ -173,7 +181,7 @@ class SqliteThread:
                 for job in group:
                     job.result = job.work(db)
         except Exception as error:
-            # Redoing a failed group one job at a time spares every healthy group a savepoint per job.
+            # A failed group is run again one job at a time, so that no group needs a savepoint for each job.
             for job in group:
                 if began and len(group) > 1:
                     self._commit(db, [job])
@@ -187,11 +195,11 @@ class SqliteThread:
 
     def _report(self, group: list[_Job]) -> None:
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            self._loop.call_soon_threadsafe(_settle, group)
+            self._loop.call_soon_threadsafe(_resolve_futures, group)
 
 
 class SqliteThreads(NamedTuple):
-    """Reads have a thread of their own, so they never wait for a write."""
+    """A database's two threads. Reads have their own, so they never wait for a write."""
 
     writer: SqliteThread
     reader: SqliteThread
@@ -201,7 +209,7 @@ class SqliteThreads(NamedTuple):
 async def open_threads(
     connect: Callable[[], sqlite3.Connection], scrub: Scrub = empty_wal
 ) -> AsyncIterator[SqliteThreads]:
-    """Raises what `connect` raises."""
+    """Start a writer and a reader, and stop them afterwards. Raises whatever `connect` raises."""
     threads = SqliteThreads(SqliteThread(connect, scrub), SqliteThread(connect))
     async with AsyncExitStack() as stack:
         for thread in threads:
@@ -210,7 +218,7 @@ async def open_threads(
         yield threads
 
 
-def _settle(group: list[_Job]) -> None:
+def _resolve_futures(group: list[_Job]) -> None:
     for job in group:
         if job.future.cancelled():
             continue

@@ -20,13 +20,14 @@ BuildEach = Callable[[Source, Callable[[Source], Provider]], Provider]
 
 
 def build_provider(source: Source, build_each: BuildEach | None = None) -> Provider:
-    """The provider that the engine calls. It always has `aclose()`. Raises ConfigError.
+    """Build the provider that the engine calls. The result always has `aclose()`. Raises ConfigError.
 
-    `build_each` may put something around each route's model, which it builds with the function that it gets.
+    `build_each` can wrap each route's model. It gets the route's source, and the function that builds a model
+    from it.
     """
 
     def build(each: Source) -> Provider:
-        return build_each(each, _chain) if build_each else _chain(each)
+        return build_each(each, _with_fallbacks) if build_each else _with_fallbacks(each)
 
     if not isinstance(source, ProviderSettings) or not source.routes:
         return build(source)
@@ -34,24 +35,24 @@ def build_provider(source: Source, build_each: BuildEach | None = None) -> Provi
 
 
 def smallest_room(source: Source) -> int:
-    """The tokens that a request may have and not be trimmed, whichever route or fallback answers."""
+    """The most tokens that a request may have without being trimmed, whichever route or fallback answers."""
     if not isinstance(source, ProviderSettings):
-        return room_in(_window(source))
+        return room_in(_context_window(source))
     others = [*source.fallbacks, *(route.provider for route in source.routes)]
-    return min([room_in(_window(source), source.max_tokens), *map(smallest_room, others)])
+    return min([room_in(_context_window(source), source.max_tokens), *map(smallest_room, others)])
 
 
-def _window(source: Source) -> int:
+def _context_window(source: Source) -> int:
     if not isinstance(source, ProviderSettings):
         return int(getattr(source, "context_window", ProviderSettings.model_fields["context_window"].default))
-    return source.context_window - INSTRUCTION_TOKENS * source.emulate_tools
+    return source.context_window - (INSTRUCTION_TOKENS if source.emulate_tools else 0)
 
 
-def _chain(source: Source) -> Provider:
+def _with_fallbacks(source: Source) -> Provider:
     if not isinstance(source, ProviderSettings) or not source.fallbacks:
-        return _model(source)
+        return _wrapped_model(source)
     return Fallbacks(
-        [(_label(each), _model(each)) for each in (source, *source.fallbacks)], source.on_fallback
+        [(_label(each), _wrapped_model(each)) for each in (source, *source.fallbacks)], source.on_fallback
     )
 
 
@@ -61,10 +62,11 @@ def _label(source: Source) -> str:
     return type(source.use if isinstance(source, ProviderSettings) else source).__name__
 
 
-def _model(source: Source) -> Provider:
+def _wrapped_model(source: Source) -> Provider:
+    """Build one model's adapter, with the wrappers that its settings ask for."""
     if not isinstance(source, ProviderSettings):
-        return Fitted(TagThinking(source), _window(source))
-    # A thinking tag further on may be part of an emulated call's arguments.
+        return Fitted(TagThinking(source), _context_window(source))
+    # With emulated tools only a leading tag counts, since a later one may be inside a call's arguments.
     model: Provider = TagThinking(
         _adapter(source), starts_in_thinking=source.starts_in_thinking, leading_only=source.emulate_tools
     )
@@ -75,11 +77,11 @@ def _model(source: Source) -> Provider:
         model = Retried(model, source.retries)
     if source.cache:
         model = Cached(model, source, source.cache)
-    return Fitted(model, _window(source), source.max_tokens, source.accepts)
+    return Fitted(model, _context_window(source), source.max_tokens, source.accepts)
 
 
 def _adapter(settings: ProviderSettings) -> Provider:
-    # A vendor's SDK takes up to a second to import, so only the chosen one is.
+    # A vendor's SDK takes up to a second to import, so only the chosen one is imported.
     with needs(settings.type, f"The provider type {settings.type}"):
         match settings.type:
             case "custom":

@@ -11,8 +11,8 @@ from hal_engine.stores.sqlite import SqliteStore
 __all__ = ["MemoryStore", "SqliteStore", "open_store"]
 
 # The options that are passed on to the drivers.
-_TLS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
-_LIBPQ = (
+_REDIS_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
+_POSTGRES_OPTIONS = (
     *("host", "port", "dbname", "user", "password", "passfile", "target_session_attrs"),
     *("sslmode", "sslrootcert", "sslcert", "sslkey", "sslpassword", "sslcrl", "sslnegotiation"),
     *("application_name", "search_path", "options"),
@@ -35,13 +35,15 @@ def open_store(url: str) -> SessionStore:
         case "redis://" | "rediss://" | "redis+cluster://" | "rediss+cluster://":
             with needs("redis", "A session store in Redis"):
                 from hal_engine.stores.redis import RedisStore
-            options = _options(query, "prefix", "pool_size", *(_TLS if "rediss" in scheme.lower() else ()))
+            options = _options(
+                query, "prefix", "pool_size", *(_REDIS_TLS_OPTIONS if "rediss" in scheme.lower() else ())
+            )
             prefix, numbers = options.pop("prefix", "hal"), _take_numbers(options, "pool_size")
             return RedisStore(_with_options(address, options), prefix=prefix, **numbers)
         case "postgresql://" | "postgres://":
             with needs("postgres", "A session store in PostgreSQL"):
                 from hal_engine.stores.postgres import PostgresStore
-            options = _options(query, "pool_size", "statement_cache_size", *_LIBPQ)
+            options = _options(query, "pool_size", "statement_cache_size", *_POSTGRES_OPTIONS)
             numbers = _take_numbers(options, "pool_size", "statement_cache_size")
             return PostgresStore(_with_options(address, options), **numbers)
     raise ConfigError(

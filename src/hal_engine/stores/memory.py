@@ -12,14 +12,14 @@ from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.store import Head, Page
 
 _RECORD_OVERHEAD = 48
-"""About what Python spends on a record beyond its bytes, so that tiny records are bounded too."""
+"""About how many bytes Python needs for a record beyond its content. It bounds tiny records too."""
 _MAX_SHARES = 10
-"""However many users there are, each may hold a tenth of the store. Otherwise one upload would be unfair."""
+"""The most shares into which the store is divided, so that each user may hold at least a tenth of it."""
 _OWNED_BY_LOGS = ("file", "file-link", "file-use", "alias", "child")
 """The kinds of log whose owner is not a user."""
 
 _Index = list[tuple[float, str]]
-"""Times and ids in ascending order."""
+"""Pairs of a time and a log's id, in ascending order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,10 @@ class _Log:
     records: list[bytes]
     size: int
     user: str | None
-    """Whose share it counts against. Logs that lead to no user have one share between them."""
+    """The user whose share the log counts against.
+
+    Logs that belong to no user have one share between them.
+    """
 
 
 class _Logs:
@@ -56,10 +59,11 @@ class _Logs:
 
 
 class MemoryStore:
-    """When full, forgets the least recently written logs: first idle ones, then those with a `wake_at`.
+    """Keeps logs in memory. When it is full, it evicts those that were written longest ago.
 
-    A user who holds more than a fair share loses logs before anyone else does. An append never evicts its
-    own log, and raises if that log would exceed `max_bytes`, or would need the room of others' fair shares.
+    Idle logs go before those with a `wake_at`, and a user who holds more than a fair share loses logs before
+    anyone else does. An append never evicts its own log. It raises if that log would exceed `max_bytes`, or
+    would need the room of other users' fair shares.
     """
 
     def __init__(self, *, max_logs: int = 10_000, max_bytes: int = 256 * 2**20) -> None:
@@ -126,18 +130,18 @@ class MemoryStore:
     def _evict(self, measure: str, limit: int, fair_share: int, except_id: str) -> None:
         held = attrgetter(measure)
         while held(self._logs) > limit:
-            unfair = [
+            over_share = [
                 logs
                 for logs in self._large_users.values()
                 if held(logs) > fair_share and (logs.count > 1 or not logs.get(except_id))
             ]
-            self._remove(max(unfair, key=held, default=self._logs).oldest(except_id))
+            self._remove(max(over_share, key=held, default=self._logs).oldest(except_id))
 
     def _add(self, session_id: str, log: _Log) -> None:
         head = log.head
         self._logs.add(session_id, log)
         self._by_user.setdefault(log.user, _Logs()).add(session_id, log)
-        self._rank(log.user)
+        self._update_large_users(log.user)
         for key in (head.kind, head.owner), (head.kind, None):
             insort(self._by_update.setdefault(key, []), (head.updated_at, session_id))
         if head.wake_at is not None:
@@ -150,7 +154,7 @@ class MemoryStore:
         head = log.head
         self._logs.remove(session_id)
         self._by_user[log.user].remove(session_id)
-        self._rank(log.user)
+        self._update_large_users(log.user)
         for key in (head.kind, head.owner), (head.kind, None):
             index = self._by_update[key]
             del index[bisect_left(index, (head.updated_at, session_id))]
@@ -159,7 +163,7 @@ class MemoryStore:
         if head.wake_at is not None:
             del self._by_wake[bisect_left(self._by_wake, (head.wake_at, session_id))]
 
-    def _rank(self, user: str | None) -> None:
+    def _update_large_users(self, user: str | None) -> None:
         logs = self._by_user[user]
         if logs.size * _MAX_SHARES > self._max_bytes or logs.count * _MAX_SHARES > self._max_logs:
             self._large_users[user] = logs

@@ -29,13 +29,13 @@ _READ = f"""
 """
 _DUE = "SELECT id FROM hal_heads WHERE wake_at <= $1 ORDER BY wake_at LIMIT $2"
 
-_FULL = "PostgreSQL's disk is full. Add space, or delete chats and run VACUUM hal_records, hal_heads."
+_DISK_FULL = "PostgreSQL's disk is full. Add space, or delete chats and run VACUUM hal_records, hal_heads."
 
 
 FORMAT_VERSION = 1
 _CREATION_LOCK = int.from_bytes(b"HALe")
 
-# One message and so one transaction, which the server finishes without hearing from the client again.
+# This is one message and so one transaction, which the server finishes without waiting for the client.
 #
 # Writes are procedures for the same reason. A plain statement keeps its row locks until the client's Sync
 # message arrives, and a procedure can commit at once. Each starts a transaction of its own, so that a
@@ -114,7 +114,7 @@ class PostgresStore:
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._releases: set[asyncio.Task[None]] = set()
         self._has_deleted = False
-        """Whether a VACUUM may make room. Until one has run, deleted rows keep theirs."""
+        """Whether rows were deleted since the last VACUUM. Their room is free only once one has run."""
 
     async def __aenter__(self) -> Self:
         if self._pool is not None:
@@ -127,10 +127,10 @@ class PostgresStore:
                 statement_cache_size=self._statement_cache_size,
                 timeout=_CALL_SECONDS,
                 command_timeout=_CALL_SECONDS,
-                reset=_keep_as_is,
+                reset=_skip_reset,
             )
             on_failure.callback(pool.terminate)
-            await prepare(pool)
+            await _prepare_schema(pool)
             on_failure.pop_all()
         self._pool = pool
         return self
@@ -148,7 +148,7 @@ class PostgresStore:
             return bool(row["accepted"])
         except asyncpg.DiskFullError as error:
             if not self._has_deleted:
-                raise StoreFull(_FULL) from error
+                raise StoreFull(_DISK_FULL) from error
         self._has_deleted = False
         with suppress(asyncpg.PostgresError):
             await self._fetch("VACUUM (SKIP_LOCKED) hal_records, hal_heads")
@@ -207,26 +207,26 @@ class PostgresStore:
         return rows
 
 
-async def _keep_as_is(connection: object) -> None:
-    """No call leaves state on a connection, so the pool's usual reset would be a wasted round trip."""
+async def _skip_reset(connection: object) -> None:
+    """Replaces the pool's reset, which would waste a round trip since no call leaves state on a connection."""
 
 
-async def prepare(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
-    """Create the schema if there is none. One that is current is only read, and needs no DDL rights."""
+async def _prepare_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+    """Create the schema if there is none. An existing schema is only read, which needs no DDL rights."""
     if await pool.fetchval("SHOW server_encoding") != "UTF8":
         raise ConfigError("session_store: the PostgreSQL database must be created with ENCODING 'UTF8'.")
     if await pool.fetchval("SHOW transaction_read_only") == "on":
         raise ConfigError("session_store: this PostgreSQL connection is read-only. Connect to the primary.")
-    if not await _exists(pool):
+    if not await _schema_exists(pool):
         try:
             await pool.execute(_CREATE)
         except asyncpg.DuplicateTableError:
-            if not await _exists(pool):  # Otherwise another replica came first.
+            if not await _schema_exists(pool):  # Otherwise another replica came first.
                 raise
     check_format("PostgreSQL", await pool.fetchval("SELECT max(version) FROM hal_format"), FORMAT_VERSION)
     if missing := await pool.fetchval(_MISSING_RIGHTS):
         raise ConfigError(f"session_store: the PostgreSQL user needs to be granted {missing}.")
 
 
-async def _exists(pool: "asyncpg.Pool[asyncpg.Record]") -> bool:
+async def _schema_exists(pool: "asyncpg.Pool[asyncpg.Record]") -> bool:
     return bool(await pool.fetchval("SELECT to_regclass('hal_format') IS NOT NULL"))

@@ -12,7 +12,15 @@ from websockets.asyncio.client import ClientConnection, connect
 from hal_engine.core.records import Decision
 from hal_engine.core.text import JsonObject
 
-_CHANGES = ("entry_upsert", "entry_skip", "entry_delta", "entry_commit", "entry_note", "tool_status", "child")
+_ENTRY_FRAMES = (
+    "entry_upsert",
+    "entry_skip",
+    "entry_delta",
+    "entry_commit",
+    "entry_note",
+    "tool_status",
+    "child",
+)
 _WAITING = ("awaiting_approval", "awaiting_answer")
 
 
@@ -21,11 +29,11 @@ class Reply:
     """A turn as a client sees it, up to its end or to where it waits for the user."""
 
     status: str
-    """That of `stream_end`, or `waiting`."""
+    """The status of the `stream_end` frame, or `waiting`."""
     text: str
     thinking: str
     tool_calls: list[tuple[str, JsonObject]]
-    """The name and input of each."""
+    """The name and input of each tool call."""
     error: JsonObject | None
     frames: list[JsonObject]
 
@@ -34,12 +42,15 @@ class ChatClient:
     """Keeps `entries` as a front end would, and raises AssertionError on a frame that breaks the protocol."""
 
     def __init__(self, url: str, token: str, *, session_id: str | None = None, timeout: float = 10) -> None:
-        """`url` is the engine's, with its base path, as in `engine.url`."""
+        """`url` is the engine's address with its base path, as in `engine.url`."""
         self.session_id = session_id
         self.entries: list[JsonObject | None] = []
-        """By index. None where the server skipped one. A delegation's entry has its child's `entries`."""
+        """The entries by index, with None for a skipped one.
+
+        A delegation's entry has its child's `entries`.
+        """
         self.frames: list[JsonObject] = []
-        """All that were received on this connection. The first is `connected`."""
+        """Every frame that this connection has received. The first is `connected`."""
         self.socket: ClientConnection
         self._url, self._token, self._timeout = url, token, timeout
         self._turn_start = 0
@@ -62,7 +73,7 @@ class ChatClient:
         for _ in range(connected.get("entryCount", 0)):
             await self.receive()
         if any(entry and entry.get("child") for entry in self.entries):
-            # Nothing counts the children's frames, but a pong follows them.
+            # The server does not count the children's frames, so a pong marks their end.
             await self.send("ping", timestamp=0)
             await self.until("pong")
         else:
@@ -87,19 +98,21 @@ class ChatClient:
 
     async def decide(self, verdict: Decision, reason: str = "") -> Reply:
         """Settle the first call that waits for approval, and read on."""
-        call = self._first("awaiting_approval")
+        call = self._first_call("awaiting_approval")
         await self.send("decision", toolCallId=call["toolCallId"], verdict=verdict, reason=reason)
         return await self.reply()
 
     async def answer(self, content: str | Sequence[str]) -> Reply:
         """Answer the first question that waits, and read on."""
-        await self.send("answer", toolCallId=self._first("awaiting_answer")["toolCallId"], content=content)
+        await self.send(
+            "answer", toolCallId=self._first_call("awaiting_answer")["toolCallId"], content=content
+        )
         return await self.reply()
 
     async def reply(self) -> Reply:
-        """Read until a turn ends, or until each of its calls that is not over waits for the user."""
+        """Read until a turn ends, or until all of its unfinished calls wait for the user."""
         start = len(self.frames)
-        last = await self.until(self._is_pause)
+        last = await self.until(self._ends_reply)
         frames = self.frames[start:]
         entries = [entry for entry in self.entries[self._turn_start :] if entry]
 
@@ -122,7 +135,8 @@ class ChatClient:
         """Read up to the next frame of a type, or the next that satisfies a function."""
         while True:
             frame = await self.receive()
-            if frame["type"] == wanted if isinstance(wanted, str) else wanted(frame):
+            is_wanted = frame["type"] == wanted if isinstance(wanted, str) else wanted(frame)
+            if is_wanted:
                 return frame
 
     async def receive(self) -> JsonObject:
@@ -133,29 +147,32 @@ class ChatClient:
         apply_frame(self.entries, frame)
         return frame
 
-    def _is_pause(self, frame: JsonObject) -> bool:
+    def _ends_reply(self, frame: JsonObject) -> bool:
         if frame["type"] not in ("tool_status", "child"):
             return bool(frame["type"] == "stream_end")
-        statuses = {call["status"] for call in _calls(self.entries)}
+        statuses = {call["status"] for call in _tool_calls(self.entries)}
         return "running" not in statuses and not statuses.isdisjoint(_WAITING)
 
-    def _first(self, status: str) -> JsonObject:
-        call = next((call for call in _calls(self.entries) if call["status"] == status), None)
+    def _first_call(self, status: str) -> JsonObject:
+        call = next((call for call in _tool_calls(self.entries) if call["status"] == status), None)
         assert call is not None, f"No tool call is {status}."
         return call
 
 
-def _calls(entries: Sequence[JsonObject | None]) -> Iterator[JsonObject]:
-    """A delegation that is running counts as its child's open calls, if that has any."""
+def _tool_calls(entries: Sequence[JsonObject | None]) -> Iterator[JsonObject]:
+    """Yield the tool entries.
+
+    A running delegation is replaced by its child's unfinished calls, if it has any.
+    """
     for entry in entries:
         if entry and entry["role"] == "tool":
-            inner = _calls(entry.get("entries", ())) if entry["status"] == "running" else ()
+            inner = _tool_calls(entry.get("entries", ())) if entry["status"] == "running" else ()
             yield from [call for call in inner if call["status"] in ("running", *_WAITING)] or [entry]
 
 
 def apply_frame(entries: list[JsonObject | None], frame: JsonObject) -> None:
-    """Raises AssertionError if the frame does not fit the entries."""
-    if frame["type"] not in _CHANGES:
+    """Apply a frame to the entries. Raises AssertionError if it does not fit them."""
+    if frame["type"] not in _ENTRY_FRAMES:
         return
     index, kind = frame["index"], frame["type"]
     if kind in ("entry_upsert", "entry_skip"):

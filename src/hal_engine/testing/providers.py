@@ -33,16 +33,19 @@ from hal_engine.testing.expect import expect
 
 @dataclass(frozen=True, slots=True)
 class Play:
-    """What a fake vendor does with one request, in no vendor's terms."""
+    """What a fake vendor does with one request, described without any vendor's format."""
 
     parts: Sequence[Part] = (Text("Hello there"),)
-    """Streamed in several pieces each, and signed as the vendor signs them."""
+    """The reply's parts. Each is streamed in several pieces, and signed as the vendor would sign it."""
     usage: Usage = Usage(10, 5)  # noqa: RUF009
     reason: FinishReason = "stop"
     ending: Literal["complete", "early", "dropped", "overloaded", "silent"] = "complete"
-    """In place of its terminal events it may end the body, cut the connection, send an error or hang."""
+    """How the stream ends.
+
+    Instead of completing, it may end early, drop the connection, send an error or hang.
+    """
     status: int = 200
-    """Any other refuses the request, with an error whose text is `VENDOR_TEXT`."""
+    """The HTTP status. Any but 200 refuses the request, with an error whose text is `VENDOR_TEXT`."""
     retry_after: int | None = None
 
 
@@ -89,7 +92,7 @@ async def _failure(provider: Provider, reply: ReplyBuilder | None = None) -> Pro
     raise AssertionError("The call must fail with ProviderError, but it succeeded.")
 
 
-def _said(reply: ReplyBuilder) -> AssistantMessage:
+def _message_of(reply: ReplyBuilder) -> AssistantMessage:
     return AssistantMessage(reply.finish((), keep_calls=True))
 
 
@@ -103,7 +106,7 @@ async def text_arrives_whole_and_the_prompt_is_sent(provider: Provider, vendor: 
     text = 'Line one\r\n\ndata: "two" \u2028 \u00e9 \U0001f600 '
     vendor.play(Play([Text(text)]))
     reply = await _ask(provider, Request((UserMessage("my question"),), "stable part\n\nfresh part", 11))
-    expect((_said(reply).text, reply.reason), (text, "stop"), "The text is unchanged")
+    expect((_message_of(reply).text, reply.reason), (text, "stop"), "The text is unchanged")
     missing = [
         words for words in ("my question", "stable part", "fresh part") if words not in vendor.bodies[0]
     ]
@@ -129,7 +132,7 @@ async def thinking_and_parallel_calls_come_back_as_the_vendor_demands(
 ) -> None:
     vendor.play(Play([Thinking("I need two tools"), Text("One moment"), *_CALLS]), Play(), Play(), Play())
     earlier = (UserMessage("Earlier"), AssistantMessage((Text("Yes"),)))
-    said = _said(await _ask(provider, Request((*earlier, _HI), tools=_TOOLS)))
+    said = _message_of(await _ask(provider, Request((*earlier, _HI), tools=_TOOLS)))
     thinking = "".join(part.text for part in said.parts if isinstance(part, Thinking))
     expect((thinking, said.text), ("I need two tools", "One moment"), "Thinking is apart from the text")
     calls = [ToolCall(call.name, call.arguments) for call in said.tool_calls]
@@ -160,7 +163,7 @@ async def an_output_schema_is_sent(provider: Provider, vendor: Vendor) -> None:
     schema = {"type": "object", "properties": {"moons": {"type": "integer", "minimum": 0}}}
     vendor.play(Play([Text('{"moons": 2}')]))
     reply = await _ask(provider, Request((_HI,), output_schema=schema))
-    expect(_said(reply).text, '{"moons": 2}', "Structured output is the reply's text")
+    expect(_message_of(reply).text, '{"moons": 2}', "Structured output is the reply's text")
     expect("moons" in vendor.bodies[0], True, "The vendor gets the schema")
 
 
@@ -199,7 +202,7 @@ async def a_stream_without_its_end_fails_and_keeps_its_text(provider: Provider, 
         vendor.play(play)
         error = await _failure(provider, reply := ReplyBuilder())
         expect(error.retryable, True, f"A stream that ends {play.ending} may be tried again")
-        expect(_said(reply).text, "Hello there", "The text before a failure is kept")
+        expect(_message_of(reply).text, "Hello there", "The text before a failure is kept")
 
 
 async def cancelling_closes_the_connection(provider: Provider, vendor: Vendor) -> None:

@@ -25,7 +25,7 @@ _ODD_NAMES += ["\u00e9", "e\u0301", "\uffee", "\U0001f600", "x" * 200]
 
 
 class _Logs:
-    """One check's own corner of a store."""
+    """The logs of one check, whose ids and kind no other check uses."""
 
     def __init__(self, store: SessionStore) -> None:
         self.store = store

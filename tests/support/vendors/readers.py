@@ -11,7 +11,7 @@ from hal_engine.providers.bedrock.reply import ConverseReply
 from hal_engine.providers.openai.chat.reply import ChatReply
 from hal_engine.providers.openai.responses.reply import ResponsesReply
 from hal_engine.providers.vertex.reply import GeminiReply
-from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.claude import PrefixDigest
 from hal_engine.providers.wire.sse import EventDecoder
 from hal_engine.providers.wire.stream import read_chunks
 from tests.support.vendors.anthropic import AnthropicServer
@@ -22,7 +22,7 @@ from tests.support.vendors.openai_responses import OpenAIResponsesServer
 from tests.support.vendors.vertex import VertexServer
 
 READERS = {
-    "anthropic": (AnthropicServer, EventDecoder, lambda: MessageReply("v", Prefix())),
+    "anthropic": (AnthropicServer, EventDecoder, lambda: MessageReply("v", PrefixDigest())),
     "bedrock": (BedrockServer, FrameDecoder, lambda: ConverseReply("v", "prefix")),
     "chat": (OpenAIChatServer, EventDecoder, lambda: ChatReply("v")),
     "responses": (OpenAIResponsesServer, EventDecoder, lambda: ResponsesReply("v")),

@@ -1,4 +1,4 @@
-"""The Messages API."""
+"""The provider for Anthropic's Messages API."""
 
 import os
 from collections.abc import AsyncIterator

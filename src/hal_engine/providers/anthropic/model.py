@@ -1,4 +1,4 @@
-"""What a model takes, which differs between Claude's generations and is known from its name."""
+"""Works out from a model's name which fields it accepts, since Claude's generations differ."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,16 +16,16 @@ class Model:
     thinking: JsonObject | None
     effort: str | None
     has_budget: bool
-    """It thinks through the whole of a turn or not at all."""
+    """Whether thinking is set by a token budget. Such a model thinks through a whole turn or not at all."""
     binds_thinking: bool
 
     @classmethod
     def of(cls, settings: ProviderSettings) -> Self:
-        """Raises ConfigError for a setting that the model is known to refuse."""
+        """Describe the settings' model. Raises ConfigError for a setting that it is known to refuse."""
         settings.refuse("temperature", "top_p", "top_k", "seed", because="Anthropic's API does not take it")
         if not all(text.strip() for text in settings.stop):
             raise ConfigError("provider.stop cannot hold a blank text, which Anthropic's API refuses.")
-        named = Claude.named(settings.model)
+        named = Claude.from_name(settings.model)
         claude = named or Claude()
         claude.check_tool_choice(settings)
         max_tokens = reply_tokens(settings.context_window, settings.max_tokens)

@@ -1,4 +1,4 @@
-"""Reads the events of one message as chunks."""
+"""Reads the events of one streamed message as chunks. The event types have only the fields that we read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from hal_engine.core.text import JsonObject, clean_json, fix_surrogates
 from hal_engine.providers.anthropic.request import blocks_of
 from hal_engine.providers.wire import failures
 from hal_engine.providers.wire.calls import CUT_OFF, as_text
-from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.claude import PrefixDigest
 from hal_engine.providers.wire.incoming import Batch, decoder
 
 _REASONS: Mapping[str, FinishReason] = {
@@ -49,7 +49,10 @@ class Tokens(Struct):
     output_tokens_details: OutputDetails | None = None
 
     def update(self, before: Usage) -> Usage:
-        """Counts are totals so far, and any may be left out. The input's leaves out all that is cached."""
+        """Apply these counts to the usage so far.
+
+        Each count is a running total, and may be missing. Anthropic's input count leaves out cached tokens.
+        """
         uncached = self.input_tokens
         if uncached is None:
             uncached = before.input_tokens - before.cached_tokens - before.cache_write_tokens
@@ -60,7 +63,7 @@ class Tokens(Struct):
         return Usage(uncached + read + written, output, read, written, reasoning)
 
 
-class Opening(Struct):
+class MessageStart(Struct):
     usage: Tokens | None = None
 
 
@@ -69,7 +72,7 @@ class Event(Struct, gc=False):
     index: int = 0
     delta: Content | None = None
     content_block: Content | None = None
-    message: Opening | None = None
+    message: MessageStart | None = None
     usage: Tokens | None = None
     error: JsonObject | str | None = None
 
@@ -80,15 +83,15 @@ decode = decoder(Event)
 @dataclass(slots=True)
 class _Block:
     start: Content
-    given: str
-    """The arguments of a call that came whole with its start."""
+    initial_arguments: str
+    """A call's arguments, if they came whole with the block's start."""
     pieces: list[str] = field(default_factory=list)
     signature: str = ""
     has_stopped: bool = False
 
 
 class MessageReply:
-    def __init__(self, vendor: str, prefix: Prefix) -> None:
+    def __init__(self, vendor: str, prefix: PrefixDigest) -> None:
         self.batch = Batch()
         self.started = self.done = False
         self.reason: FinishReason | None = None
@@ -151,12 +154,13 @@ class MessageReply:
                 self.batch.add(call)
                 written = blocks_of(call, self._vendor)
             elif block.signature or start.data:
-                proof = {"redacted": start.data} if start.data else {"signature": block.signature}
-                echo = Echo(self._vendor, clean_json(proof) | {"prefix": self._prefix.digest})
+                signed = {"redacted": start.data} if start.data else {"signature": block.signature}
+                echo = Echo(self._vendor, clean_json(signed) | {"prefix": self._prefix.digest})
                 self.batch.add(Thinking("", echo))
                 written = blocks_of(Thinking(text, echo), self._vendor)
             else:
-                # Also a block that we never send back, for the thinking after it cannot go back either.
+                # A block that we never send back counts too, since the thinking after it cannot go back
+                # either.
                 written = [{"type": fix_surrogates(start.type), "text": text}]
             self._prefix.add("assistant", written)
 
@@ -165,4 +169,4 @@ def _call(block: _Block, arguments: str, cut_off: bool) -> ToolCall:
     name, id = fix_surrogates(block.start.name), fix_surrogates(block.start.id)
     if cut_off and not arguments:
         return ToolCall(name, {}, id, CUT_OFF)
-    return ToolCall.parse(name, arguments or block.given, id)
+    return ToolCall.parse(name, arguments or block.initial_arguments, id)

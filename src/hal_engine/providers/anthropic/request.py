@@ -1,4 +1,4 @@
-"""A request as the body of a call to the Messages API."""
+"""Writes a request as the body of a call to the Messages API."""
 
 import base64
 import json
@@ -21,18 +21,18 @@ from hal_engine.core.messages import (
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.anthropic.model import Model
-from hal_engine.providers.wire.claude import Prefix, choice_field
+from hal_engine.providers.wire.claude import PrefixDigest, tool_choice_field
 from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name, tool_choice
 
 
 def message_body(
     request: Request, settings: ProviderSettings, model: Model, vendor: str
-) -> tuple[JsonObject, Prefix]:
-    """The body, and the prefix to which the thinking in its reply will be bound."""
+) -> tuple[JsonObject, PrefixDigest]:
+    """Return the body, and the digest of the prefix to which the reply's thinking will be bound."""
     stable, fresh = request.system[: request.stable_chars], request.system[request.stable_chars :]
     output: JsonObject = {"effort": model.effort} if model.effort else {}
     if request.output_schema is not None:
-        if schema := enforceable(request.output_schema):
+        if schema := enforceable_schema(request.output_schema):
             output["format"] = {"type": "json_schema", "schema": schema}
         else:
             wanted = json.dumps(request.output_schema)
@@ -41,18 +41,18 @@ def message_body(
         {"name": t.name, "description": t.description, "input_schema": {"type": "object", **t.input_schema}}
         for t in request.tools
     ]
-    lasting = _text(stable)
-    system = lasting + _text(fresh)
-    prefix = Prefix()
+    stable_blocks = _text(stable)
+    system = stable_blocks + _text(fresh)
+    prefix = PrefixDigest()
     prefix.add("tools", tools)
     prefix.add("system", system)
     messages = _messages(request.messages, vendor, prefix, model.binds_thinking)
     if settings.prompt_caching:
         # A mark caches everything before it, in the order tools, system, messages.
-        for block in (*(lasting or tools)[-1:], messages[-1]["content"][-1]):
+        for block in (*(stable_blocks or tools)[-1:], messages[-1]["content"][-1]):
             block["cache_control"] = {"type": "ephemeral"}
-    began_unthinking = model.has_budget and _began_without_thinking(request.messages, vendor)
-    choice = choice_field(tool_choice(request, settings.tool_choice), settings.parallel_tool_calls)
+    omit_thinking = model.has_budget and _began_without_thinking(request.messages, vendor)
+    choice = tool_choice_field(tool_choice(request, settings.tool_choice), settings.parallel_tool_calls)
     body: JsonObject = {
         "model": settings.model,
         "max_tokens": model.max_tokens,
@@ -61,16 +61,20 @@ def message_body(
         "messages": messages,
         "tools": tools or None,
         "tool_choice": choice if tools else None,
-        "thinking": None if began_unthinking else model.thinking,
+        "thinking": None if omit_thinking else model.thinking,
         "stop_sequences": settings.stop or None,
         **settings.extra,
     }
-    body["output_config"] = output | (body.get("output_config") or {}) or None
+    output |= body.get("output_config") or {}
+    body["output_config"] = output or None
     return {name: value for name, value in body.items() if value is not None}, prefix
 
 
 def blocks_of(part: Part, vendor: str) -> list[JsonObject]:
-    """One block, or none for what would be refused: blank text, and thinking that it did not sign."""
+    """A part as a list of one block.
+
+    The list is empty for blank text and unsigned thinking, which the API refuses.
+    """
     if isinstance(part, Text):
         return _text(part.text)
     if isinstance(part, ToolCall):
@@ -82,14 +86,16 @@ def blocks_of(part: Part, vendor: str) -> list[JsonObject]:
     return [{"type": "thinking", "thinking": part.text, "signature": echo["signature"]}] if echo else []
 
 
-def _messages(history: Sequence[Message], vendor: str, prefix: Prefix, is_bound: bool) -> list[JsonObject]:
+def _messages(
+    history: Sequence[Message], vendor: str, prefix: PrefixDigest, binds_thinking: bool
+) -> list[JsonObject]:
     messages: list[JsonObject] = []
     for message in history:
         if isinstance(message, AssistantMessage):
             role, content = "assistant", []
             for part in message.parts:
                 written_after = echoed(part, vendor).get("prefix")
-                if not (is_bound and written_after) or written_after == prefix.digest:
+                if not (binds_thinking and written_after) or written_after == prefix.digest:
                     blocks = blocks_of(part, vendor)
                     prefix.add(role, blocks)
                     content += blocks
@@ -104,7 +110,7 @@ def _messages(history: Sequence[Message], vendor: str, prefix: Prefix, is_bound:
 
 
 def _began_without_thinking(history: Sequence[Message], vendor: str) -> bool:
-    """Whether the turn in progress did, as when another vendor made its first call."""
+    """Whether the running turn began without thinking, as when another vendor made its first call."""
     first = None
     for message in reversed(history):
         if isinstance(message, AssistantMessage):
@@ -139,8 +145,11 @@ def _text(text: str) -> list[JsonObject]:
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
-def enforceable(schema: JsonObject) -> JsonObject | None:
-    """None if the subset has no such form. Bounds become descriptions, so the reply still needs checking."""
+def enforceable_schema(schema: JsonObject) -> JsonObject | None:
+    """The schema in the subset that Anthropic can enforce, or None if it has no such form.
+
+    Bounds become descriptions, so the reply still needs checking.
+    """
     definitions = {f"#/$defs/{name}": each for name, each in schema.get("$defs", {}).items()}
     try:
         return transform_schema(schema) if _can_be_closed(schema, definitions) else None
@@ -149,7 +158,10 @@ def enforceable(schema: JsonObject) -> JsonObject | None:
 
 
 def _can_be_closed(schema: object, definitions: JsonObject) -> bool:
-    """Recursion is refused, and closing an object with free keys would leave the model only `{}`."""
+    """Whether every object can forbid extra keys.
+
+    Anthropic refuses recursion, and closing an object with free keys would leave the model only `{}`.
+    """
     if not isinstance(schema, dict):
         return False
     if reference := schema.get("$ref"):

@@ -1,4 +1,4 @@
-"""The ConverseStream API."""
+"""The provider for Bedrock's ConverseStream API."""
 
 import asyncio
 import os
@@ -48,6 +48,8 @@ class Bedrock:
 
 
 class Client:
+    """The connection to Bedrock. It uses aiohttp, since botocore would hold a thread for each stream."""
+
     def __init__(self, settings: ProviderSettings) -> None:
         self._key = settings.api_key or os.environ.get("AWS_BEARER_TOKEN_BEDROCK", "").strip()
         self._signer = Signer(settings, has_key=bool(self._key))

@@ -1,4 +1,6 @@
-"""Cuts AWS's binary event stream into frames. botocore's own buffer parses every header anew."""
+"""Splits AWS's binary event stream into frames. botocore's own buffer is slower, as it parses every header
+anew.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ _PRELUDE = struct.Struct(">III")
 _CHECKSUM_BYTES = 4
 
 Frame = tuple[JsonObject, bytes]
-"""Headers and payload."""
+"""A frame's headers and its payload."""
 
 
 class FrameDecoder:
@@ -25,7 +27,7 @@ class FrameDecoder:
         self._headers = lru_cache(maxsize=8)(_parse_headers)
 
     def feed(self, received: bytes) -> Iterator[Frame]:
-        """The frames that these bytes complete. A bad one is a ValueError."""
+        """Yield the frames that these bytes complete. Raises ValueError for a damaged frame."""
         pending = self._pending
         pending += received
         while len(pending) >= _PRELUDE.size:

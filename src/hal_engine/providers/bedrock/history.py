@@ -1,4 +1,4 @@
-"""A conversation as Converse messages, whose roles alternate and whose texts are never blank."""
+"""Writes a conversation as Converse messages, whose roles alternate and whose texts are never blank."""
 
 import base64
 import re
@@ -20,34 +20,38 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.model import Model
-from hal_engine.providers.wire.claude import Prefix
+from hal_engine.providers.wire.claude import PrefixDigest
 from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name
 
 _MAX_FILES = {"image": 20, "pdf": 5}
 _MAX_FILE_BYTES = {"image": 3_750_000, "pdf": 4_500_000}
 _NOT_IN_DOCUMENT_NAME = re.compile(r"[^A-Za-z0-9()\[\]-]+")
-_NOTHING = "(empty)"
+_EMPTY_TEXT = "(empty)"
 
 
 class History:
-    """`preamble` is all that the model reads before the messages. Without tools, calls become text."""
+    """Builds a request's messages.
+
+    `preamble` is all that the model reads before them. In a request without tools, calls and results become
+    text.
+    """
 
     def __init__(self, model: Model, preamble: list[JsonObject], *, has_tools: bool) -> None:
         self.messages: list[JsonObject] = []
         self._model, self._has_tools = model, has_tools
         self._documents: set[str] = set()
-        self._prefix = Prefix()
-        self._bind("preamble", preamble)
+        self._prefix = PrefixDigest()
+        self._add_to_prefix("preamble", preamble)
 
     @property
     def prefix(self) -> str | None:
-        """Names all that was written so far, for a model that accepts its thinking only after the same."""
+        """The digest of all that has been written, if the model binds its thinking to what came before."""
         return self._prefix.digest if self._model.binds_thinking else None
 
     def write(self, messages: Sequence[Message]) -> None:
         for message in _within_file_limits(messages):
             if isinstance(message, AssistantMessage):
-                self._add("assistant", list(self._said(message)))
+                self._add("assistant", list(self._assistant_blocks(message)))
             elif isinstance(message, UserMessage):
                 if self.messages and "toolResult" in self.messages[-1]["content"][0]:
                     # Several models want results alone in their turn.
@@ -60,13 +64,13 @@ class History:
         if not self.messages or self.messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": []})
         self.messages[-1]["content"] += blocks
-        self._bind(role, blocks)
+        self._add_to_prefix(role, blocks)
 
-    def _bind(self, role: str, blocks: list[JsonObject]) -> None:
+    def _add_to_prefix(self, role: str, blocks: list[JsonObject]) -> None:
         if self._model.binds_thinking:
             self._prefix.add(role, blocks)
 
-    def _said(self, message: AssistantMessage) -> Iterator[JsonObject]:
+    def _assistant_blocks(self, message: AssistantMessage) -> Iterator[JsonObject]:
         for part in message.parts:
             if isinstance(part, ToolCall):
                 yield self._call(part)
@@ -108,7 +112,7 @@ class History:
 
 
 def _text(text: str) -> JsonObject:
-    return {"text": text if text.strip() else _NOTHING}
+    return {"text": text if text.strip() else _EMPTY_TEXT}
 
 
 def _reasoning(part: Thinking, echo: JsonObject) -> JsonObject:
@@ -118,7 +122,7 @@ def _reasoning(part: Thinking, echo: JsonObject) -> JsonObject:
 
 
 def _within_file_limits(messages: Sequence[Message]) -> Sequence[Message]:
-    """Keeps the newest files that Bedrock takes. Any other would fail every later turn of its session."""
+    """Keep the newest files that Bedrock accepts. Any other would fail every later turn of the session."""
     left = Counter(kind_of(file) for file in attached(messages) if _fits(file))
 
     def choose(file: Attachment) -> Attachment | None:

@@ -1,4 +1,4 @@
-"""What a model accepts, as far as its id tells. Bedrock refuses a field that the model does not know."""
+"""Works out from a model's id which fields it accepts. Bedrock refuses a field that a model does not know."""
 
 import re
 
@@ -13,19 +13,22 @@ _ANSWER_TOKENS = 4096
 
 
 class Model:
-    """Raises ConfigError for a setting that the model would refuse."""
+    """What one model accepts. Making it raises ConfigError for a setting that the model would refuse."""
 
     def __init__(self, settings: ProviderSettings) -> None:
         self.settings = settings
         self.vendor = f"bedrock:{settings.model}"
-        """A signature is of no use to another model, so it goes back only to the one that wrote it."""
+        """The name on this model's echoes.
+
+        It includes the model, since a signature is of no use to another.
+        """
         self.is_claude = "claude-" in settings.model
-        self._named = Claude.named(settings.model) or Claude()
-        self._claude = self._named.version if self.is_claude else (0, 0)
+        self._claude = Claude.from_name(settings.model) or Claude()
+        self._claude_version = self._claude.version if self.is_claude else (0, 0)
         self.is_nova = bool(_NOVA.search(settings.model))
-        self.binds_thinking = self._claude >= (5, 1)
-        self.enforces_schemas = (4, 5) <= self._claude < (4, 7)
-        self.caches = settings.prompt_caching and (self.is_nova or self._claude >= (3, 7))
+        self.binds_thinking = self._claude_version >= (5, 1)
+        self.enforces_schemas = (4, 5) <= self._claude_version < (4, 7)
+        self.caches = settings.prompt_caching and (self.is_nova or self._claude_version >= (3, 7))
         self.budget = self._budget()
         self.thinking = self._thinking()
         self._check_sampling()
@@ -48,7 +51,7 @@ class Model:
 
     def _budget(self) -> int | None:
         level = self.settings.thinking
-        if level is None or level == "off" or not (3, 7) <= self._claude < (4, 6):
+        if level is None or level == "off" or not (3, 7) <= self._claude_version < (4, 6):
             return None
         return thinking_budget(level, self.settings.max_tokens)
 
@@ -59,10 +62,14 @@ class Model:
         if level == "off":
             if re.search("gpt-oss|deepseek.r1", model):
                 self.settings.refuse("thinking", because="this model cannot stop thinking")
-            return {"thinking": self._named.thinking_off(self.settings)} if self._claude >= (3, 7) else {}
+            return (
+                {"thinking": self._claude.thinking_off(self.settings)}
+                if self._claude_version >= (3, 7)
+                else {}
+            )
         if self.budget:
             return {"thinking": {"type": "enabled", "budget_tokens": self.budget}}
-        if self._claude >= (4, 6):
+        if self._claude_version >= (4, 6):
             return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
         if "amazon.nova-2" in model:
             return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": level}}
@@ -82,18 +89,18 @@ class Model:
             settings.refuse("top_k", because="on Bedrock it is known only for Claude and Nova")
         if _WITHOUT_STOP.search(settings.model):
             settings.refuse("stop", because="this model takes no stop sequences on Bedrock")
-        if self._claude >= (4, 7):
+        if self._claude_version >= (4, 7):
             settings.refuse("temperature", "top_p", "top_k", because="this model takes no sampling settings")
         if self.is_claude and settings.thinking not in (None, "off"):
             settings.refuse("temperature", "top_k", because="Claude refuses it while it thinks")
             if (settings.top_p or 1) < 0.95:
                 raise ConfigError("provider.top_p must be at least 0.95 while Claude thinks.")
-        if self._claude >= (4, 1) and settings.temperature is not None:
+        if self._claude_version >= (4, 1) and settings.temperature is not None:
             settings.refuse("top_p", because="this model refuses it together with temperature")
 
     def _check_tools(self) -> None:
         settings = self.settings
         if self.is_claude:
-            self._named.check_tool_choice(settings)
+            self._claude.check_tool_choice(settings)
         if settings.parallel_tool_calls is False and not self.is_claude:
             settings.refuse("parallel_tool_calls", because="on Bedrock only Claude can turn them off")

@@ -1,4 +1,4 @@
-"""Reads the frames of one ConverseStream as chunks."""
+"""Reads the frames of one ConverseStream as chunks. The event types have only the fields that we read."""
 
 import base64
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from hal_engine.providers.wire import failures
 from hal_engine.providers.wire.calls import Calls
 from hal_engine.providers.wire.incoming import Batch, decoder
 
-_MAX_SEAL_BYTES = 32_000_000
+_MAX_HIDDEN_BYTES = 32_000_000
 _STATUS_OF_EXCEPTION = {"throttlingException": 429, "validationException": 400, "modelTimeoutException": 408}
 _REASONS: Mapping[str, FinishReason] = {
     "max_tokens": "length",
@@ -24,29 +24,29 @@ _REASONS: Mapping[str, FinishReason] = {
 }
 
 
-class _Shape(Struct, rename="camel", gc=False):
+class _Payload(Struct, rename="camel", gc=False):
     pass
 
 
-class ToolUse(_Shape):
+class ToolUse(_Payload):
     tool_use_id: str = ""
     name: str = ""
     input: str = ""
 
 
-class Reasoning(_Shape):
+class Reasoning(_Payload):
     text: str = ""
     signature: str = ""
     redacted_content: bytes = b""
 
 
-class Block(_Shape):
+class Block(_Payload):
     text: str = ""
     tool_use: ToolUse | None = None
     reasoning_content: Reasoning | None = None
 
 
-class Tokens(_Shape):
+class Tokens(_Payload):
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_input_tokens: int | None = None
@@ -57,7 +57,7 @@ class Tokens(_Shape):
         return Usage(self.input_tokens + read + written, self.output_tokens, read, written)
 
 
-class Event(_Shape):
+class Event(_Payload):
     content_block_index: int = 0
     start: Block | None = None
     delta: Block | None = None
@@ -76,7 +76,7 @@ class ConverseReply:
         self._vendor, self._prefix = vendor, prefix
         self._calls = Calls()
         self._open_calls: set[int] = set()
-        self._signature, self._redacted, self._seal_bytes = "", b"", 0
+        self._signature, self._redacted, self._hidden_bytes = "", b"", 0
 
     def read(self, frame: Frame) -> None:
         headers, payload = frame
@@ -121,9 +121,9 @@ class ConverseReply:
             self.batch.write(Thinking, reasoning.text)
         self._signature += reasoning.signature
         self._redacted += reasoning.redacted_content
-        self._seal_bytes += len(reasoning.signature) + len(reasoning.redacted_content)
-        if self._seal_bytes > _MAX_SEAL_BYTES:
-            raise failures.too_large(f"hidden reasoning of more than {_MAX_SEAL_BYTES} bytes")
+        self._hidden_bytes += len(reasoning.signature) + len(reasoning.redacted_content)
+        if self._hidden_bytes > _MAX_HIDDEN_BYTES:
+            raise failures.too_large(f"hidden reasoning of more than {_MAX_HIDDEN_BYTES} bytes")
 
     def _close_thinking(self) -> None:
         bound: JsonObject = {"prefix": self._prefix} if self._prefix else {}

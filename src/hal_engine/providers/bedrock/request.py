@@ -1,4 +1,4 @@
-"""A request as the parameters of ConverseStream."""
+"""Writes a request as the parameters of a ConverseStream call."""
 
 import json
 
@@ -6,7 +6,7 @@ from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.history import History
 from hal_engine.providers.bedrock.model import Model
-from hal_engine.providers.wire.claude import choice_field
+from hal_engine.providers.wire.claude import tool_choice_field
 from hal_engine.providers.wire.outgoing import tool_choice, with_extra
 
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
@@ -18,7 +18,7 @@ _MAX_DEPTH = 16
 
 
 def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | None]:
-    """The parameters, and the prefix to which the reply's thinking is bound."""
+    """Return the parameters, and the digest of the prefix to which the reply's thinking will be bound."""
     settings = model.settings
     choice = tool_choice(request, settings.tool_choice)
     # Converse has no choice "none". Claude has its own, and any other model is not shown the tools.
@@ -48,11 +48,15 @@ def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | Non
     if tools:
         parameters["toolConfig"] = {"tools": tools}
         if choice == "none" or settings.parallel_tool_calls is False:
-            fields["tool_choice"] = choice_field(choice, settings.parallel_tool_calls)
+            fields["tool_choice"] = tool_choice_field(choice, settings.parallel_tool_calls)
         elif choice not in (None, "auto"):
             forced = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
             parameters["toolConfig"]["toolChoice"] = forced
-    if request.output_schema and model.enforces_schemas and (schema := enforceable(request.output_schema)):
+    if (
+        request.output_schema
+        and model.enforces_schemas
+        and (schema := enforceable_schema(request.output_schema))
+    ):
         structure = {"jsonSchema": {"name": "output", "schema": json.dumps(schema)}}
         parameters["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": structure}}
     merged = with_extra(parameters, settings.extra)
@@ -84,7 +88,10 @@ def _tool(tool: ToolSpec) -> JsonObject:
 
 
 def _began_without_thinking(messages: list[JsonObject]) -> bool:
-    """Whether a tool turn is under way that another model began. One with a budget cannot think in it."""
+    """Whether the running turn began without thinking.
+
+    A model with a thinking budget cannot start in mid-turn.
+    """
     start = len(messages)
     while start > 1 and "toolResult" in messages[start - 1]["content"][0]:
         start -= 2
@@ -95,8 +102,11 @@ class _Unenforceable(Exception):
     pass
 
 
-def enforceable(schema: JsonObject) -> JsonObject | None:
-    """With closed objects and without bounds. None if that would rule out answers, as for a map or a tree."""
+def enforceable_schema(schema: JsonObject) -> JsonObject | None:
+    """The schema as Bedrock can enforce it, with closed objects and without bounds.
+
+    Returns None if that would rule out valid answers, as for a map or a tree.
+    """
     nodes = 0
 
     def reduce(node: object, depth: int) -> JsonObject:

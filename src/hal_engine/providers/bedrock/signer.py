@@ -1,4 +1,4 @@
-"""Has botocore validate, serialise and sign a call, and takes the request from it just before it is sent."""
+"""Lets botocore validate, serialise and sign a call, and intercepts the request just before it is sent."""
 
 import os
 import ssl
@@ -33,13 +33,13 @@ class Signed:
     proxy: str | None
 
 
-class _Taken(Exception):
+class _Intercepted(Exception):
     def __init__(self, request: AWSPreparedRequest) -> None:
         self.request = request
 
 
 class Signer:
-    """Looks up no credentials before its first call, and none at all if a key takes their place."""
+    """Signs calls. It looks up credentials at the first call, and never if an API key is used instead."""
 
     def __init__(self, settings: ProviderSettings, *, has_key: bool) -> None:
         self._settings, self._has_key = settings, has_key
@@ -65,18 +65,18 @@ class Signer:
             self._check_extra()
 
     def sign(self, parameters: JsonObject) -> Signed:
-        """Blocks, as credentials may have to be fetched. Raises ProviderError."""
+        """Sign a call. This blocks, since credentials may have to be fetched. Raises ProviderError."""
         try:
             self._client()(**parameters)
-        except _Taken as taken:
-            request = taken.request
+        except _Intercepted as intercepted:
+            request = intercepted.request
             headers = {k: v.decode() if isinstance(v, bytes) else v for k, v in request.headers.items()}
             return Signed(request.url, headers, cast(bytes, request.body), self._tls, self._proxy)
         except ParamValidationError:
             raise failures.refused(400, {"type": "ParamValidationError"}) from None
-        except (BotoCoreError, ClientError, RuntimeError) as error:  # The last is for expired credentials.
+        except (BotoCoreError, ClientError, RuntimeError) as error:  # RuntimeError means expired credentials.
             if isinstance(error, NoCredentialsError):
-                self._call = None  # A client never looks again.
+                self._call = None  # A botocore client never looks for credentials again, so make a new one.
             message = "No usable AWS credentials were found. Give the server some, or set provider.api_key."
             raise ProviderError("UPSTREAM_ERROR", message, detail=type(error).__name__) from None
         raise AssertionError("botocore did not hand over its request")
@@ -100,7 +100,7 @@ class Signer:
                     _SERVICE, self._region, endpoint_url=self._settings.base_url, config=config
                 )
                 client.meta.events.register("before-sign", self._add_headers)
-                client.meta.events.register("before-send", _take)
+                client.meta.events.register("before-send", _intercept)
                 url = client.meta.endpoint_url
                 self._proxy = get_environ_proxies(url).get(urlsplit(url).scheme)
                 call = self._call = client.converse_stream  # type: ignore[attr-defined]
@@ -112,5 +112,5 @@ class Signer:
             request.headers[name] = value
 
 
-def _take(request: AWSPreparedRequest, **_: object) -> None:
-    raise _Taken(request)
+def _intercept(request: AWSPreparedRequest, **_: object) -> None:
+    raise _Intercepted(request)

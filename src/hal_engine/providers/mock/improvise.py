@@ -1,4 +1,4 @@
-"""What the mock says when it has no script."""
+"""Makes up the mock model's reply when it has no script."""
 
 import json
 import re
@@ -50,30 +50,31 @@ def improvise(request: Request) -> list[Part]:
             for out in last.outputs
         ]
         return [Text("\n\n".join(results))]
-    said = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
-    if said.startswith("Summarise: "):
-        return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", said), _SUMMARY_CHARS))]
-    if not request.must_answer and (calls := _delegations(request.tools, said)):
+    message = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
+    if message.startswith("Summarise: "):
+        return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", message), _SUMMARY_CHARS))]
+    if not request.must_answer and (calls := _delegations(request.tools, message)):
         return [Thinking("Another agent should do this."), *calls]
-    if not request.must_answer and (tool := _named_tool(request.tools, said)):
-        return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, said))]
-    if "markdown" in said.lower():
+    if not request.must_answer and (tool := _named_tool(request.tools, message)):
+        return [Thinking(f"The tool {tool.name} fits this."), ToolCall(tool.name, _arguments(tool, message))]
+    if "markdown" in message.lower():
         return [Thinking("A table and some code will show it."), Text(_SHOWCASE)]
-    return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {said}\n\n{_ADVICE}")]
+    return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {message}\n\n{_ADVICE}")]
 
 
-def _delegations(tools: tuple[ToolSpec, ...], said: str) -> list[ToolCall]:
-    """One for each "ask AGENT to TASK". The first begins the message, and others follow "and"."""
+def _delegations(tools: tuple[ToolSpec, ...], message: str) -> list[ToolCall]:
+    """Make a call for each "ask AGENT to TASK" that begins the message or follows "and"."""
     schema = next((tool.input_schema for tool in tools if tool.name == DELEGATE), {})
     agents = schema.get("properties", {}).get("agent", {}).get("enum", ())
     names = "|".join(re.escape(str(name)) for name in agents)
-    _, *found = re.split(rf"(?:^|,? and )[Aa]sk (?:the )?({names}) to ", said) if names else [said]
+    _, *found = re.split(rf"(?:^|,? and )[Aa]sk (?:the )?({names}) to ", message) if names else [message]
     pairs = zip(found[::2], found[1::2], strict=True)
     return [ToolCall(DELEGATE, {"agent": agent, "task": task}) for agent, task in pairs]
 
 
-def _named_tool(tools: tuple[ToolSpec, ...], said: str) -> ToolSpec | None:
-    words = set(re.findall(r"[a-z]+", said.lower())) - _VAGUE_WORDS
+def _named_tool(tools: tuple[ToolSpec, ...], message: str) -> ToolSpec | None:
+    """The tool whose name shares the most words with the message, if any shares one."""
+    words = set(re.findall(r"[a-z]+", message.lower())) - _VAGUE_WORDS
 
     def shared_words(tool: ToolSpec) -> int:
         return len(words.intersection(map(str.lower, _NAME_WORD.findall(tool.name))))
@@ -81,19 +82,19 @@ def _named_tool(tools: tuple[ToolSpec, ...], said: str) -> ToolSpec | None:
     return max(filter(shared_words, tools), key=shared_words, default=None)
 
 
-def _arguments(tool: ToolSpec, said: str) -> JsonObject:
+def _arguments(tool: ToolSpec, message: str) -> JsonObject:
     """A sample of the required arguments, with values from the message where it has some."""
     arguments = sample(tool.input_schema)
     if not isinstance(arguments, dict):
         return {}
-    numbers = _NUMBER.findall(said)
-    texts = [quoted or id for quoted, id in _QUOTED_OR_ID.findall(said)] + _proper_names(said)
-    last_word = said.rpartition(" ")[2].strip(".,!?")
+    numbers = _NUMBER.findall(message)
+    texts = [quoted or id for quoted, id in _QUOTED_OR_ID.findall(message)] + _proper_names(message)
+    last_word = message.rpartition(" ")[2].strip(".,!?")
     for name, schema in tool.input_schema.get("properties", {}).items():
         if name not in arguments or not isinstance(schema, dict):
             continue
         if "enum" in schema:
-            mentioned = (option for option in schema["enum"] if str(option).lower() in said.lower())
+            mentioned = (option for option in schema["enum"] if str(option).lower() in message.lower())
             arguments[name] = next(mentioned, arguments[name])
         elif schema.get("type") == "string":
             arguments[name] = texts.pop(0) if texts else last_word
@@ -103,9 +104,9 @@ def _arguments(tool: ToolSpec, said: str) -> JsonObject:
     return arguments
 
 
-def _proper_names(said: str) -> list[str]:
+def _proper_names(message: str) -> list[str]:
     """Runs of capitalised words that do not start a sentence."""
-    words = re.findall(r"[\w'-]+|[^\w\s]", said)
+    words = re.findall(r"[\w'-]+|[^\w\s]", message)
     kept = [
         word if word.istitle() and len(word) > 1 and before not in ".!?" else "\n"
         for before, word in zip([".", *words], words, strict=False)

@@ -22,7 +22,7 @@ def sample(schema: JsonObject) -> object:
 
 
 def _value(source: JsonObject | bool, root: JsonObject, depth: int, variant: int) -> object:
-    """Values of different variants differ where they can, as `uniqueItems` needs."""
+    """Make a value for a schema. Each `variant` gives a different value where it can, for `uniqueItems`."""
     if isinstance(source, bool) or depth > _MAX_DEPTH:
         return None
     schema = _flatten(source, root, depth)

@@ -1,4 +1,4 @@
-"""A model behind either of OpenAI's APIs."""
+"""The provider for OpenAI's Responses and Chat Completions APIs."""
 
 import os
 from collections.abc import AsyncIterator
@@ -24,8 +24,8 @@ from hal_engine.providers.wire.stream import Reader, read_chunks
 class OpenAI:
     def __init__(self, settings: ProviderSettings) -> None:
         # OpenAI's newer models reason with tools only on Responses, which many other servers lack.
-        is_elsewhere = settings.base_url or os.environ.get("OPENAI_BASE_URL")
-        self._api = settings.api or ("chat" if is_elsewhere else "responses")
+        has_base_url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
+        self._api = settings.api or ("chat" if has_base_url else "responses")
         self._settings = settings
         self._client = _connect(settings)
         check_settings(settings, self._client.host, self._api)
@@ -37,13 +37,13 @@ class OpenAI:
         if self._api == "chat":
             # One compatible server refuses the fields that another one needs back.
             vendor = f"openai-chat:{host}"
-            path, write, reader = "/chat/completions", chat_body, ChatReply(vendor)
+            path, make_body, reader = "/chat/completions", chat_body, ChatReply(vendor)
         else:
             # Encrypted reasoning is of use only to the model that wrote it.
             vendor = f"openai-responses:{host}:{settings.model}"
-            path, write, reader = "/responses", responses_body, ResponsesReply(vendor)
+            path, make_body, reader = "/responses", responses_body, ResponsesReply(vendor)
         async with (
-            self._client.post(path, write(request, settings, host, vendor), request.user) as reads,
+            self._client.post(path, make_body(request, settings, host, vendor), request.user) as reads,
             aclosing(read_chunks(reads, EventDecoder(), reader, request.window_seconds)) as chunks,
         ):
             yield chunks

@@ -1,4 +1,4 @@
-"""What the requests of both APIs have in common."""
+"""The parts of a request's body that both of OpenAI's APIs share."""
 
 import base64
 import hashlib
@@ -26,7 +26,10 @@ def is_openai(host: str) -> bool:
 
 
 def check_settings(settings: ProviderSettings, host: str, api: str) -> None:
-    """Raises ConfigError for what OpenAI refuses. Other servers take more, so they get what is set."""
+    """Raise ConfigError for a setting that OpenAI refuses.
+
+    Other servers accept more, so they are not checked.
+    """
     if not is_openai(host):
         return
     settings.refuse("top_k", because="OpenAI has no such setting")
@@ -41,7 +44,7 @@ def check_settings(settings: ProviderSettings, host: str, api: str) -> None:
 
 
 def whole_body(own: JsonObject, request: Request, settings: ProviderSettings, host: str) -> JsonObject:
-    """An API's own fields, with those that both share and then `extra`. A field that is None is left out."""
+    """Join the shared fields, an API's own fields and `extra`. A field that is None is left out."""
     shared = {
         "model": settings.model,
         "stream": True,
@@ -57,7 +60,10 @@ def whole_body(own: JsonObject, request: Request, settings: ProviderSettings, ho
 
 
 def _cache_key(request: Request) -> str:
-    """The same for requests that start alike. Hashed, so that the vendor learns no id of ours."""
+    """A key that is the same for requests which start alike.
+
+    It is hashed, so the vendor learns no id of ours.
+    """
     source = request.session_id or request.system[: request.stable_chars]
     return hashlib.sha256(source.encode()).hexdigest()[:32]
 
@@ -85,7 +91,7 @@ def output_format(schema: JsonObject) -> JsonObject:
 
 
 def _is_strict(schema: object) -> bool:
-    """Whether OpenAI can enforce the schema as it is. Asking that for any other is refused."""
+    """Whether OpenAI can enforce the schema as it is. OpenAI refuses `strict` for any other schema."""
     if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYWORDS:
         return False
     if "$ref" in schema:

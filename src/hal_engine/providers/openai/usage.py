@@ -12,13 +12,16 @@ class TokenDetails(msgspec.Struct):
 
 
 def usage_of(
-    read: int | None, written: int | None, of_read: TokenDetails | None, of_written: TokenDetails | None
+    input_tokens: int | None,
+    output_tokens: int | None,
+    input_details: TokenDetails | None,
+    output_details: TokenDetails | None,
 ) -> Usage:
-    of_read, of_written = of_read or TokenDetails(), of_written or TokenDetails()
+    input_details, output_details = input_details or TokenDetails(), output_details or TokenDetails()
     return Usage(
-        read or 0,
-        written or 0,
-        of_read.cached_tokens or 0,
-        of_read.cache_write_tokens or 0,
-        of_written.reasoning_tokens or 0,
+        input_tokens or 0,
+        output_tokens or 0,
+        input_details.cached_tokens or 0,
+        input_details.cache_write_tokens or 0,
+        output_details.reasoning_tokens or 0,
     )

@@ -1,4 +1,4 @@
-"""The streamGenerateContent API."""
+"""The provider for Vertex's streamGenerateContent API."""
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -15,7 +15,7 @@ from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 from hal_engine.providers.vertex.address import Address
 from hal_engine.providers.vertex.contents import function_name
-from hal_engine.providers.vertex.events import Fault
+from hal_engine.providers.vertex.events import ApiError
 from hal_engine.providers.vertex.reply import GeminiReply
 from hal_engine.providers.vertex.request import gemini_body, generation_config
 from hal_engine.providers.wire.http import MAX_ERROR_BYTES, HttpClient
@@ -49,6 +49,8 @@ class Vertex:
 
 
 class Client:
+    """The connection to Vertex. It yields raw bytes, and translates failures."""
+
     def __init__(self, settings: ProviderSettings) -> None:
         self._address = Address(settings)
         # Consulting the environment costs aiohttp a trip to a thread on every call.
@@ -69,11 +71,11 @@ class Client:
 
 
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ProviderError:
-    return Fault.of_response(response.status, body).as_error()
+    return ApiError.of_response(response.status, body).as_error()
 
 
 async def _with_bare_error(reads: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """Vertex ends a stream that fails with bare JSON, which is given here as one more event."""
+    """Pass the bytes on. Vertex ends a failed stream with bare JSON, which becomes one more event here."""
     tail = b""
     async for received in reads:
         tail = (tail + received)[-MAX_ERROR_BYTES:]

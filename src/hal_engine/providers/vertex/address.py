@@ -1,7 +1,7 @@
-"""Where a call goes and what authorises it, as Google's SDK decides.
+"""Asks Google's SDK for a call's URL and authorisation headers.
 
-The SDK gives a stream only as typed chunks, which cost many times what the rest of a token does. So it is
-given an HTTP client that hands its request back unsent, and we send that with our own body.
+The SDK streams only typed chunks, which cost many times what the rest of a token does. So it gets an HTTP
+client that intercepts its request, and we send that request with our own body.
 """
 
 import asyncio
@@ -23,27 +23,27 @@ _NAME = re.compile(r"[\w@:-]+([./][\w@:-]+)*", re.ASCII)
 _SET_BY_SENDER = ("host", "content-length", "accept-encoding", "connection")
 
 
-class _Unsent(Exception):
+class _Intercepted(Exception):
     def __init__(self, request: httpx2.Request) -> None:
         self.request = request
 
 
-class _HandBack(httpx2.AsyncBaseTransport):
+class _InterceptingTransport(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        raise _Unsent(request)
+        raise _Intercepted(request)
 
 
 class Address:
-    """Looks up no credentials before the first call, and then only off the event loop."""
+    """Finds where calls go. It looks up credentials at the first call, off the event loop."""
 
     def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
-        self._project, self._location = _place(settings)
+        self._project, self._location = _project_and_location(settings)
         self._sdk: genai.Client | None = None
         self._opening = asyncio.Lock()
 
     async def for_call(self, user: User | None) -> tuple[str, dict[str, str]]:
-        """The URL and the headers."""
+        """Return the URL and the headers for one call."""
         settings = self._settings
         ours = {}
         if settings.api_key:
@@ -72,8 +72,8 @@ class Address:
                     model=self._settings.model, contents="-", config=config
                 )
             )
-        except _Unsent as unsent:
-            return unsent.request
+        except _Intercepted as intercepted:
+            return intercepted.request
         raise RuntimeError("google-genai did not use the HTTP client that it was given.")
 
     def _open(self) -> genai.Client:
@@ -86,12 +86,12 @@ class Address:
             credentials=Credentials(KEY_PER_REQUEST) if settings.access_token else None,  # type: ignore[no-untyped-call]
             http_options=types.HttpOptions(
                 base_url=settings.base_url,
-                httpx_async_client=httpx2.AsyncClient(transport=_HandBack(), trust_env=False),
+                httpx_async_client=httpx2.AsyncClient(transport=_InterceptingTransport(), trust_env=False),
             ),
         )
 
 
-def _place(settings: ProviderSettings) -> tuple[str | None, str | None]:
+def _project_and_location(settings: ProviderSettings) -> tuple[str | None, str | None]:
     """The project and the location. Raises ConfigError if the settings cannot make an address."""
     project = settings.project or os.environ.get("GOOGLE_CLOUD_PROJECT") or None
     location = settings.location or os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"

@@ -1,4 +1,4 @@
-"""The conversation as Gemini's contents, with each signature on the part that carried it."""
+"""Writes a conversation as Gemini's contents, with each signature on the part that carried it."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,8 @@ def contents(messages: Sequence[Message], vendor: str) -> list[JsonObject]:
         else:
             answered = zip(calls, message.outputs, strict=True)
             role, parts = "user", [_response(call, output, vendor) for call, output in answered]
-        # By kind and not by role, because Vertex refuses results that share a turn with anything else.
+        # Messages are merged by type and not by role, because Vertex refuses results that share a turn with
+        # anything else.
         if type(message) is type(previous):
             turns[-1]["parts"] += parts
         else:
@@ -64,7 +65,7 @@ def _model_parts(message: AssistantMessage, vendor: str) -> list[JsonObject]:
     for part in message.parts:
         echo = echoed(part, vendor)
         if isinstance(part, ToolCall):
-            call: JsonObject = {"functionCall": _identity(part, vendor) | {"args": part.arguments}}
+            call: JsonObject = {"functionCall": _name_and_id(part, vendor) | {"args": part.arguments}}
             if signature := echo.get("signature", stand_in):
                 call["thoughtSignature"] = signature
             parts.append(call)
@@ -75,7 +76,7 @@ def _model_parts(message: AssistantMessage, vendor: str) -> list[JsonObject]:
 
 
 def _text_parts(part: Text | Thinking, signed: Sequence[tuple[int, int, str]]) -> Iterator[JsonObject]:
-    """Cuts a text where its signed pieces began and ended."""
+    """Split a text where its signed pieces began and ended."""
     kind: JsonObject = {"thought": True} if isinstance(part, Thinking) else {}
     done = 0
     for start, end, signature in signed:
@@ -89,10 +90,10 @@ def _text_parts(part: Text | Thinking, signed: Sequence[tuple[int, int, str]]) -
 
 def _response(call: ToolCall, output: ToolOutput, vendor: str) -> JsonObject:
     response = {"error" if output.is_error else "output": output.content}
-    return {"functionResponse": _identity(call, vendor) | {"response": response}}
+    return {"functionResponse": _name_and_id(call, vendor) | {"response": response}}
 
 
-def _identity(call: ToolCall, vendor: str) -> JsonObject:
-    """An id goes only to a model that gave it: one that gives none may refuse the field."""
+def _name_and_id(call: ToolCall, vendor: str) -> JsonObject:
+    """A call's name, and its id if this model gave it one. A model that gives no ids may refuse the field."""
     id = echoed(call, vendor).get("id")
     return {"name": function_name(call.name)} | ({"id": id} if id else {})

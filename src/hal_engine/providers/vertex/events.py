@@ -64,7 +64,7 @@ class Detail(Struct, rename="camel"):
     retry_delay: str = ""
 
 
-class Fault(Struct):
+class ApiError(Struct):
     code: int = 500
     status: str = ""
     message: str = ""
@@ -72,7 +72,7 @@ class Fault(Struct):
 
     @classmethod
     def of_response(cls, status: int, body: bytes) -> Self:
-        """A proxy's page, or any other body, leaves only the status."""
+        """Parse an error response. For any other body, such as a proxy's page, only the status is kept."""
         try:
             error = msgspec.json.decode(body.strip(b"[] \r\n"))["error"]
             return msgspec.convert(error | {"code": status}, cls)
@@ -97,8 +97,8 @@ class Event(Struct, rename="camel", gc=False):
     candidates: tuple[Candidate, ...] = ()
     usage_metadata: Tokens | None = None
     prompt_feedback: Feedback | None = None
-    error: Fault | None = None
+    error: ApiError | None = None
 
 
-# Strict about half a surrogate pair, as joining one later would shift the signed pieces of a text.
+# This refuses half a surrogate pair, since joining a pair later would shift the signed pieces of a text.
 decode = msgspec.json.Decoder(Event).decode

@@ -22,7 +22,7 @@ _FAILED = (
 
 
 class GeminiReply:
-    """Is never `done` before the body ends, as usage may follow the finish reason."""
+    """Reads one reply. It never sets `done`, since usage may follow the finish reason."""
 
     def __init__(self, vendor: str, tool_names: Mapping[str, str], *, one_call: bool) -> None:
         self.batch = Batch()
@@ -56,13 +56,17 @@ class GeminiReply:
             if reason := candidate.finish_reason:
                 if reason in _FAILED:
                     raise cut_short(f"finish_reason={reason}")
-                self.reason = "length" if reason in _CUT_OFF else "refusal" if reason in _BLOCKED else "stop"
+                if reason in _CUT_OFF:
+                    self.reason = "length"
+                else:
+                    self.reason = "refusal" if reason in _BLOCKED else "stop"
 
     def finish(self) -> None:
         self._close_text()
 
     def _add_call(self, call: FunctionCall, signature: str) -> None:
-        # Gemini has no switch for parallel calls. It asks again for those that it finds unmade.
+        # Gemini has no setting against parallel calls, so extra ones are dropped. It then asks for them
+        # again.
         if self._one_call and self._has_called:
             return
         self._has_called = True
@@ -81,7 +85,8 @@ class GeminiReply:
         if part.text:
             self.batch.write(kind, part.text)
         if part.thought_signature:
-            # Kept until the text ends, because an echo now would cut the answer into two entries.
+            # Signatures wait until the text ends, because an echo now would split the answer into two
+            # entries.
             self._signed.append([start, self._length, part.thought_signature])
             self._signature_chars += len(part.thought_signature)
             if self._signature_chars > _MAX_SIGNATURE_CHARS:

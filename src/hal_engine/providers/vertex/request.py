@@ -1,4 +1,4 @@
-"""A request as the body of a streamGenerateContent call."""
+"""Writes a request as the body of a streamGenerateContent call, as each generation of Gemini takes it."""
 
 import json
 import re
@@ -33,9 +33,9 @@ def gemini_body(
         ]
         body["tools"] = [{"functionDeclarations": functions}]
         if choice := tool_choice(request, settings.tool_choice):
-            body["toolConfig"] = {"functionCallingConfig": _calling(choice)}
+            body["toolConfig"] = {"functionCallingConfig": _function_calling_config(choice)}
     if (schema := request.output_schema) is not None:
-        if request.tools and version(settings.model) < 3:
+        if request.tools and gemini_version(settings.model) < 3:
             # These models refuse a response schema beside tools.
             system.append(f"Your final answer is only JSON that fits this schema: {json.dumps(schema)}")
         else:
@@ -52,7 +52,7 @@ def gemini_body(
     return with_extra(body, extra)
 
 
-def _calling(choice: str) -> JsonObject:
+def _function_calling_config(choice: str) -> JsonObject:
     if mode := _MODES.get(choice):
         return {"mode": mode}
     return {"mode": "ANY", "allowedFunctionNames": [function_name(choice)]}
@@ -62,19 +62,19 @@ def _schema(schema: JsonObject) -> JsonObject:
     return {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
 
 
-def version(model: str) -> float:
-    """A name without a version, such as an alias or a tuned model's endpoint, counts as the newest."""
+def gemini_version(model: str) -> float:
+    """The version in a model's name. A name without one, such as an alias, counts as the newest."""
     found = re.search(r"gemini-(\d(?:\.\d)?)", model)
     return float(found[1]) if found else float("inf")
 
 
 def generation_config(settings: ProviderSettings) -> JsonObject:
-    """Raises ConfigError for a setting that Vertex would refuse on every call."""
+    """The sampling and thinking fields. Raises ConfigError for a setting that Vertex would always refuse."""
     if len(settings.stop) > _MAX_STOPS:
         settings.refuse("stop", because=f"Gemini takes at most {_MAX_STOPS} stop sequences")
     if not -(2**31) <= (settings.seed or 0) < 2**31:
         settings.refuse("seed", because="Gemini takes only a signed 32-bit seed")
-    if version(settings.model) < 2.5 and settings.thinking != "off":
+    if gemini_version(settings.model) < 2.5 and settings.thinking != "off":
         settings.refuse("thinking", because=f"{settings.model} does not think")
     return {
         "maxOutputTokens": settings.max_tokens,
@@ -88,8 +88,8 @@ def generation_config(settings: ProviderSettings) -> JsonObject:
 
 
 def _thinking(model: str, level: str | None) -> JsonObject | None:
-    """A model that cannot stop thinking does the least that it can, unseen."""
-    number = version(model)
+    """The `thinkingConfig` field. For `off`, a model that must think does so as little as it can, unseen."""
+    number = gemini_version(model)
     if level is None or number < 2.5:
         return None
     shown = level != "off"

@@ -1,4 +1,4 @@
-"""Puts tool calls together from their fragments."""
+"""Assembles tool calls from the fragments in which vendors stream them."""
 
 import json
 from dataclasses import dataclass, field
@@ -20,19 +20,19 @@ def check_size(calls: int, argument_chars: int) -> None:
 
 
 def as_text(arguments: str | JsonObject | None) -> str:
-    """Some servers send a call's arguments as an object."""
+    """A call's arguments as JSON text. Some servers send them as an object."""
     return json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
 
 
 @dataclass(slots=True)
-class _Draft:
+class _PartialCall:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
     echoed: JsonObject | None = None
 
-    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
-        """Whether a fragment starts another call. Some servers give every call one index, or no id."""
+    def ends_before(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a fragment starts another call. Some servers give every call the same index, or no id."""
         if not (name and self.name):
             return False
         if id and self.id and id != self.id:
@@ -45,36 +45,39 @@ class _Draft:
 
 
 class Calls:
+    """Collects the fragments of one reply's tool calls."""
+
     def __init__(self) -> None:
-        self._drafts: list[_Draft] = []
-        self._open: dict[int | None, _Draft] = {}
+        self._calls: list[_PartialCall] = []
+        self._open: dict[int | None, _PartialCall] = {}
         self._size = 0
 
     def __bool__(self) -> bool:
-        return bool(self._drafts)
+        return bool(self._calls)
 
     def add(
         self, index: int | None, id: str, name: str, arguments: str, echoed: JsonObject | None = None
     ) -> None:
-        """One fragment, of which any field may be empty. `echoed` is what the vendor wants back."""
-        draft = self._open.get(index)
-        if draft is None or draft.is_followed_by(id, name, arguments):
-            draft = self._open[index] = _Draft()
-            self._drafts.append(draft)
-        draft.id, draft.name = draft.id or id, draft.name or name
-        draft.echoed = draft.echoed or clean_json(echoed)
+        """Add a fragment, of which any field may be empty. `echoed` is data that the vendor wants back."""
+        call = self._open.get(index)
+        if call is None or call.ends_before(id, name, arguments):
+            call = self._open[index] = _PartialCall()
+            self._calls.append(call)
+        call.id, call.name = call.id or id, call.name or name
+        call.echoed = call.echoed or clean_json(echoed)
         if arguments:
-            draft.arguments.append(arguments)
+            call.arguments.append(arguments)
             self._size += len(arguments)
-        check_size(len(self._drafts), self._size)
+        check_size(len(self._calls), self._size)
 
     def finish(self, vendor: str, cut_off: bool) -> list[ToolCall]:
+        """The whole calls. With `cut_off`, a last call that has no arguments is marked as incomplete."""
         calls = []
-        for draft in self._drafts:
-            name, id = fix_surrogates(draft.name), fix_surrogates(draft.id)
-            echo = Echo(vendor, draft.echoed) if draft.echoed else None
-            if cut_off and draft is self._drafts[-1] and not draft.arguments:
+        for call in self._calls:
+            name, id = fix_surrogates(call.name), fix_surrogates(call.id)
+            echo = Echo(vendor, call.echoed) if call.echoed else None
+            if cut_off and call is self._calls[-1] and not call.arguments:
                 calls.append(ToolCall(name, {}, id, CUT_OFF, echo))
-            elif name or draft.arguments:
-                calls.append(ToolCall.parse(name, "".join(draft.arguments), id, echo))
+            elif name or call.arguments:
+                calls.append(ToolCall.parse(name, "".join(call.arguments), id, echo))
         return calls

@@ -1,4 +1,4 @@
-"""What is true of Claude wherever it is served."""
+"""How Claude's models behave, whether Anthropic or Bedrock serves them."""
 
 import hashlib
 import re
@@ -21,13 +21,13 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 @dataclass(frozen=True, slots=True)
 class Claude:
-    """The defaults stand for a model whose name gives no version."""
+    """A model's family and version. The defaults stand for a model whose name gives no version."""
 
     family: str | None = None
     version: tuple[int, int] = (5, 0)
 
     @classmethod
-    def named(cls, model: str) -> Self | None:
+    def from_name(cls, model: str) -> Self | None:
         name = _NAME.search(model)
         return cls(name[1], (int(name[2]), int(name[3] or 0))) if name else None
 
@@ -37,33 +37,36 @@ class Claude:
 
     @property
     def binds_thinking(self) -> bool:
-        """It refuses a thinking block once anything before that block has changed."""
+        """Whether the model refuses a thinking block once anything before that block has changed."""
         return self.version >= ((5, 1) if self.always_thinks else (5, 5))
 
     @property
-    def _leads(self) -> bool:
-        """It decides for itself when to think and whether to call a tool."""
+    def _controls_itself(self) -> bool:
+        """Whether the model alone decides when to think and whether to call a tool."""
         return self.binds_thinking and self.family != "haiku"
 
     def thinking_off(self, settings: ProviderSettings) -> JsonObject:
-        """Claude's own `thinking` for the level `off`. Raises ConfigError if the model has none."""
+        """The request's `thinking` field for the level `off`. Raises ConfigError if the model must think."""
         if (self.family, self.version) == ("sonnet", (5, 5)):
             return {"type": "between_tools"}
-        if self.always_thinks or self._leads:
+        if self.always_thinks or self._controls_itself:
             settings.refuse("thinking", because=f"{settings.model} cannot turn it off")
         return {"type": "disabled"}
 
     def check_tool_choice(self, settings: ProviderSettings) -> None:
         if settings.tool_choice in (None, "auto", "none"):
             return
-        if self._leads:
+        if self._controls_itself:
             settings.refuse("tool_choice", because=f"{settings.model} cannot be forced to call a tool")
         if self.version < (4, 6) and settings.thinking not in (None, "off"):
             settings.refuse("tool_choice", because=f"{settings.model} cannot be forced while it thinks")
 
 
 def thinking_budget(level: str, max_tokens: int | None) -> int:
-    """For the models before 4.6. Raises ConfigError if `max_tokens` leaves no room for one."""
+    """The tokens that a model before 4.6 may spend on thinking.
+
+    Raises ConfigError if `max_tokens` leaves no room for them.
+    """
     if not max_tokens:
         return _BUDGETS[level]
     if max_tokens <= _MIN_BUDGET:
@@ -71,8 +74,8 @@ def thinking_budget(level: str, max_tokens: int | None) -> int:
     return max(_MIN_BUDGET, min(_BUDGETS[level], max_tokens // 2))
 
 
-def choice_field(choice: str | None, parallel: bool | None) -> JsonObject | None:
-    """Claude's own `tool_choice`, or None for its default."""
+def tool_choice_field(choice: str | None, parallel: bool | None) -> JsonObject | None:
+    """The request's `tool_choice` field, or None for Claude's default."""
     if choice == "none":
         return {"type": "none"}
     serial: JsonObject = {"disable_parallel_tool_use": True} if parallel is False else {}
@@ -81,8 +84,8 @@ def choice_field(choice: str | None, parallel: bool | None) -> JsonObject | None
     return {"type": "any", **serial} if choice == "required" else {"type": "tool", "name": choice, **serial}
 
 
-class Prefix:
-    """A running digest, which tells whether all before a thinking block is still as the model saw it."""
+class PrefixDigest:
+    """A running hash of a request. It tells whether everything before a thinking block is unchanged."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()

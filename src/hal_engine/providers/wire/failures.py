@@ -1,4 +1,7 @@
-"""A vendor's failures in our own words. Its words may quote a key or a message, so no client sees them."""
+"""Turns a vendor's failures into ProviderErrors with messages of our own.
+
+A vendor's text may quote a key or a user's message, so no client sees it.
+"""
 
 import re
 import time
@@ -27,7 +30,7 @@ _STATUS_OF_LABEL = {
 def refused(
     status: int, labels: Mapping[str, object], vendor_message: str = "", retry_after: float | None = None
 ) -> ProviderError:
-    """The failure for an HTTP status. `labels` are the vendor's names for it, such as its type and code."""
+    """The error for an HTTP status. `labels` are the vendor's names for it, such as its type and code."""
     named = " ".join(
         f"{key}={value}" for key, value in labels.items() if value and _LABEL.fullmatch(str(value))
     )
@@ -69,7 +72,10 @@ def refused(
 
 
 def vendor_error(error: object, status: int | None = None) -> ProviderError:
-    """The failure that an error object describes. One in mid-stream has no status but what it names."""
+    """The error for a vendor's error object.
+
+    In mid-stream there is no status, so its code or type gives one.
+    """
     fields: JsonObject = error if isinstance(error, dict) else {"message": error}
     if isinstance(fields.get("error"), dict):
         fields = fields["error"]
@@ -83,7 +89,7 @@ def vendor_error(error: object, status: int | None = None) -> ProviderError:
 
 @contextmanager
 def using_retry_headers(headers: Mapping[str, str]) -> Iterator[None]:
-    """Gives a failure what its response's headers say of trying again, even if it comes in mid-stream."""
+    """Apply a response's retry headers to any ProviderError in the block, even one in mid-stream."""
     try:
         yield
     except ProviderError as error:
@@ -95,7 +101,7 @@ def using_retry_headers(headers: Mapping[str, str]) -> Iterator[None]:
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """Only this can be trusted: the openai SDK calls even a refused connection a timeout."""
+    """The original cause of an error. The openai SDK reports even a refused connection as a timeout."""
     while error.__cause__ and not isinstance(error, TimeoutError):
         error = error.__cause__
     return error

@@ -1,4 +1,4 @@
-"""The connection for a call that a vendor's SDK has prepared but does not send."""
+"""Sends the requests that a vendor's SDK prepares but does not send itself."""
 
 import asyncio
 import io
@@ -19,7 +19,10 @@ _LARGE_BODY_BYTES = 2**20
 
 
 class HttpClient:
-    """`refusal` makes the failure for a response whose status is not 200, given the start of its body."""
+    """Posts requests and streams their responses.
+
+    `refusal` makes the error for a response whose status is not 200, given the start of its body.
+    """
 
     def __init__(
         self, refusal: Callable[[aiohttp.ClientResponse, bytes], ProviderError], *, trust_env: bool = False
@@ -36,7 +39,7 @@ class HttpClient:
         tls: ssl.SSLContext | bool = True,
         proxy: str | None = None,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The response's bytes. Reading them fails with aiohttp.ClientError.
+        """Post a request and yield the response's bytes. Reading them may raise aiohttp.ClientError.
 
         The connection is kept for another call if they were read to their end, and closed if not.
         """

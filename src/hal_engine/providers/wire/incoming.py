@@ -1,4 +1,4 @@
-"""What reading every vendor's reply needs, whatever its format."""
+"""The parts of reading a reply that are the same for every vendor."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _MAX_TOKENS = 2**31 - 1
 
 
 def decoder(shape: type[T]) -> Callable[[bytes], T]:
-    """The function that it gives raises ValueError or RecursionError."""
+    """Make a function that decodes JSON into `shape`. That function raises ValueError or RecursionError."""
     fast = msgspec.json.Decoder(shape).decode
 
     def decode(data: bytes) -> T:
@@ -30,45 +30,48 @@ def decoder(shape: type[T]) -> Callable[[bytes], T]:
 
 
 class Batch:
-    """The chunks of the events that arrived together. Adjacent deltas become one."""
+    """Collects the chunks of the events that arrived together, and joins adjacent deltas into one."""
 
     def __init__(self) -> None:
         self.kind: type[Text | Thinking] = Text
-        """That of the latest delta."""
+        """Whether the latest delta was text or thinking."""
         self.is_working = False
-        """The model has written something that makes no chunk yet."""
+        """Whether the model has sent something that makes no chunk yet.
+
+        An empty `Text` then tells the idle timeout that the model is alive.
+        """
         self.usage: Usage | None = None
-        """The latest report, which replaces any before it."""
+        """The latest usage report, which replaces any before it."""
         self._chunks: list[Chunk] = []
         self._texts: list[str] = []
 
     def write(self, kind: type[Text | Thinking], text: str) -> None:
         if kind is not self.kind:
-            self._end_run()
+            self._join_texts()
             self.kind = kind
         self._texts.append(text)
 
     def add(self, *chunks: Chunk) -> None:
-        self._end_run()
+        self._join_texts()
         self._chunks += chunks
 
     def take(self) -> list[Chunk]:
-        self._end_run()
+        self._join_texts()
         chunks, self._chunks = self._chunks, []
         if self.is_working and not chunks:
             chunks.append(Text(""))
         if self.usage:
-            chunks.append(_countable(self.usage))
+            chunks.append(_clamped(self.usage))
         self.is_working, self.usage = False, None
         return chunks
 
-    def _end_run(self) -> None:
+    def _join_texts(self) -> None:
         if self._texts:
             self._chunks.append(self.kind("".join(self._texts)))
             self._texts.clear()
 
 
-def _countable(usage: Usage) -> Usage:
-    """A count below zero would refund a budget, and a vast one overflow its sums."""
-    wild = {name: count for name, count in asdict(usage).items() if not 0 <= count <= _MAX_TOKENS}
-    return replace(usage, **{name: min(max(count, 0), _MAX_TOKENS) for name, count in wild.items()})
+def _clamped(usage: Usage) -> Usage:
+    """Keep each count in range. A negative count would refund a budget, and a huge one overflow its sums."""
+    out_of_range = {name: count for name, count in asdict(usage).items() if not 0 <= count <= _MAX_TOKENS}
+    return replace(usage, **{name: min(max(count, 0), _MAX_TOKENS) for name, count in out_of_range.items()})

@@ -1,4 +1,4 @@
-"""The API key for one model call."""
+"""Finds the API key for a model call."""
 
 from collections.abc import Callable
 
@@ -8,11 +8,14 @@ from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
 
 KEY_PER_REQUEST = "set on each request"
-"""An SDK that is given this as its key looks for no other."""
+"""A placeholder key. An SDK that is given it does not search the environment for another."""
 
 
 async def key_for(source: str | Callable[..., object], user: User | None) -> str:
-    """A function may refuse its user by raising HalError, whose message the client then sees."""
+    """The key itself, or the one that a function returns for this user.
+
+    The function may refuse the user by raising HalError, whose message the client then sees.
+    """
     if isinstance(source, str):
         return source
     try:

@@ -1,4 +1,4 @@
-"""Raw bytes through the openai or the anthropic SDK, which have one shape, and failures translated."""
+"""Streams raw bytes through the openai or the anthropic SDK, and translates their failures."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -33,7 +33,7 @@ class SdkClient:
         key: str | Callable[..., object],
         headers: Mapping[str, str],
     ) -> None:
-        """`create` makes the package's client. An empty `key` leaves authorisation to it, or to nobody."""
+        """`create` makes the SDK's client. With an empty `key`, the SDK authorises calls if it can."""
         self._package, self._create, self._key = package, create, key
         self._headers = {name.title(): value for name, value in headers.items()}
         self.sdk = self._open()
@@ -43,7 +43,7 @@ class SdkClient:
     async def post(
         self, path: str, body: JsonObject, user: User | None
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The response's bytes. Reading them fails with httpx2.RequestError.
+        """Post a request and yield the response's bytes. Reading them may raise httpx2.RequestError.
 
         The connection is kept for another call if they were read to their end, and closed if not.
         """
@@ -82,7 +82,7 @@ class SdkClient:
         return await self._send(path, content, headers, resends - 1)
 
     async def _read(self, response: httpx2.Response) -> AsyncGenerator[bytes]:
-        # The bare stream spares each token two generators, which only a compressed body needs.
+        # The raw stream saves two generators for each token. Only a compressed body needs them.
         body = (
             response.aiter_bytes()
             if "content-encoding" in response.headers
@@ -101,7 +101,10 @@ class SdkClient:
         return self._create(max_retries=0, timeout=_TIMEOUT, http_client=transport)
 
     async def _reopen(self) -> None:
-        """For an engine that is started again. Loading the certificates blocks."""
+        """Make a new client for an engine that is started again.
+
+        Loading certificates blocks, so a thread does it.
+        """
         sdk = await asyncio.to_thread(self._open)
         if self.sdk.is_closed():
             self.sdk = sdk

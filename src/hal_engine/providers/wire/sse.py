@@ -1,4 +1,4 @@
-"""Cuts a stream of server-sent events into the data of each."""
+"""Splits a stream of server-sent events, and extracts the data of each."""
 
 from hal_engine.providers.wire.failures import too_large
 
@@ -6,7 +6,10 @@ MAX_EVENT_BYTES = 4 * 1024 * 1024
 
 
 class EventDecoder:
-    """Gives only the data, as every vendor repeats an event's name there. Lines end in LF or CRLF."""
+    """Returns only each event's data, since every vendor repeats the event's name there.
+
+    Lines may end in LF or CRLF.
+    """
 
     def __init__(self) -> None:
         self._pending = bytearray()

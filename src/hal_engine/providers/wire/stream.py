@@ -1,4 +1,4 @@
-"""Pumps a vendor's response through the reader for its format."""
+"""Reads a vendor's streamed response as chunks, with the decoder and the reader for its format."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -22,44 +22,48 @@ _FULL_READ_BYTES = 8 * 1024
 _MALFORMED = (ValueError, KeyError, RecursionError)
 
 Event = TypeVar("Event")
-Cut = TypeVar("Cut", covariant=True)
-Read = TypeVar("Read", contravariant=True)
+Decoded = TypeVar("Cut", covariant=True)
+Received = TypeVar("Read", contravariant=True)
 
 
-class Decoder(Protocol[Cut]):
-    def feed(self, received: bytes) -> Iterable[Cut]:
+class Decoder(Protocol[Decoded]):
+    def feed(self, received: bytes) -> Iterable[Decoded]:
         """The events that these bytes complete."""
 
 
-class Reader(Protocol[Read]):
-    """Reads one reply into its batch. Raises ProviderError, or one of `_MALFORMED`."""
+class Reader(Protocol[Received]):
+    """Reads one reply's events into its batch. Raises ProviderError, or one of `_MALFORMED`."""
 
     batch: Batch
     started: bool
-    """An event has shown that the server speaks this format."""
+    """Whether an event has shown that the server speaks this format."""
     reason: FinishReason | None
-    """Once the vendor has said why the reply ends, losing the connection loses no text."""
+    """Why the reply ends. Once the vendor has said so, losing the connection loses no text."""
     done: bool
-    """No event follows."""
+    """Whether the last event has been read."""
 
-    def read(self, event: Read, /) -> None: ...
+    def read(self, event: Received, /) -> None: ...
 
     def finish(self) -> None:
         """Add the chunks that are known only at the end of a complete reply."""
 
 
-class _Pace:
-    """Lets a slow stream's tokens gather between reads. Taking each alone is most of what a token costs."""
+class _ReadPacer:
+    """Pauses between reads so that a slow stream's tokens gather.
+
+    One read for each token is most of a token's cost.
+    """
 
     def __init__(self, window_seconds: float) -> None:
         self._now, self._window = asyncio.get_running_loop().time, window_seconds
         self._first_text_at: float | None = None
 
-    async def after(self, received: bytes, chunks: list[Chunk]) -> None:
+    async def pause_after(self, received: bytes, chunks: list[Chunk]) -> None:
         if self._first_text_at is None:
             if self._window and any(type(chunk) is not Usage and chunk != Text("") for chunk in chunks):
                 self._first_text_at = self._now()
-        # A pause may hold back the reply's end, which only a short reply would notice.
+        # A pause can delay the reply's end. That matters most for a short reply, so the first windows have
+        # none.
         elif (
             self._now() - self._first_text_at > self._window * _EAGER_WINDOWS
             and len(received) < _FULL_READ_BYTES
@@ -70,12 +74,16 @@ class _Pace:
 async def read_chunks(
     reads: AsyncIterator[bytes], decoder: Decoder[Event], reader: Reader[Event], window_seconds: float
 ) -> AsyncGenerator[Chunk]:
-    """Fails only with ProviderError, and gives the text before a failure first."""
-    pace = _Pace(window_seconds)
+    """Yield a reply's chunks.
+
+    It raises only ProviderError, and first yields any text that came before that.
+    """
+    pace = _ReadPacer(window_seconds)
     try:
         async for received in reads:
             failure = _read(received, decoder, reader)
-            for chunk in (chunks := reader.batch.take()):
+            chunks = reader.batch.take()
+            for chunk in chunks:
                 yield chunk
             if failure:
                 raise failure
@@ -86,7 +94,7 @@ async def read_chunks(
                         await anext(reads, None)
                 break
             if not reader.reason:
-                await pace.after(received, chunks)
+                await pace.pause_after(received, chunks)
     except (httpx2.RequestError, aiohttp.ClientError) as error:
         if not reader.reason:
             raise failures.connection_lost(error, replying=True) from None

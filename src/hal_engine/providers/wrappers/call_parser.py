@@ -15,14 +15,15 @@ MAX_HIDDEN_CHARS = 1_000_000
 _OPEN, _CLOSE, _RESULT = "<tool_call>", "</tool_call>", "<tool_response>"
 _CALL_TOKEN = re.compile(r'[^"\\<\n]+|.', re.DOTALL)
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\n]{1,64})["']""")
-_FORM = 'a call must be one JSON object, {"name": "...", "arguments": {...}}'
+_EXPECTED_FORM = 'a call must be one JSON object, {"name": "...", "arguments": {...}}'
 
 
 class CallParser:
     """Parses one reply. How its text is cut into chunks never changes the result.
 
-    A tag in Markdown code, or in a string of a call, is text. Outside a call, all that is ever held back
-    is what may become a tag. A result that the model makes up for its own call ends the reply.
+    A tag inside Markdown code, or inside a string of a call, is plain text. Outside a call, the parser holds
+    back only text that may become a tag. If the model makes up a result for its own call, the reply ends
+    there.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,7 @@ class CallParser:
         self._has_called = self._after_call = self._has_ended = False
 
     def feed(self, text: str) -> Iterator[Text | ToolCall]:
-        """Raises ProviderError past `MAX_HIDDEN_CHARS`."""
+        """Yield the text and calls that are now complete. Raises ProviderError past `MAX_HIDDEN_CHARS`."""
         text, self._held = self._held + text, ""
         while text and not self._has_ended:
             piece, text = self._read_prose(text) if self._call is None else self._read_call(text, self._call)
@@ -43,7 +44,7 @@ class CallParser:
         self._count_hidden(text)
 
     def finish(self) -> list[Text | ToolCall]:
-        """What is left when the reply is complete."""
+        """Return whatever is still held back, once the reply is complete."""
         held, self._held = self._held, ""
         if self._call is not None:
             return [self._end_call(self._call, is_closed=False)]
@@ -62,7 +63,8 @@ class CallParser:
                 continue
             for tag in (_OPEN, _RESULT) if self._has_called else (_OPEN,):
                 if text.startswith(tag, found):
-                    self._call, self._has_ended = ([], False) if tag == _OPEN else (None, True)
+                    self._call = [] if tag == _OPEN else None
+                    self._has_ended = tag == _RESULT
                     return Text(text[:found]), text[found + len(tag) :]
                 if tag.startswith(text[found : found + len(tag)]):
                     self._held = text[found:]
@@ -85,7 +87,7 @@ class CallParser:
                     break
             elif token == '"' and not self._is_escaped:
                 self._in_string = not self._in_string
-            elif token == "\n":  # No JSON string holds one, so a missing quote spoils only its own line.
+            elif token == "\n":  # No JSON string holds a line break, so a missing quote spoils only one line.
                 self._in_string = False
             self._is_escaped = token == "\\" and not self._is_escaped
             self._count_hidden(token)
@@ -97,7 +99,11 @@ class CallParser:
         self._in_string = self._is_escaped = False
         self._has_called = self._after_call = True
         source = "".join(call)
-        return _read(source) if is_closed else _broken(source, f"the call does not end with {_CLOSE}")
+        return (
+            _parse_call(source)
+            if is_closed
+            else _malformed_call(source, f"the call does not end with {_CLOSE}")
+        )
 
     def _count_hidden(self, text: str) -> None:
         self._hidden_chars += len(text)
@@ -107,20 +113,20 @@ class CallParser:
             )
 
 
-def _read(source: str) -> ToolCall:
+def _parse_call(source: str) -> ToolCall:
     try:
         fields = parse_json(source)
     except ValueError as error:
-        return _broken(source, f"the call is not valid JSON ({error})")
+        return _malformed_call(source, f"the call is not valid JSON ({error})")
     match fields:
         # Llama's models say "parameters".
         case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given} if name:
             return ToolCall.parse(name, given if isinstance(given, str) else json.dumps(given))
         case {"name": str(name), **others} if name and not others:
             return ToolCall(name)
-    return _broken(source, _FORM)
+    return _malformed_call(source, _EXPECTED_FORM)
 
 
-def _broken(source: str, problem: str) -> ToolCall:
+def _malformed_call(source: str, problem: str) -> ToolCall:
     named = _NAME.search(source)
     return ToolCall(named[1] if named else "unnamed", problem=problem)

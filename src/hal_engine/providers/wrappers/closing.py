@@ -8,7 +8,7 @@ from hal_engine.core.provider import Chunk, Provider, Request
 
 
 async def close(*providers: Provider) -> None:
-    """Close those that hold connections. One that fails does not keep the others open."""
+    """Close each provider that has `aclose()`. If one fails, the others are still closed."""
     async with AsyncExitStack() as stack:
         for provider in providers:
             if aclose := getattr(provider, "aclose", None):

@@ -1,4 +1,4 @@
-"""Tool calls for a model that has none: tools, calls and results all travel as text."""
+"""Emulates tool calls for a model that has none, by writing tools, calls and results as text."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from hal_engine.providers.wrappers.call_parser import CallParser
 from hal_engine.providers.wrappers.closing import close
 
 INSTRUCTION_TOKENS = 256
-"""Room for the instructions. The tools themselves are counted before they become text."""
+"""The tokens that are set aside for the instructions. The tools are counted before they become text."""
 
 _INSTRUCTIONS = """\
 # Tools
@@ -60,7 +60,7 @@ class EmulatedTools:
                 yield chunks
             return
         choice = tool_choice(request, self._choice)
-        plain = _with_demand(_with_tools(plain, request.tools, self._parallel), choice)
+        plain = _with_tool_choice(_with_tools(plain, request.tools, self._parallel), choice)
         async with (
             self._inner.stream(plain) as chunks,
             aclosing(_parse(chunks)) as parsed,
@@ -72,7 +72,10 @@ class EmulatedTools:
         await close(self._inner)
 
     async def _permitted(self, chunks: AsyncIterator[Chunk], choice: str | None) -> AsyncGenerator[Chunk]:
-        """Calls despite `must_answer` pass: the engine discards them, and closes the turn accordingly."""
+        """Drop or mark the calls that the settings forbid.
+
+        Calls that ignore `must_answer` pass, because the engine discards them and ends the turn accordingly.
+        """
         may_call = self._choice != "none"
         async for chunk in chunks:
             if type(chunk) is ToolCall:
@@ -110,42 +113,42 @@ def _with_tools(request: Request, tools: tuple[ToolSpec, ...], parallel: bool) -
     return replace(request, system=_paragraphs(stable, after.lstrip("\n")), stable_chars=len(stable))
 
 
-def _with_demand(request: Request, choice: str | None) -> Request:
-    """It goes last, where it weighs most and leaves the vendor's prompt cache valid."""
+def _with_tool_choice(request: Request, choice: str | None) -> Request:
+    """Add the tool choice as a last message, where it weighs most and leaves the prompt cache valid."""
     match choice:
         case None | "auto":
             return request
         case "none":
-            demand = "Do not call a tool now. Answer with what you have."
+            instruction = "Do not call a tool now. Answer with what you have."
         case "required":
-            demand = "You must call a tool now."
+            instruction = "You must call a tool now."
         case name:
-            demand = f"You must call the tool {name} now."
-    return replace(request, messages=(*request.messages, UserMessage(demand)))
+            instruction = f"You must call the tool {name} now."
+    return replace(request, messages=(*request.messages, UserMessage(instruction)))
 
 
 def _as_text(message: Message) -> Message:
     if isinstance(message, AssistantMessage):
-        return AssistantMessage(tuple(_written(part, at == 0) for at, part in enumerate(message.parts)))
+        return AssistantMessage(tuple(_part_as_text(part, at == 0) for at, part in enumerate(message.parts)))
     if isinstance(message, ToolMessage):
-        return UserMessage("\n".join(map(_response, message.outputs)))
-    return replace(message, content=_inert(message.content))
+        return UserMessage("\n".join(map(_result_as_text, message.outputs)))
+    return replace(message, content=_escape_tags(message.content))
 
 
-def _written(part: Part, is_first: bool) -> Part:
+def _part_as_text(part: Part, is_first: bool) -> Part:
     if not isinstance(part, ToolCall):
         return part
     call = _json({"name": part.name, "arguments": part.arguments})
     return Text(("" if is_first else "\n") + f"<tool_call>\n{call}\n</tool_call>")
 
 
-def _response(output: ToolOutput) -> str:
+def _result_as_text(output: ToolOutput) -> str:
     heading = f"{plain_name(output.name)} {'failed' if output.is_error else 'returned'}:"
-    return f"<tool_response>\n{heading}\n{_inert(output.content)}\n</tool_response>"
+    return f"<tool_response>\n{heading}\n{_escape_tags(output.content)}\n</tool_response>"
 
 
-def _inert(text: str) -> str:
-    """Neither a tool nor a user can close a result, or forge one."""
+def _escape_tags(text: str) -> str:
+    """Escape our tags, so that neither a tool nor a user can close a result or forge one."""
     return _STARTS_A_TAG.sub("&lt;", text)
 
 

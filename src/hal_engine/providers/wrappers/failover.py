@@ -1,4 +1,4 @@
-"""Timeouts, retries and fallbacks. Once a reply has begun, no other can take its place."""
+"""Timeouts, retries and fallbacks. A call is never retried or replaced once its reply has begun."""
 
 import asyncio
 import random
@@ -15,11 +15,11 @@ from hal_engine.diagnostics import failure_detail, logger
 from hal_engine.providers.wrappers.closing import close
 
 MAX_WAIT_SECONDS = 30
-"""A vendor that asks for a longer wait is not tried again: a fallback or the user does better."""
+"""The longest wait before a retry. If a vendor asks for more, the call fails at once."""
 
 _FIRST_WAIT_SECONDS = 0.5
 _CALLBACK_SECONDS = 5
-_VENDORS_FAULTS = ("RATE_LIMITED", "SERVICE_UNAVAILABLE", "TIMEOUT", "UPSTREAM_ERROR")
+_FALLBACK_CODES = ("RATE_LIMITED", "SERVICE_UNAVAILABLE", "TIMEOUT", "UPSTREAM_ERROR")
 
 
 class Timed:
@@ -35,7 +35,7 @@ class Timed:
             async with (
                 limit,
                 self._inner.stream(request) as chunks,
-                aclosing(self._renewing(chunks, limit)) as watched,
+                aclosing(self._renew_timeout(chunks, limit)) as watched,
             ):
                 yield watched
         except TimeoutError:
@@ -43,8 +43,10 @@ class Timed:
                 raise
             raise ProviderError("TIMEOUT", "The model fell silent for too long.", retryable=True) from None
 
-    async def _renewing(self, chunks: AsyncIterator[Chunk], limit: asyncio.Timeout) -> AsyncGenerator[Chunk]:
-        # Moving a timer costs more than a token does, so it is moved only ten times a period.
+    async def _renew_timeout(
+        self, chunks: AsyncIterator[Chunk], limit: asyncio.Timeout
+    ) -> AsyncGenerator[Chunk]:
+        # Moving a timer costs more than a token does, so it is moved at most ten times in each idle period.
         now, slack, moved_until = asyncio.get_running_loop().time, self._idle_seconds / 10, 0.0
         async for chunk in chunks:
             if now() >= moved_until and type(chunk) is not Usage and not limit.expired():
@@ -57,7 +59,7 @@ class Timed:
 
 
 class Retried:
-    """Asks again after the wait that the vendor names, or else after one that doubles."""
+    """Retries a failed call, after the wait that the vendor asks for or else with exponential backoff."""
 
     def __init__(self, inner: Provider, retries: int) -> None:
         self._inner, self._retries = inner, retries
@@ -66,7 +68,7 @@ class Retried:
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         for attempt in range(self._retries + 1):
             try:
-                stack, chunks = await _begin(self._inner, request)
+                stack, chunks = await _start_reply(self._inner, request)
                 break
             except ProviderError as error:
                 if (
@@ -88,7 +90,7 @@ class Retried:
 
 
 class Fallbacks:
-    """Asks each model in turn. A user whom an `api_key` function refuses is not passed on to the next."""
+    """Tries each model in order. A user whom an `api_key` function refuses is not passed on to the next."""
 
     def __init__(
         self, models: Sequence[tuple[str, Provider]], on_fallback: Callback[FallbackEvent, object] | None
@@ -99,10 +101,10 @@ class Fallbacks:
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         for number, (label, model) in enumerate(self._models, 1):
             try:
-                stack, chunks = await _begin(model, request)
+                stack, chunks = await _start_reply(model, request)
                 break
             except ProviderError as error:
-                if number == len(self._models) or error.code not in _VENDORS_FAULTS:
+                if number == len(self._models) or error.code not in _FALLBACK_CODES:
                     raise
                 event = FallbackEvent(request.user, label, self._models[number][0], error)
                 logger.warning(
@@ -116,8 +118,11 @@ class Fallbacks:
         await close(*(model for _, model in self._models))
 
 
-async def _begin(provider: Provider, request: Request) -> tuple[AsyncExitStack, AsyncIterator[Chunk]]:
-    """A call's chunks, once the first that a user would see has come. Leaving the stack closes the call."""
+async def _start_reply(provider: Provider, request: Request) -> tuple[AsyncExitStack, AsyncIterator[Chunk]]:
+    """Start a call, and wait for the first chunk that a user would see.
+
+    Returns a stack that closes the call, and the call's chunks from that one on.
+    """
     async with AsyncExitStack() as stack:
         chunks = await stack.enter_async_context(provider.stream(request))
         usage: list[Chunk] = []
@@ -125,12 +130,12 @@ async def _begin(provider: Provider, request: Request) -> tuple[AsyncExitStack, 
             if type(chunk) is Usage:
                 usage = [chunk]
             elif chunk != Text(""):
-                rest = await stack.enter_async_context(aclosing(_chain([*usage, chunk], chunks)))
+                rest = await stack.enter_async_context(aclosing(_prepend([*usage, chunk], chunks)))
                 return stack.pop_all(), rest
     raise cut_short()
 
 
-async def _chain(first: Sequence[Chunk], rest: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
+async def _prepend(first: Sequence[Chunk], rest: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
     for chunk in first:
         yield chunk
     async for chunk in rest:

@@ -14,6 +14,7 @@ _USUAL_REPLY_TOKENS = 32_000
 
 
 def reply_tokens(context_window: int, max_tokens: int | None) -> int:
+    """The tokens of the context window that are set aside for the reply."""
     return max_tokens or min(_USUAL_REPLY_TOKENS, context_window // 4)
 
 
@@ -23,7 +24,7 @@ def room_in(context_window: int, max_tokens: int | None = None) -> int:
 
 
 class Fitted:
-    """Trims a request to the files that the model accepts, and to its window less room for the reply."""
+    """Drops the files that the model does not accept, and trims the history to leave room for the reply."""
 
     def __init__(
         self,

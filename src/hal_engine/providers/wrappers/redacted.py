@@ -13,7 +13,10 @@ from hal_engine.providers.wrappers.closing import close
 
 class Redacted:
     def __init__(self, inner: Provider, redactor: Redactor, *, is_wrapped: bool) -> None:
-        """The engine redacts every reply that reaches it, so only a wrapper needs that done here too."""
+        """`is_wrapped` says that a plugin wraps this model.
+
+        Only then is the reply redacted here, since the engine redacts every reply that reaches it.
+        """
         self._inner, self._redactor, self._is_wrapped = inner, redactor, is_wrapped
 
     @asynccontextmanager
@@ -28,10 +31,13 @@ class Redacted:
                 for m in request.messages
             )
             request = replace(request, messages=tuple(messages))
-        async with self._inner.stream(request) as chunks, aclosing(self._hidden(request, chunks)) as hidden:
+        async with (
+            self._inner.stream(request) as chunks,
+            aclosing(self._redact_reply(request, chunks)) as hidden,
+        ):
             yield hidden if self._is_wrapped else chunks
 
-    async def _hidden(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
+    async def _redact_reply(self, request: Request, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
         reply = RedactedChunks(self._redactor)
         reply.begin(request)
         async for chunk in chunks:

@@ -23,8 +23,9 @@ _SHORTEST_FENCE = 3
 class ThinkingParser:
     """Parses one reply. How its text is cut into chunks never changes the result.
 
-    A tag in Markdown code is text. With `leading_only`, so is any tag that does not start the reply.
-    All that is ever held back is what may become a tag, and a little whitespace before a leading one.
+    A tag inside Markdown code is plain text. With `leading_only`, so is any tag that does not start the
+    reply. The parser holds back only text that may become a tag, and a little whitespace before a leading
+    tag.
     """
 
     def __init__(self, *, starts_in_thinking: bool = False, leading_only: bool = False) -> None:
@@ -36,7 +37,7 @@ class ThinkingParser:
         self._code = MarkdownCode()
         self._in_prose = False
 
-    def passes(self, text: str) -> bool:
+    def is_plain_answer(self, text: str) -> bool:
         """Whether `text` is plain answer that changes nothing here, and so need not be fed."""
         return self._in_prose and not _find_special(text)
 
@@ -45,25 +46,30 @@ class ThinkingParser:
         if self._at_start:
             text = self._begin(text)
         pieces: list[Text | Thinking] = []
-        while text := text.lstrip() if self._after_tag else text:
+        while True:
+            if self._after_tag:
+                text = text.lstrip()
+            if not text:
+                break
             self._after_tag = False
             kind = Thinking if self._thinking else Text
             before, text = self._split(text)
             if before:
                 pieces.append(kind(before))
-        self._in_prose = self._code.settled and not (self._thinking or self._after_tag or self._held)
+        self._in_prose = self._code.is_settled and not (self._thinking or self._after_tag or self._held)
         return pieces
 
     def flush(self) -> list[Text | Thinking]:
         """Release what is held back, because no tag can complete it now."""
-        held, self._held = self._held.lstrip() if self._after_tag else self._held, ""
+        held = self._held.lstrip() if self._after_tag else self._held
+        self._held = ""
         if not held:
             return []
         self._at_start = self._after_tag = False
         return [Thinking(held) if self._thinking else Text(held)]
 
     def saw_native_thinking(self) -> None:
-        """A server that sends thinking apart has taken it out of the text, so that starts as answer."""
+        """Note that the server sends thinking separately, so the text starts with the answer."""
         if self._at_start:
             self._thinking = False
 
@@ -82,7 +88,8 @@ class ThinkingParser:
 
     def _split(self, text: str) -> tuple[str, str]:
         """The text before the next tag and the text after it. Enters or leaves thinking at that tag."""
-        tags = _CLOSING if self._thinking else () if self._leading_only else _OPENING
+        opening = () if self._leading_only else _OPENING
+        tags = _CLOSING if self._thinking else opening
         start = 0
         while (found := text.find("<", start)) >= 0:
             if not self._thinking:
@@ -108,29 +115,29 @@ class MarkdownCode:
 
     def __init__(self) -> None:
         self._fence = ""
-        self._inline = 0
+        self._inline_ticks = 0
         self._in_margin = True
         self._mark = ""
-        self._run = 0
+        self._mark_count = 0
         self._line_fence = ""
         """Marks that open or close a fenced block, unless the rest of their line says otherwise."""
 
     @property
     def is_open(self) -> bool:
-        return bool(self._fence or self._inline or self._line_fence)
+        return bool(self._fence or self._inline_ticks or self._line_fence)
 
     @property
-    def settled(self) -> bool:
-        """Only a mark or a line break can change anything."""
-        return not (self._in_margin or self._run or self._line_fence)
+    def is_settled(self) -> bool:
+        """Whether only a backtick, a tilde or a line break can change the state."""
+        return not (self._in_margin or self._mark_count or self._line_fence)
 
     def scan(self, text: str) -> None:
         for token in _MARKDOWN_TOKEN.findall(text):
-            if self._run and token[0] != self._mark:
-                self._end_run()
+            if self._mark_count and token[0] != self._mark:
+                self._end_marks()
             if token[0] in "`~":
                 self._mark = token[0]
-                self._run += len(token)
+                self._mark_count += len(token)
             elif token == "\n":
                 self._end_line()
             elif token.strip(_QUOTE_MARGIN if self._fence else _LIST_MARGIN):
@@ -138,14 +145,14 @@ class MarkdownCode:
                 if self._fence:
                     self._line_fence = ""
 
-    def _end_run(self) -> None:
-        run, self._run = self._run, 0
+    def _end_marks(self) -> None:
+        run, self._mark_count = self._mark_count, 0
         if self._in_margin and run >= _SHORTEST_FENCE:
             self._line_fence = self._mark * run
         elif self._fence or self._line_fence[:1] == self._mark == "`":
             self._line_fence = ""
-        if self._mark == "`" and self._inline in (0, run):
-            self._inline = run - self._inline
+        if self._mark == "`" and self._inline_ticks in (0, run):
+            self._inline_ticks = run - self._inline_ticks
         self._in_margin = False
 
     def _end_line(self) -> None:
@@ -153,7 +160,7 @@ class MarkdownCode:
             self._fence = self._line_fence
         elif self._line_fence.startswith(self._fence):
             self._fence = ""
-        self._line_fence, self._inline, self._in_margin = "", 0, True
+        self._line_fence, self._inline_ticks, self._in_margin = "", 0, True
 
 
 class TagThinking:
@@ -183,7 +190,7 @@ async def _parse(chunks: AsyncIterator[Chunk], parser: ThinkingParser) -> AsyncG
     try:
         async for chunk in chunks:
             if type(chunk) is Text and chunk.echo is None:
-                if chunk.text and not parser.passes(chunk.text):
+                if chunk.text and not parser.is_plain_answer(chunk.text):
                     for piece in parser.feed(chunk.text):
                         yield piece
                     continue

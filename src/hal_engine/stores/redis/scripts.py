@@ -25,18 +25,18 @@ SHARED_KEYS = ("heads", "by_kind", "by_owner", "by_wake")
 _TIME_BYTES = 8
 
 
-def scope(*names: str) -> bytes:
+def index_prefix(*names: str) -> bytes:
     return "".join(f"{name}\0" for name in names).encode()
 
 
-def sortable(time: float) -> bytes:
-    """Bytes that sort as the floats do, and keep every bit."""
+def sortable_time(time: float) -> bytes:
+    """Encode a time as bytes that sort as the floats do, and that keep every bit."""
     bits = int.from_bytes(struct.pack(">d", time + 0.0))  # The sum turns -0.0 into 0.0.
     return (bits ^ (2**64 - 1 if time < 0 else 2**63)).to_bytes(_TIME_BYTES)
 
 
 def encode_head(head: Head) -> bytes:
-    return scope(head.kind, head.owner) + sortable(head.updated_at) + msgspec.json.encode(head)
+    return index_prefix(head.kind, head.owner) + sortable_time(head.updated_at) + msgspec.json.encode(head)
 
 
 def decode_head(data: bytes) -> Head:
@@ -141,7 +141,7 @@ for n, id in ipairs(ARGV) do
 end
 """
 
-CLAIM = """
+CLAIM_FORMAT = """
 -- Changes nothing, but makes a read-only replica fail at start-up and not at the first message.
 -- As the script's first write, it also lets the next one through on a full server.
 redis.call('PERSIST', KEYS[1])

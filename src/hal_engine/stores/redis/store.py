@@ -41,8 +41,8 @@ class RedisStore:
         self._url = parts.scheme.removesuffix("+cluster") + url[len(parts.scheme) :]
         self._prefix = prefix
         self._client: Redis | RedisCluster | None = None
-        self._turns = asyncio.Semaphore(pool_size)
-        """The driver's pools refuse a call when they are full. This makes it wait, in order."""
+        self._free_connections = asyncio.Semaphore(pool_size)
+        """Makes calls wait in order for a connection. The driver's pool would refuse them when it is full."""
 
     async def __aenter__(self) -> Self:
         if self._client is not None:
@@ -50,19 +50,19 @@ class RedisStore:
         async with AsyncExitStack() as on_failure, self._remote.starting():
             self._client = (RedisCluster if self._is_cluster else Redis).from_url(
                 self._url,
-                # One spare, for a cluster client's own questions about the topology.
+                # A cluster client needs one more, to ask about the topology.
                 max_connections=self._remote.pool_size + 1,
-                # A write that is sent again finds its own records and reports that it lost a race.
+                # A write is never retried, since it would find its own records and report a lost race.
                 retry=Retry(NoBackoff(), 0),
                 protocol=2,
-                # Left to itself, each connection reads the package's version from disk, on the loop.
+                # Otherwise each connection reads the package's version from disk, on the event loop.
                 driver_info=None,
             )
             if isinstance(self._client, Redis):  # A cluster's client follows a failover by itself.
                 harden(self._client.connection_pool)
             on_failure.push_async_callback(self.__aexit__)
-            self._turns = asyncio.Semaphore(self._remote.pool_size)
-            found = await self._run(scripts.CLAIM, ["format"], scripts.FORMAT_VERSION)
+            self._free_connections = asyncio.Semaphore(self._remote.pool_size)
+            found = await self._run(scripts.CLAIM_FORMAT, ["format"], scripts.FORMAT_VERSION)
             check_format("Redis", found, scripts.FORMAT_VERSION)
             await self._warn_of_eviction(self._client)
             on_failure.pop_all()
@@ -95,8 +95,8 @@ class RedisStore:
     ) -> Sequence[Head]:
         index, names = ("by_kind", [kind]) if owner is None else ("by_owner", [kind, owner])
         time, session_id = before or (math.inf, "")
-        below = scripts.sortable(time) + session_id.encode()
-        heads = await self._search(scripts.FIND, index, scripts.scope(*names), below, limit)
+        below = scripts.sortable_time(time) + session_id.encode()
+        heads = await self._search(scripts.FIND, index, scripts.index_prefix(*names), below, limit)
         return [scripts.decode_head(head) for head in heads]
 
     async def due(self, now: float, limit: int) -> Sequence[str]:
@@ -120,7 +120,7 @@ class RedisStore:
     async def _run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
         digest = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
         rest = len(keys), *map(self._key, keys), *arguments
-        async with self._turns:
+        async with self._free_connections:
             try:
                 return await self._send("EVALSHA", digest, *rest)
             except NoScriptError:  # Nothing has run. EVAL also loads the script, on the node that needs it.

@@ -23,11 +23,16 @@ from hal_engine.databases.sqlite import checkpoint
 
 _MIN_RESERVE_BYTES = 2**20
 _MAX_SPARE_BYTES = 16 * 2**20
-"""A sixteenth of the database, up to this, is kept spare, so that large appends can reuse deleted pages."""
+"""A sixteenth of the database's size, up to this, is also reserved, so that large appends can reuse deleted
+pages.
+"""
 _STEP_BYTES = 32 * 1024
 """How far the database may grow between two checks."""
 _HEADROOM_BYTES = 256 * 1024
-"""The extra room that is needed after a refusal. Otherwise a health check would fit where no message does."""
+"""The extra room that is demanded after a refusal.
+
+Otherwise a health check would pass while messages fail.
+"""
 _PIECE_BYTES = 128 * 1024
 """The most of a record that one transaction overwrites when room is short."""
 
@@ -52,16 +57,16 @@ def lacks_room(error: BaseException | None) -> bool:
     return getattr(error, "sqlite_errorname", None) in names
 
 
-class Room:
-    """The methods that take a connection run on the writer's thread."""
+class DiskReserve:
+    """Manages the reserve file. The methods that take a connection run on the writer's thread."""
 
     def __init__(self, path: Path) -> None:
-        # Unlike `Path`, these never raise, which leaves a bad path for `connect` to explain.
+        # Unlike `Path`'s methods these never raise, so `connect` gets to explain a bad path.
         self._database = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
         self._reserve = Path(f"{self._database}-reserve")
         self._filler = os.urandom(2**18)  # Zeros would take no room on a file system that compresses.
         self._allowed_pages = 0
-        self._is_short = True
+        self._had_shortage = True
         """Whether room has run out since the last check. A scrub then sets the reserve to its least size."""
         self._has_refused = False
 
@@ -77,9 +82,9 @@ class Room:
             spare = min(size // 16, _MAX_SPARE_BYTES) + headroom
             if size + 2 * _STEP_BYTES + headroom > _max_file_bytes():  # A delete may split a page too.
                 raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-        # The WAL fills and empties all the time, and the slack spares the reserve from following it down.
+        # The WAL fills and empties all the time. The slack keeps the reserve from shrinking each time.
         self._reserve_room(db, _MIN_RESERVE_BYTES + spare, slack=_MAX_SPARE_BYTES)
-        self._allowed_pages, self._is_short, self._has_refused = pages, False, False
+        self._allowed_pages, self._had_shortage, self._has_refused = pages, False, False
 
     def check_or_lend(self, db: sqlite3.Connection) -> None:
         """Like `check`, but an append that fits in the pages of deleted logs may use the reserve."""
@@ -95,7 +100,7 @@ class Room:
         self._lend(db)
 
     def note_shortage(self) -> None:
-        self._allowed_pages, self._is_short = 0, True
+        self._allowed_pages, self._had_shortage = 0, True
 
     def release(self) -> None:
         """Give up the whole reserve. Nothing may be written until the WAL has been copied to the file."""
@@ -109,7 +114,7 @@ class Room:
             while record := db.execute(_NEXT_HIDDEN, (None,)).fetchone():
                 self._delete_hidden(db, record)
             is_done = self._empty_wal(db)
-        if self._is_short:
+        if self._had_shortage:
             try:
                 with _write_lock(db), suppress(OSError):
                     self._reserve_room(db, _MIN_RESERVE_BYTES)
@@ -183,6 +188,7 @@ class Room:
         return checkpoint(db)
 
     def _lend(self, db: sqlite3.Connection) -> None:
+        """Shrink the reserve, so that the WAL can use its room."""
         self.note_shortage()
         with suppress(OSError):
             self._reserve_room(db, _STEP_BYTES)

@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.store import Head, Page
 from hal_engine.databases.sqlite import LOCK_TIMEOUT_MS, SqliteThreads, open_threads, use_wal
-from hal_engine.stores.sqlite.reserve import Room, lacks_room
+from hal_engine.stores.sqlite.reserve import DiskReserve, lacks_room
 
 T = TypeVar("T")
 
@@ -64,10 +64,10 @@ class SqliteStore:
     async def __aenter__(self) -> Self:
         if self._threads is not None:
             raise RuntimeError("This SqliteStore is already open. Give each engine its own.")
-        self._room = await asyncio.to_thread(Room, self.path)
-        self._shortage = asyncio.Lock()
+        self._reserve = await asyncio.to_thread(DiskReserve, self.path)
+        self._reserve_lock = asyncio.Lock()
         async with AsyncExitStack() as stack:
-            threads = await stack.enter_async_context(open_threads(self._connect, self._room.scrub))
+            threads = await stack.enter_async_context(open_threads(self._connect, self._reserve.scrub))
             # This scrub makes the reserve, and finishes any delete that a crash interrupted.
             await threads.writer.run(lambda _: None, erases=True)
             self._threads, self._cleanup = threads, stack.pop_all()
@@ -78,7 +78,7 @@ class SqliteStore:
         await self._cleanup.aclose()
 
     @property
-    def _open(self) -> SqliteThreads:
+    def _open_threads(self) -> SqliteThreads:
         if self._threads is None:
             raise RuntimeError("This SqliteStore is not open. Start the engine, or use `async with store`.")
         return self._threads
@@ -100,9 +100,9 @@ class SqliteStore:
             return accepted
 
         try:
-            return await self._open.writer.run(partial(write, self._room.check))
+            return await self._open_threads.writer.run(partial(write, self._reserve.check))
         except (OSError, sqlite3.Error) as error:
-            return await self._retry_with_reserve(error, partial(write, self._room.check_or_lend))
+            return await self._retry_with_reserve(error, partial(write, self._reserve.check_or_lend))
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
         def select(db: sqlite3.Connection) -> Page | None:
@@ -120,7 +120,7 @@ class SqliteStore:
             )
             return Page(head, [data for (data,) in rows])
 
-        return await self._open.reader.run(select)
+        return await self._open_threads.reader.run(select)
 
     async def find(
         self, kind: str, owner: str | None, before: tuple[float, str] | None, limit: int
@@ -135,11 +135,15 @@ class SqliteStore:
             values.extend(before)
         query += " ORDER BY updated_at DESC, id DESC LIMIT ?"
         values.append(limit)
-        return await self._open.reader.run(lambda db: [Head(*row) for row in db.execute(query, values)])
+        return await self._open_threads.reader.run(
+            lambda db: [Head(*row) for row in db.execute(query, values)]
+        )
 
     async def due(self, now: float, limit: int) -> Sequence[str]:
         query = "SELECT id FROM heads WHERE wake_at <= ? ORDER BY wake_at LIMIT ?"
-        return await self._open.reader.run(lambda db: [row[0] for row in db.execute(query, (now, limit))])
+        return await self._open_threads.reader.run(
+            lambda db: [row[0] for row in db.execute(query, (now, limit))]
+        )
 
     async def delete(self, session_id: str) -> None:
         def erase(db: sqlite3.Connection) -> None:
@@ -147,10 +151,10 @@ class SqliteStore:
             db.execute("DELETE FROM heads WHERE id = ?", (session_id,))
 
         try:
-            await self._open.writer.run(erase, erases=True)
+            await self._open_threads.writer.run(erase, erases=True)
         except sqlite3.Error as error:
             # Another process may use up the lent room first.
-            await self._retry_with_reserve(error, partial(self._room.hide, log_id=session_id), attempts=3)
+            await self._retry_with_reserve(error, partial(self._reserve.hide, log_id=session_id), attempts=3)
 
     async def _retry_with_reserve(
         self, error: Exception, work: Callable[[sqlite3.Connection], T], attempts: int = 1
@@ -158,12 +162,12 @@ class SqliteStore:
         """If `error` is a lack of room, empty the WAL and run `work`. Otherwise raise it."""
         while lacks_room(error):
             if not attempts:
-                raise self._room.refuse(error) from error
+                raise self._reserve.refuse(error) from error
             attempts -= 1
-            async with self._shortage:  # The reserve has room for one write at a time.
+            async with self._reserve_lock:  # The reserve has room for one write at a time.
                 try:
-                    await self._open.writer.run(lambda _: self._room.note_shortage(), erases=True)
-                    return await self._open.writer.run(work, erases=True)
+                    await self._open_threads.writer.run(lambda _: self._reserve.note_shortage(), erases=True)
+                    return await self._open_threads.writer.run(work, erases=True)
                 except (OSError, sqlite3.Error) as again:
                     error = again
         raise error
@@ -174,7 +178,7 @@ class SqliteStore:
         except ConfigError as error:
             if not lacks_room(error.__cause__):
                 raise
-        self._room.release()  # Even opening the file needs room, for the WAL's index.
+        self._reserve.release()  # Even opening the file needs room, for the WAL's index.
         return connect(self.path, self._synchronous)
 
 
@@ -188,7 +192,7 @@ def connect(path: Path, synchronous: str) -> sqlite3.Connection:
             on_failure.callback(db.close)
             db.execute(f"PRAGMA synchronous = {synchronous}")
             db.execute("PRAGMA secure_delete = ON")
-            _claim(db, path)
+            _check_or_create_schema(db, path)
             use_wal(db)
             on_failure.pop_all()
     except (OSError, RuntimeError, sqlite3.Error) as error:
@@ -201,7 +205,7 @@ def connect(path: Path, synchronous: str) -> sqlite3.Connection:
     return db
 
 
-def _claim(db: sqlite3.Connection, path: Path) -> None:
+def _check_or_create_schema(db: sqlite3.Connection, path: Path) -> None:
     db.execute("BEGIN IMMEDIATE")
     application, version, tables = db.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"

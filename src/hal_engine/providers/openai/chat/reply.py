@@ -1,4 +1,7 @@
-"""Reads the events of one chat completion, in any of its dialects, as chunks."""
+"""Reads the events of one chat completion as chunks, in the dialect of any compatible server.
+
+The event types have only the fields that we read, and any of those may be null.
+"""
 
 from collections.abc import Mapping
 
@@ -86,7 +89,7 @@ class ChatReply:
         self._refused = False
         self._calls = Calls()
         self._echo: JsonObject = {}
-        """What the server will want back with the thinking that is open."""
+        """The data that the server will want back with the current thinking."""
         self._detail_chars = 0
 
     def read(self, data: bytes) -> None:
@@ -155,7 +158,7 @@ class ChatReply:
         self._detail_chars += len(str(detail))
         if self._detail_chars > _MAX_DETAIL_CHARS:
             raise failures.too_large(f"reasoning details of more than {_MAX_DETAIL_CHARS} characters")
-        clean_json({"details": [detail]})  # Refuses now what could not be stored at the end.
+        clean_json({"details": [detail]})  # This raises now if the detail could not be stored later.
         kept = self._echo.setdefault("details", [])
         last = kept[-1] if kept else {}
         same_block = all(last.get(name) == detail.get(name) for name in ("type", "index"))

@@ -1,4 +1,4 @@
-"""A request as the body of a chat completion."""
+"""Writes a request as the body of a chat completion."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -50,7 +50,7 @@ def chat_body(request: Request, settings: ProviderSettings, host: str, vendor: s
 def _messages(request: Request, vendor: str, at_openai: bool) -> list[JsonObject]:
     messages: list[JsonObject] = [{"role": "system", "content": request.system}] if request.system else []
     for _, run in groupby(request.messages, type):
-        asked = []
+        user_messages = []
         for message in run:
             if isinstance(message, AssistantMessage):
                 messages.append(_assistant(message, vendor, at_openai))
@@ -64,14 +64,14 @@ def _messages(request: Request, vendor: str, at_openai: bool) -> list[JsonObject
                     for output in message.outputs
                 )
             else:
-                asked.append(message)
-        if asked:
-            messages.append(_user(asked))
+                user_messages.append(message)
+        if user_messages:
+            messages.append(_user(user_messages))
     return messages
 
 
 def _user(adjacent: Sequence[UserMessage]) -> JsonObject:
-    """As one message, because many open models' templates refuse roles that do not alternate."""
+    """Join adjacent user messages into one, because many open models refuse roles that do not alternate."""
     text = "\n\n".join(message.content for message in adjacent)
     if not (files := [_file(file) for message in adjacent for file in message.attachments]):
         return {"role": "user", "content": text}

@@ -1,4 +1,7 @@
-"""Reads the events of one response as chunks."""
+"""Reads the events of one response as chunks.
+
+The event types have only the fields that we read, and any of those may be null.
+"""
 
 import re
 
@@ -68,10 +71,10 @@ class ResponsesReply:
         self._refused = False
         self._reasoning: Item | None = None
         """The reasoning item that is open."""
-        self._reasons_openly = False
-        """Its text is the reasoning itself, as open models give it, and not a summary."""
+        self._has_raw_reasoning = False
+        """Whether the item's text is the reasoning itself, as open models give it, and not a summary."""
         self._has_reasoned = False
-        """Reasoning will go back, and with it the ids of the items that follow."""
+        """Whether reasoning will be sent back. If so, the ids of the items after it go back too."""
         self._open_call: Item | None = None
         self._calls = self._argument_chars = 0
 
@@ -96,7 +99,7 @@ class ResponsesReply:
             case "response.reasoning_summary_text.delta":
                 self.batch.write(Thinking, delta)
             case "response.reasoning_text.delta":
-                self._reasons_openly = True
+                self._has_raw_reasoning = True
                 self.batch.write(Thinking, delta)
             case "response.refusal.delta":
                 self._refused = True
@@ -143,12 +146,12 @@ class ResponsesReply:
 
     def _close_reasoning(self, encrypted: str | None = None) -> None:
         # Nothing is stored at the vendor, so an id with neither kind of content would be refused.
-        if self._reasoning and (encrypted or self._reasons_openly):
+        if self._reasoning and (encrypted or self._has_raw_reasoning):
             fields = {"id": self._reasoning.id, "encrypted_content": encrypted}
             if data := {name: value for name, value in fields.items() if value}:
                 self.batch.add(Thinking("", Echo(self._vendor, data)))
                 self._has_reasoned = True
-        self._reasoning, self._reasons_openly = None, False
+        self._reasoning, self._has_raw_reasoning = None, False
 
     def _call(self, item: Item, echo: Echo | None) -> ToolCall:
         name, id = fix_surrogates(item.name or ""), fix_surrogates(item.call_id or "")
@@ -174,6 +177,6 @@ class ResponsesReply:
 
 
 def _failure(error: JsonObject | str) -> ProviderError:
-    """An error in the stream has no status, and only its code tells whether to try again."""
-    is_ours = isinstance(error, dict) and _REQUEST_AT_FAULT.search(str(error.get("code")))
-    return failures.vendor_error(error, 400 if is_ours else None)
+    """Translate an error in the stream. It has no status, so its code decides whether to try again."""
+    is_bad_request = isinstance(error, dict) and _REQUEST_AT_FAULT.search(str(error.get("code")))
+    return failures.vendor_error(error, 400 if is_bad_request else None)

@@ -1,4 +1,4 @@
-"""A request as the body for the Responses API."""
+"""Writes a request as the body of a call to the Responses API."""
 
 from collections.abc import Iterator
 
@@ -61,9 +61,10 @@ def _file(file: Attachment) -> JsonObject:
 
 
 def _assistant(message: AssistantMessage, vendor: str) -> Iterator[JsonObject]:
-    """OpenAI refuses reasoning without the item that followed it, and that item's id without the reasoning.
+    """Yield the input items of an assistant's message.
 
-    So where a stop or a failure has parted them, the reasoning is left out and the rest goes without ids.
+    OpenAI refuses reasoning without the item that followed it, and that item's id without the reasoning. So
+    where a stop or a failure has separated them, the reasoning is left out and the rest goes without ids.
     """
     held: list[JsonObject] = []
     follows_reasoning = False
