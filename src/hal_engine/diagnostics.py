@@ -58,9 +58,11 @@ class working_on:
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Log an exception's type and stack. Its text may hold a credential or a message, so it needs a setting.
+    """Log an exception's type and stack.
 
-    The source lines are always left out: they would be read from disk on the event loop.
+    Its text may hold a secret, so that is logged only if a setting says so.
+
+    Source lines are always left out, since they would be read from disk on the event loop.
     """
     stack = "\n".join(
         f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
@@ -69,15 +71,15 @@ def log_failure(what: str, error: BaseException) -> None:
     if isinstance(error, ContractError):
         logger.error("%s failed: %s\n%s", what, error, stack)
     else:
-        logger.error("%s raised %s%s\n%s", what, type(error).__name__, _quoted(error), stack)
+        logger.error("%s raised %s%s\n%s", what, type(error).__name__, _loggable_text(error), stack)
 
 
 def failure_detail(error: ProviderError) -> str:
     """What the log says about a failed model call, beyond the message that clients get."""
-    return error.detail + _quoted(error.vendor_text)
+    return error.detail + _loggable_text(error.vendor_text)
 
 
-def _quoted(source: object) -> str:
+def _loggable_text(source: object) -> str:
     """The text of an exception or a vendor, if the engine is set to log such text."""
     if not (hide := current_subject().get("error_text")):
         return ""
@@ -99,10 +101,10 @@ def _add_subject(record: logging.LogRecord) -> bool:
         "tool": subject.get("tool"),
     }
     vars(record).update(ids)
-    if known := " ".join(f"{name}={json.dumps(id)}" for name, id in ids.items() if id is not None):
+    if labels := " ".join(f"{name}={json.dumps(id)}" for name, id in ids.items() if id is not None):
         first_line, line_break, rest = str(record.msg).partition("\n")
-        known = known.replace("%", "%%") if record.args else known
-        record.msg = f"{first_line} [{known}]{line_break}{rest}"
+        labels = labels.replace("%", "%%") if record.args else labels
+        record.msg = f"{first_line} [{labels}]{line_break}{rest}"
     return True
 
 

@@ -56,7 +56,10 @@ class BackgroundTasks:
 
 
 class BackgroundContext:
-    """Any task may begin or end it, while the context is entered and left by one, as task groups require."""
+    """Holds an async context manager open in a task of its own, so that any task may start or end it.
+
+    A context with a task group in it must be entered and left by the same task.
+    """
 
     def __init__(self, context: Callable[[], AbstractAsyncContextManager[object]]) -> None:
         self._has_begun, self._must_end = asyncio.Event(), asyncio.Event()
@@ -68,7 +71,7 @@ class BackgroundContext:
         return self._task.done()
 
     async def begun(self) -> None:
-        """Raises what entering the context raised."""
+        """Wait until the context has been entered. Raises whatever entering it raised."""
         await self._has_begun.wait()
         if not self._is_open:
             await self._task

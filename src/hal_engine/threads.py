@@ -18,7 +18,7 @@ from hal_engine.diagnostics import current_subject
 R = TypeVar("R")
 
 MAX_OWNERLESS_THREADS = 256
-"""For work that is done for no known user, which is mostly authentication."""
+"""The most threads for work that has no known user, which is mostly authentication."""
 
 _IDLE_SECONDS = 10
 
@@ -57,7 +57,10 @@ _pools: WeakKeyDictionary[asyncio.AbstractEventLoop, _Pool] = WeakKeyDictionary(
 
 
 async def run_in_thread(function: Callable[..., R], *arguments: object) -> R:
-    """Waits first if the user has no thread free. After a cancellation the function runs on to its end."""
+    """Call a function in a thread, after waiting for one if the user has none free.
+
+    If the caller is cancelled, the function still runs to its end.
+    """
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     pool = _pools.get(loop) or _pools.setdefault(loop, _Pool())
     slots = pool.slots_of_current_user()

@@ -23,6 +23,10 @@ _NAME_CHARS = 200
 
 
 def file_of(name: str, media_type: str, data: bytes) -> Attachment:
+    """Make an attachment.
+
+    Its id is a hash of its name and content, so the same file always gets the same id.
+    """
     return Attachment(
         hashlib.sha256(hashlib.sha256(data).digest() + fix_surrogates(name).encode()).hexdigest()[:32],
         one_line(fix_surrogates(name), _NAME_CHARS) or "file",
@@ -33,7 +37,10 @@ def file_of(name: str, media_type: str, data: bytes) -> Attachment:
 
 
 def attachment_of(name: str, data: bytes, max_bytes: int) -> Attachment:
-    """Its type is read from its content, since vendors refuse a PNG that is labelled as a JPEG."""
+    """Check a user's upload, and make an attachment of it. Raises HalError for a bad size or type.
+
+    The type is read from the content, since vendors refuse a PNG that is labelled as a JPEG.
+    """
     label = one_line(fix_surrogates(name), _NAME_CHARS)
     if len(data) > max_bytes:
         raise HalError(
@@ -58,7 +65,10 @@ def attached(messages: Iterable[Message]) -> Iterator[Attachment]:
 def with_files(
     messages: Iterable[Message], choose: Callable[[Attachment], Attachment | None]
 ) -> tuple[Message, ...]:
-    """Each file becomes what `choose` gives for it. For None, the model is told that it is missing."""
+    """Replace each attachment with what `choose` returns.
+
+    For None, the model is told that the file is missing.
+    """
 
     def change(message: UserMessage) -> UserMessage:
         chosen = [(file, choose(file)) for file in message.attachments]

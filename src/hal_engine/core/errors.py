@@ -59,7 +59,7 @@ def cut_short(detail: str = "") -> ProviderError:
 class OutcomeUnknown(HalError):
     """The store failed during a write, which may or may not have been kept.
 
-    From a tool, it means the same of that tool's own work.
+    A tool raises it when it cannot tell whether its own work took effect.
     """
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class StoreFull(HalError):
 
 
 class ContractError(ValueError):
-    """The user's code gave the engine something unusable. The text quotes no value, so it is logged."""
+    """The user's code gave the engine something unusable. The text quotes no value, so it is safe to log."""
 
 
 class ConfigError(ValueError):

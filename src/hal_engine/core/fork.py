@@ -12,9 +12,9 @@ from hal_engine.core.steps import checkpoint, end_turn, needs_checkpoint
 
 
 class Fork:
-    """Reads a log a page at a time, and gives the records of a new log with the entries before `index`.
+    """Reads a log a page at a time, and makes the records of a new log with the entries before `index`.
 
-    Claims, queues, approvals and children are left behind.
+    Claims, queued messages, approvals and children are not copied.
     """
 
     def __init__(self, index: int, now: float, max_messages: int) -> None:
@@ -23,6 +23,7 @@ class Fork:
         self._is_past_index = False
 
     def copy(self, originals: Iterable[r.Record]) -> list[r.Record]:
+        """Return the new log's records for the next page of the original."""
         kept: list[r.Record] = []
 
         def keep(record: r.Record) -> None:
@@ -40,7 +41,10 @@ class Fork:
         return kept
 
     def finish(self, performed: tuple[str, ...]) -> list[r.Record]:
-        """The last records. `performed` has the fingerprints of the side effects that were not copied."""
+        """Return the new log's last records.
+
+        `performed` has the fingerprints of the side effects that were not copied.
+        """
         return [*self.copy(()), *end_turn(self._state, self._now, "stopped"), r.Forked(self._now, performed)]
 
 
@@ -53,6 +57,7 @@ def files_of(records: Iterable[r.Record]) -> Iterator[Attachment]:
 
 
 def _copy_of(record: r.Record, index: int, state: State, is_past: bool) -> r.Record | None:
+    """The record as the fork keeps it, or None if the fork leaves it out."""
     match record:
         case r.Started() | r.Joined() | r.ToolStarted() if record.index < index:
             return record
@@ -74,6 +79,7 @@ def _copy_of(record: r.Record, index: int, state: State, is_past: bool) -> r.Rec
 
 
 def _first_parts(reply: r.Replied, index: int) -> tuple[Part, ...]:
+    """The parts of a reply whose entries come before `index`."""
     texts, calls = layout(reply)
     room = index - reply.index
     if room >= len(texts) + len(calls):

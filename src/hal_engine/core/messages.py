@@ -8,14 +8,17 @@ from hal_engine.core.text import JsonObject, parse_json
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
-    """Immutable, and stored without the fields that hold their default."""
+    """An immutable struct. Fields that hold their default are not stored."""
 
 
 V = TypeVar("V", bound=Value)
 
 
 def checked(value: V) -> V:
-    """As it would be read back from a log. Raises if a field that outside code filled has another type."""
+    """Return the value as it would be read back from a log.
+
+    Raises if outside code gave a field the wrong type.
+    """
     return json.decode(json.encode(value), type=type(value), strict=False)
 
 
@@ -76,7 +79,10 @@ class Attachment(Value, frozen=True, rename="camel"):
     media_type: str
     size: int
     data: bytes = b""
-    """Present only in a request, where the type is that of a PDF or a PNG, JPEG, GIF or WebP image."""
+    """The file's bytes.
+
+    Only a request has them, and then the file is a PDF or a PNG, JPEG, GIF or WebP image.
+    """
 
 
 class UserMessage(Value, frozen=True, tag="user"):
@@ -87,7 +93,10 @@ class UserMessage(Value, frozen=True, tag="user"):
 
 class AssistantMessage(Value, frozen=True, tag="assistant"):
     parts: tuple[Part, ...]
-    """In the order that they were streamed. At least one is a call or a text that is not blank."""
+    """The parts in the order in which they were streamed.
+
+    At least one is a call, or a text that is not blank.
+    """
 
     @property
     def text(self) -> str:
@@ -100,14 +109,14 @@ class AssistantMessage(Value, frozen=True, tag="assistant"):
 
 class ToolMessage(Value, frozen=True, tag="tool"):
     outputs: tuple[ToolOutput, ...]
-    """One for each call of the message before, in the same order."""
+    """One output for each call of the message before, in the same order."""
 
 
 Message = UserMessage | AssistantMessage | ToolMessage
 
 
 class Usage(Value, frozen=True, omit_defaults=False, rename="camel"):
-    """Tokens. Cached tokens are part of the input, and reasoning tokens part of the output."""
+    """Token counts. Cached tokens are part of the input, and reasoning tokens are part of the output."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -115,7 +124,8 @@ class Usage(Value, frozen=True, omit_defaults=False, rename="camel"):
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     estimated: bool = False
-    """The vendor never reported some of these, as when a stream is stopped."""
+    """Whether some counts are estimates, because the vendor never reported them, as when a stream is stopped.
+    """
 
     @property
     def total_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""What a session owes to its children and its parent."""
+"""The items of a session's outbox: what it still has to send to its children and its parent."""
 
 import hashlib
 import uuid
@@ -18,6 +18,8 @@ class StopChild(Value, frozen=True):
 
 
 class Report(Value, frozen=True):
+    """A child's answer or failure, for the parent's call that waits for it."""
+
     parent: r.Parent
     content: str
     is_error: bool
@@ -28,7 +30,10 @@ OutboxItem = StartChild | StopChild | Report
 
 
 def child_of(call_id: str, agent: str) -> r.Child:
-    """Its ids follow from the call's, so a call that is made again after a crash finds the same child."""
+    """Name the child of a call.
+
+    Its ids are derived from the call's, so a call that is repeated after a crash finds the same child.
+    """
     digest = hashlib.sha256(call_id.encode()).hexdigest()
     return r.Child(str(uuid.UUID(digest[:32])), digest[32:], agent)
 
@@ -41,6 +46,7 @@ def report_of(parent: r.Parent, end: r.Finished, answer: str) -> Report:
 
 
 def delivered(item: OutboxItem, now: float) -> r.Delivered:
+    """The record that takes an item out of the outbox."""
     return (
         r.Delivered(now) if isinstance(item, Report) else r.Delivered(now, item.index, item.child_spec.child)
     )

@@ -35,18 +35,24 @@ _IDENTIFIERS = frozenset(
         *("performed", "repeats", "role", "status", "verdict", "code"),
     }
 )
-"""The fields of records by which things are looked up. Every other field is redacted, so a new one is too."""
+"""The fields of records that are used for look-ups, and so are never redacted.
+
+Any other field is, even a new one.
+"""
 
 
 class CannotRestore(Exception):
-    """A placeholder's value is unknown, as when the key that sealed it is gone.
+    """A placeholder's value is unknown, as when the key that encrypted it is gone.
 
-    Its text is the rule's name.
+    The exception's text is the rule's name.
     """
 
 
 class Redactor:
-    """A text that the patterns cannot search quickly never passes: it raises HalError, or is withheld."""
+    """Replaces secrets with placeholders.
+
+    A text that the patterns cannot search in time is never let through. It raises HalError, or is withheld.
+    """
 
     def __init__(
         self,
@@ -73,16 +79,22 @@ class Redactor:
         rules = [(spellings[form], regex.escape(form)) for form in sorted(spellings, key=len, reverse=True)]
         rules += patterns.items()
         self._names = [name for name, _ in rules]
-        either = "|".join([_PLACEHOLDER, *(f"(?P<hal_{n}>{rule})" for n, (_, rule) in enumerate(rules))])
-        self._match = regex.compile(either)
-        # It can never be completed, so a partial match of it starts wherever more text could change a match.
-        self._unfinished = regex.compile(f"(?:{either})\\U0010ffff{{8}}")
+        alternatives = "|".join(
+            [_PLACEHOLDER, *(f"(?P<hal_{n}>{rule})" for n, (_, rule) in enumerate(rules))]
+        )
+        self._any_rule = regex.compile(alternatives)
+        # This pattern can never match in full. So a partial match of it starts wherever more text could
+        # change a match.
+        self._partial_match = regex.compile(f"(?:{alternatives})\\U0010ffff{{8}}")
 
     def hide(self, text: str) -> str:
         return self.release(text, 0, len(text))[0]
 
     def hide_long(self, text: str) -> str:
-        """As `hide`, with time in proportion to the length. It blocks, so call it in a thread."""
+        """Redact like `hide`, with a time limit that grows with the text.
+
+        It blocks, so call it in a thread.
+        """
         pieces = RedactedText(self)
         shown = [pieces.feed(text[at : at + _PIECE_CHARS]) for at in range(0, len(text), _PIECE_CHARS)]
         return "".join([*shown, pieces.flush()])
@@ -94,39 +106,47 @@ class Redactor:
             return error.message
 
     def hide_json(self, value: T) -> T:
-        return _each_string(value, self.hide)
+        return _map_strings(value, self.hide)
 
     def hide_record(self, record: r.Record) -> r.Record:
-        """Every record passes here on its way to the store. It never fails: a runner has nobody to refuse."""
-        # Only a `Reply` makes a Replied record, and it redacts each chunk. A checkpoint
-        # repeats other records.
+        """Redact a record on its way to the store.
+
+        This never raises, since a runner has no client to refuse.
+        """
+        # `ReplyBuilder` has already redacted a Replied record, and a checkpoint only repeats other records.
         return record if isinstance(record, r.Replied | r.Checkpoint) else self._hide_fields(record)
 
     def restore(self, tool: str, arguments: JsonObject) -> JsonObject:
-        """Raises CannotRestore, rather than give a tool a placeholder where it expects the real value."""
+        """Put back the secrets that this tool may have.
+
+        Raises CannotRestore, rather than give a tool a placeholder where it expects the real value.
+        """
         if not (allowed := self._restore.get(tool)):
             return arguments
 
         def reveal(match: "Match[str]") -> str:
             if match["hal_name"] not in allowed:
                 return match[0]
-            if (value := self._value(match)) is None:
+            if (value := self._original_of(match)) is None:
                 raise CannotRestore(match["hal_name"])
             return value
 
-        return _each_string(arguments, lambda text: self._placeholders.sub(reveal, text))
+        return _map_strings(arguments, lambda text: self._placeholders.sub(reveal, text))
 
-    def settled(self, text: str, start: int) -> int:
-        """The position before which no text that is yet to come can change anything."""
+    def stable_end(self, text: str, start: int) -> int:
+        """The position before which no further text can change what matches."""
         with _withhold_on_timeout():
-            match = self._unfinished.search(text, start, partial=True, timeout=_MATCH_SECONDS)
+            match = self._partial_match.search(text, start, partial=True, timeout=_MATCH_SECONDS)
         return match.start() if match else len(text)
 
     def release(self, text: str, start: int, end: int) -> tuple[str, int]:
-        """The text from `start`, redacted, and where that ends: at `end`, or before a match that spans it."""
+        """Redact the text from `start`, and return it with the position at which it ends.
+
+        That position is `end`, or the start of a match that spans `end`.
+        """
         with _withhold_on_timeout():
             matches = [
-                match for match in self._match.finditer(text, start, timeout=_MATCH_SECONDS) if match[0]
+                match for match in self._any_rule.finditer(text, start, timeout=_MATCH_SECONDS) if match[0]
             ]
         pieces = []
         for match in matches:
@@ -139,7 +159,7 @@ class Redactor:
 
     def _placeholder(self, match: "Match[str]") -> str:
         if name := match["hal_name"]:
-            is_ours = self._value(match) or (name in self._names and not match["hal_sealed"])
+            is_ours = self._original_of(match) or (name in self._names and not match["hal_sealed"])
             return match[0] if is_ours else "[" + self.hide(match[0][1:])
         name = next(name for n, name in enumerate(self._names) if match[f"hal_{n}"] is not None)
         if name in self._secrets or not self._ciphers:
@@ -149,7 +169,7 @@ class Redactor:
         )
         return f"[[{name}:{sealed.decode().rstrip('=').lower()}]]"
 
-    def _value(self, placeholder: "Match[str]") -> str | None:
+    def _original_of(self, placeholder: "Match[str]") -> str | None:
         name, sealed = placeholder["hal_name"], placeholder["hal_sealed"]
         if not sealed:
             return self._secrets.get(name)
@@ -164,9 +184,9 @@ class Redactor:
             return cast(T, tuple(map(self._hide_fields, value)))
         if isinstance(value, Question):
             hide = self.hide_or_withhold
-            return replace_field(value, text=hide(value.text), options=_each_string(value.options, hide))
+            return replace_field(value, text=hide(value.text), options=_map_strings(value.options, hide))
         if not isinstance(value, msgspec.Struct):
-            return _each_string(value, self.hide_or_withhold)
+            return _map_strings(value, self.hide_or_withhold)
         fields = msgspec.structs.asdict(value)
         changes = {
             name: self._hide_fields(field) for name, field in fields.items() if name not in _IDENTIFIERS
@@ -183,11 +203,11 @@ class RedactedText:
         self._text, self._start = "", 0
 
     def feed(self, piece: str) -> str:
-        """What is now safe to show. A tail that may be the start of a secret is held back."""
+        """Add a piece, and return what is now safe to show. A tail that may start a secret is held back."""
         self._text += piece
         if len(self._text) - self._start - len(piece) > MAX_HELD_CHARS:
             raise _withheld_error()
-        return self._release(self._redactor.settled(self._text, self._start))
+        return self._release(self._redactor.stable_end(self._text, self._start))
 
     def flush(self) -> str:
         return self._release(len(self._text))
@@ -198,7 +218,7 @@ class RedactedText:
     def _release(self, end: int) -> str:
         shown, end = self._redactor.release(self._text, self._start, end)
         self.has_changed |= shown != self._text[self._start : end]
-        # A pattern may look behind, as \b does.
+        # Some released text is kept, since a pattern may look behind, as \b does.
         self._start = min(end, _CONTEXT_CHARS)
         self._text = self._text[end - self._start :]
         return shown
@@ -236,12 +256,16 @@ class RedactedChunks:
         return self._kind(text.flush())
 
     def begin(self, request: Request) -> None:
-        """A model call starts. One that continues a reply has not seen its tail, and so writes that again."""
+        """Start a model call.
+
+        A call that continues a reply has not seen the held tail, so the tail is dropped.
+        """
         self._tool_names = {tool.name for tool in request.tools}
         self._text.drop_tail()
 
 
 def _spellings(secret: str) -> set[str]:
+    """The forms in which a secret may appear: as it is, escaped for JSON, and escaped for a URL."""
     return {
         secret,
         json.dumps(secret)[1:-1],
@@ -250,11 +274,11 @@ def _spellings(secret: str) -> set[str]:
     }
 
 
-def _each_string(value: T, change: Callable[[str], str]) -> T:
+def _map_strings(value: T, change: Callable[[str], str]) -> T:
     if isinstance(value, dict):
-        return cast(T, {change(key): _each_string(item, change) for key, item in value.items()})
+        return cast(T, {change(key): _map_strings(item, change) for key, item in value.items()})
     if isinstance(value, list | tuple):
-        return cast(T, type(value)(_each_string(item, change) for item in value))
+        return cast(T, type(value)(_map_strings(item, change) for item in value))
     return cast(T, change(value)) if isinstance(value, str) else value
 
 

@@ -37,9 +37,11 @@ def _clean_call(call: ToolCall) -> ToolCall:
 
 
 class ReplyBuilder:
-    """Its drafts are what clients see live, and each is the start of the entry that is stored later.
+    """Builds one reply.
 
-    Whatever wrote a chunk, be it a model, a wrapper or a hook, it is redacted here before anyone sees it.
+    Clients see its drafts live, and each draft is the start of an entry that is stored later.
+
+    Every chunk is redacted here before anyone sees it, whether a model, a wrapper or a hook wrote it.
     """
 
     def __init__(
@@ -48,11 +50,11 @@ class ReplyBuilder:
         self._redacted = RedactedChunks(redactor) if redactor else None
         self.claim, self.index, self.started_at = claim, index, started_at
         self.drafts: list[Draft] = []
-        """One for each text that is not blank."""
+        """One draft for each text that is not blank."""
         self.reason: FinishReason | None = None
         self._parts: list[Part] = []
         self._kind: type[Text | Thinking] | None = None
-        self._open = Draft(claim, index, "assistant", started_at)
+        self._open_draft = Draft(claim, index, "assistant", started_at)
         self._is_blank = True
         self._high_surrogate = ""
         self._chars = 0
@@ -65,13 +67,11 @@ class ReplyBuilder:
         return self._request is not None
 
     def begin(self, request: Request) -> None:
-        """A model call starts. A second one continues the same text."""
-        self._earlier_usage, self._request, self._reported_usage, self.reason = (
-            self.usage(),
-            request,
-            None,
-            None,
-        )
+        """Start a model call. A second call continues the same text."""
+        self._earlier_usage = self.usage()
+        self._request = request
+        self._reported_usage = None
+        self.reason = None
         if self._redacted:
             self._redacted.begin(request)
 
@@ -85,7 +85,7 @@ class ReplyBuilder:
             self.flush()
 
     def flush(self) -> None:
-        """The text is complete, so a tail that was held back as the possible start of a secret is shown."""
+        """End the text, and show any tail that was held back as the possible start of a secret."""
         if self._redacted:
             self._add(self._redacted.flush())
 
@@ -106,17 +106,22 @@ class ReplyBuilder:
             raise ProviderError("UPSTREAM_ERROR", f"The provider gave a {type(chunk).__name__}, not a Chunk.")
 
     def _add_call(self, call: ToolCall) -> None:
-        """Some servers stream one call twice under one id. Running both would repeat its side effect."""
-        self._close()
+        """Add a call unless it is a duplicate.
+
+        Some servers stream one call twice, and it must not run twice.
+        """
+        self._close_text()
         earlier = ((p.id, p.name, p.arguments) for p in self._parts if isinstance(p, ToolCall))
         if not call.id or (call.id, call.name, call.arguments) not in earlier:
             self._parts.append(call)
 
     def _add_text(self, chunk: Text | Thinking) -> None:
         if type(chunk) is not self._kind:
-            self._close()
+            self._close_text()
             self._kind, self._is_blank = type(chunk), True
-            self._open = Draft(self.claim, self.index + len(self.drafts), role_of(chunk), self.started_at)
+            self._open_draft = Draft(
+                self.claim, self.index + len(self.drafts), role_of(chunk), self.started_at
+            )
         text = chunk.text
         if self._high_surrogate or not text.isascii():
             text, self._high_surrogate = self._high_surrogate + text, ""
@@ -125,29 +130,29 @@ class ReplyBuilder:
             text = fix_surrogates(text)
         self._write(text)
         if chunk.echo:
-            self._close(chunk)
+            self._close_text(chunk)
 
     def _write(self, text: str) -> None:
-        self._open.write(text)
+        self._open_draft.write(text)
         if self._is_blank and text.strip():
             self._is_blank = False
-            self.drafts.append(self._open)
+            self.drafts.append(self._open_draft)
         self._chars += len(text)
 
-    def _close(self, last: Text | Thinking | None = None) -> None:
+    def _close_text(self, last: Text | Thinking | None = None) -> None:
         if kind := self._kind:
             self._kind = None
             self._write(fix_surrogates(self._high_surrogate))
             self._high_surrogate = ""
-            self._parts.append(kind(self._open.read(), _clean_echo(last.echo) if last else None))
+            self._parts.append(kind(self._open_draft.read(), _clean_echo(last.echo) if last else None))
 
     def parts(self) -> list[Part]:
-        """So far. Adding more chunks afterwards still extends the open text."""
-        return [*self._parts, self._kind(self._open.read())] if self._kind else list(self._parts)
+        """The parts so far. Later chunks still extend the open text."""
+        return [*self._parts, self._kind(self._open_draft.read())] if self._kind else list(self._parts)
 
     def finish(self, taken_ids: Iterable[str], *, keep_calls: bool) -> tuple[Part, ...]:
         """The final parts, in which each call has an id that no other has."""
-        self._close()
+        self._close_text()
         if not any(isinstance(part, ToolCall) for part in self._parts):
             return tuple(self._parts)
         taken = {"", *taken_ids}
@@ -163,7 +168,7 @@ class ReplyBuilder:
         return tuple(parts)
 
     def usage(self) -> Usage:
-        """What the vendor reported, with an estimate for what it had no chance to."""
+        """The usage that the vendor reported, with an estimate for whatever it did not get to report."""
         if self._request is None:
             return self._earlier_usage
         reported = self._reported_usage or Usage()

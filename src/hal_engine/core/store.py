@@ -23,7 +23,7 @@ class Head:
     checkpoint: int = 0
     """The position from which reading is enough to continue the session."""
     wake_at: float | None = None
-    """When the log next needs attention. Like the other times, Unix seconds."""
+    """When the log next needs attention. Like the other times, it is in Unix seconds."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Text and JSON from outside, made fit to store and send."""
+"""Makes text and JSON from outside safe to store and send."""
 
 import json
 import math
@@ -21,7 +21,10 @@ def fix_surrogates(text: str) -> str:
 
 
 def clean_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
-    """Mend every string in a JSON value. Raises ValueError if it nests too deep or is not finite."""
+    """Fix the surrogates in every string of a JSON value.
+
+    Raises ValueError if it nests too deep, or a number is not finite.
+    """
     if isinstance(value, str):
         return cast(T, fix_surrogates(value))
     if isinstance(value, float) and not math.isfinite(value):
@@ -44,12 +47,12 @@ def parse_json(source: str | bytes) -> object:
 
 
 def one_line(text: str, limit: int) -> str:
-    """The start of a text as a label: no line breaks, and no U+0000, which some databases refuse."""
+    """The start of a text as a label. It has no line breaks, and no U+0000, which some databases refuse."""
     return " ".join(text.lstrip()[: limit * 4].replace("\0", " ").split())[:limit]
 
 
 def cap(text: str, limit: int) -> str:
-    """Cut a text to `limit` characters, and tell its reader so."""
+    """Cut a text to `limit` characters, and add a note that says so."""
     if len(text) <= limit:
         return text
     return f"{text[:limit]}\n[Truncated: these are the first {limit} of {len(text)} characters.]"

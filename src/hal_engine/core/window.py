@@ -29,7 +29,7 @@ _BYTES_PER_PAGE = 100_000
 
 
 def text_tokens(text: str) -> int:
-    """An estimate on the high side, for any tokenizer: a token for every three bytes of UTF-8."""
+    """Estimate a text's tokens on the high side for any tokenizer, as one for every three bytes of UTF-8."""
     return (len(text) if text.isascii() else len(text.encode(errors="replace"))) // 3 + 1
 
 
@@ -40,7 +40,10 @@ def part_tokens(part: Part) -> int:
 
 
 def _file_tokens(file: Attachment) -> int:
-    """Vendors scale an image down to about this many. A PDF's pages are guessed from its size."""
+    """Estimate a file's tokens.
+
+    Vendors scale images down to a fixed size, and a PDF's pages are guessed from its bytes.
+    """
     return _IMAGE_TOKENS * (1 + file.size // _BYTES_PER_PAGE if file.media_type == PDF else 1)
 
 
@@ -112,7 +115,10 @@ def _shorten(messages: Sequence[Message], room: int) -> tuple[Message, ...]:
 
 
 def _cap_outputs(message: ToolMessage, limit: int) -> ToolMessage:
-    """An output that is just over the limit stays whole, since the note about the cut would outweigh it."""
+    """Cut each output to `limit`.
+
+    One that is just over it stays whole, since the note about the cut would be longer.
+    """
     return ToolMessage(
         tuple(
             replace(output, content=min(output.content, cap(output.content, limit), key=text_tokens))

@@ -14,7 +14,10 @@ _Hook = Callable[[Any], Any]
 
 
 def join_hooks(all_hooks: Sequence[Hooks]) -> Hooks:
-    """Hooks of one name run in order. A `before_` hook sees what the one before it returned."""
+    """Join several `Hooks`.
+
+    Hooks of one name run in order, and a `before_` hook sees what the last returned.
+    """
     joined: dict[str, _Hook] = {}
     for name in (field.name for field in fields(Hooks)):
         hooks = [hook for each in all_hooks if (hook := getattr(each, name))]
@@ -26,7 +29,7 @@ def join_hooks(all_hooks: Sequence[Hooks]) -> Hooks:
 
 
 async def _notify_each(name: str, hooks: Sequence[_Hook], event: object) -> object:
-    """One that fails keeps no other from running. The first answer counts."""
+    """Run every hook, even if one fails, and return the first answer."""
     answers = [await notify(name, hook, event) for hook in hooks]
     return next(filter(None, answers), None)
 

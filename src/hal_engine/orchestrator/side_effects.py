@@ -10,7 +10,10 @@ from hal_engine.tools.registry import Tool
 
 
 def fingerprints(request: ToolCall, tool: Tool | None) -> set[str]:
-    """Two calls are the same if the model wrote the same arguments, or if the function would get the same."""
+    """The fingerprints of a call.
+
+    Two calls match if the model wrote the same arguments, or if the function would get the same.
+    """
     found = {fingerprint(request.name, request.arguments)}
     if tool and not tool.check(request.arguments):
         found.add(fingerprint(request.name, tool.interpret(tool.with_defaults(request.arguments))))
@@ -18,7 +21,10 @@ def fingerprints(request: ToolCall, tool: Tool | None) -> set[str]:
 
 
 async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index: int = 0) -> tuple[str, ...]:
-    """Fingerprints of the calls that started from this position and entry on, those of children included."""
+    """The fingerprints of the side effects that started from this log position and entry index on.
+
+    Children's calls are included.
+    """
     tools = runtime.agent_of(feed.log.state).tools()
     found: list[str] = []
     requests: dict[int, ToolCall] = {}

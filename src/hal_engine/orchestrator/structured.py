@@ -1,4 +1,4 @@
-"""One model call, outside any session, whose reply must fit a schema."""
+"""Structured output: a model call outside any session, whose reply must fit a schema."""
 
 import re
 from collections.abc import Callable
@@ -25,7 +25,10 @@ async def generate_structured(
     retries: int,
     redactor: Redactor | None,
 ) -> object:
-    """A reply that does not fit is sent back with what is wrong, up to `retries` times."""
+    """Ask the model, and return the parsed reply.
+
+    A reply that does not fit is sent back with what is wrong, up to `retries` times.
+    """
     if retries < 0:
         raise ConfigError("retries must be 0 or more.")
     parse = _parser(schema)
@@ -34,14 +37,14 @@ async def generate_structured(
     for _ in range(retries + 1):
         text = await _complete(provider, request, redactor)
         try:
-            return parse(_unfenced(text))
+            return parse(_strip_code_fence(text))
         except ValueError as error:
             problem = describe(error) if isinstance(error, ValidationError) else str(error)
-        wrong = AssistantMessage((Text(text if text.strip() else "(nothing)"),))
-        again = UserMessage(
+        bad_reply = AssistantMessage((Text(text if text.strip() else "(nothing)"),))
+        correction = UserMessage(
             f"That does not fit the schema: {problem}. Reply with the corrected JSON alone.", FOLLOW_UP
         )
-        request = replace(request, messages=(*request.messages, wrong, again))
+        request = replace(request, messages=(*request.messages, bad_reply, correction))
     raise ProviderError("UPSTREAM_ERROR", f"The model's reply does not fit the schema: {problem}")
 
 
@@ -63,8 +66,8 @@ def _parser(schema: JsonObject | type[BaseModel]) -> Callable[[str], object]:
     return parse
 
 
-def _unfenced(text: str) -> str:
-    """Models without a native JSON mode tend to put their reply in a code block."""
+def _strip_code_fence(text: str) -> str:
+    """Remove a code fence. Models without a JSON mode tend to put their reply in one."""
     is_bare = text.lstrip().startswith(("{", "[", '"'))
     return fenced[1] if not is_bare and (fenced := _FENCED.search(text)) else text
 

@@ -33,7 +33,10 @@ class BrokerLink:
             yield
 
     async def send(self, topic: str, data: bytes) -> None:
-        """Never fails: a lost message is repaired from the log, and `is_up` tells of an outage."""
+        """Publish a message.
+
+        This never raises: the log repairs a lost message, and `is_up` reports an outage.
+        """
         with suppress(Exception):
             async with asyncio.timeout(_SILENCE_SECONDS):
                 await self._broker.publish(topic, data)
@@ -53,7 +56,7 @@ class BrokerLink:
             await asyncio.sleep(_PING_SECONDS if self.is_up else _PING_SECONDS / 10)
 
     async def _listen(self, topic: str) -> None:
-        """A subscription that does not hear our own pings is dead, even if its connection looks alive."""
+        """Stay subscribed. A subscription that misses our own pings is replaced, even if it looks alive."""
         now = asyncio.get_running_loop().time
         while True:
             try:

@@ -17,7 +17,8 @@ from hal_engine.orchestrator.storage.log import SessionLog, Storage
 MAX_PROGRESS_CHARS = 1_000
 
 Observer = Callable[["Feed", State, Sequence[r.Record], bool], None]
-"""Gets a feed, its state before some records, those records, and whether this process wrote them."""
+"""Is called with a feed, its state before some records, those records, and whether this process wrote them.
+"""
 
 
 class Feed:
@@ -44,7 +45,7 @@ class Feed:
         return self._progress
 
     def show_drafts(self, claim: int, drafts: Sequence[Draft]) -> None:
-        """A runner that has lost its claim shows nothing."""
+        """Show a runner's drafts, unless it has lost its claim."""
         if self.log.state.held_by(claim):
             self._drafts = list(drafts)
 
@@ -70,7 +71,10 @@ class Feed:
         self._wake_watchers()
 
     def wake_watchers_soon(self) -> None:
-        """A draft or some progress has changed. The first change goes out at once, later ones together."""
+        """Report a change of a draft or of progress.
+
+        The first goes out at once, and later ones in batches.
+        """
         self.feeds.window.request(self._wake_watchers)
 
     @property
@@ -92,7 +96,7 @@ class Feed:
 
     @contextmanager
     def closing(self, turn_id: str) -> Iterator[None]:
-        """Around the write that may end a turn, and the hooks that follow it."""
+        """Hold this during the write that may end a turn, and during the hooks that follow it."""
         closed = self._closing[turn_id] = asyncio.Event()
         try:
             yield
@@ -107,7 +111,7 @@ class Feed:
 
     @contextmanager
     def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Call `listener` whenever the log moves on."""
+        """Call `listener` whenever the log grows."""
         self._listeners.add(listener)
         try:
             yield
@@ -115,7 +119,7 @@ class Feed:
             self._listeners.discard(listener)
 
     def watch(self, watcher: Callable[[], None]) -> None:
-        """Call `watcher` whenever anything moves on, but for drafts at most once a window."""
+        """Call `watcher` whenever anything changes. For drafts it is called at most once in each window."""
         self._watchers.add(watcher)
 
     def unwatch(self, watcher: Callable[[], None]) -> None:
@@ -154,7 +158,7 @@ class Feed:
 
 
 class Feeds:
-    """One feed for each session that something in this process holds, and none for any other."""
+    """Keeps one feed for each session that something in this process holds."""
 
     def __init__(self, storage: Storage, window: float, observer: Observer) -> None:
         self.storage, self.window = storage, DeltaWindow(window)
@@ -164,11 +168,14 @@ class Feeds:
         self._busy: set[Feed] = set()
         self._holders = Counter[Feed]()
         self._loaded_bytes: dict[str, dict[Feed, int]] = {}
-        """By owner: the size of the history that each of their open feeds had when it was loaded."""
+        """For each owner, the size of the history that each of their open feeds had when it was loaded."""
 
     @property
     def open(self) -> Mapping[str, Feed]:
-        """The feeds to keep up to date. That would load one which waits for room, so those are left out."""
+        """The feeds to keep up to date.
+
+        One that still waits to be loaded is left out, since a refresh would load it.
+        """
         return self._open
 
     def busy(self) -> set[Feed]:
@@ -187,7 +194,10 @@ class Feeds:
             self.release(feed)
 
     async def load(self, feed: Feed, owner: str, max_bytes: int) -> None:
-        """Read a session for a user, unless those that they have open already hold `max_bytes` of history."""
+        """Load a session for a user.
+
+        Raises HalError if their open sessions already hold `max_bytes` of history.
+        """
         if not feed.log.state.length:
             self._open.pop(feed.id, None)
         async with self.storage.shares.of(owner).reading_page():

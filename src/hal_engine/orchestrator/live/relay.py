@@ -1,7 +1,7 @@
-"""Carries news between processes: which logs have grown, and the drafts that are in no log.
+"""Tells other processes which logs have grown, and sends them the drafts, which are in no log.
 
-A process that holds a session whose turn runs elsewhere keeps asking the runner for what it lacks. A turn
-that only its own process watches therefore sends no token through the broker.
+A process that holds a session whose turn runs elsewhere keeps asking the runner for what it lacks. So a turn
+that only its own process watches sends no token through the broker.
 """
 
 import asyncio
@@ -20,34 +20,38 @@ from hal_engine.orchestrator.live.broker_link import EVERYONE, BrokerLink
 from hal_engine.orchestrator.live.feed import Feed, Feeds
 from hal_engine.tasks import BackgroundTasks
 
-_ASK_SECONDS = 0.5
-_FORGET_SECONDS = 3
+_REQUEST_EVERY_SECONDS = 0.5
+_FOLLOWER_EXPIRY_SECONDS = 3
 
 
-class Grown(Value, frozen=True, tag="grown"):
+class LogsGrew(Value, frozen=True, tag="grown"):
     lengths: dict[str, int]
 
 
-class Want(Value, frozen=True, tag="want"):
+class DraftRequest(Value, frozen=True, tag="want"):
     session_id: str
     address: str
     lengths: dict[int, int]
     """How much the sender has of each draft, by index."""
 
 
-class Drafts(Value, frozen=True, tag="drafts"):
+class DraftUpdate(Value, frozen=True, tag="drafts"):
     session_id: str
     claim: int
     pieces: list[DraftPiece]
-    """One for each open draft, in order."""
+    """One piece for each open draft, in order."""
     progress: dict[str, str]
 
 
-_DECODER: msgspec.json.Decoder[Grown | Want | Drafts] = msgspec.json.Decoder(Grown | Want | Drafts)
+_DECODER: msgspec.json.Decoder[LogsGrew | DraftRequest | DraftUpdate] = msgspec.json.Decoder(
+    LogsGrew | DraftRequest | DraftUpdate
+)
 
 
 @dataclass(slots=True)
 class _Follower:
+    """Another process that has asked for a session's drafts."""
+
     lengths: dict[int, int]
     until: float
 
@@ -80,21 +84,22 @@ class Relay:
         self._has_output.set()
 
     def _receive(self, data: bytes) -> None:
-        with suppress(msgspec.DecodeError):  # From a later release, during a rolling upgrade.
+        # During a rolling upgrade, a later release may send other messages.
+        with suppress(msgspec.DecodeError):
             match message := _DECODER.decode(data):
-                case Grown(lengths):
+                case LogsGrew(lengths):
                     for id, length in lengths.items():
                         if (feed := self._feeds.open.get(id)) and length > feed.log.state.length:
                             self._stale.add(feed)
                             self._has_stale.set()
-                case Want(id) if (feed := self._feeds.open.get(id)) and feed.is_running_here:
+                case DraftRequest(id) if (feed := self._feeds.open.get(id)) and feed.is_running_here:
                     self._follow(feed, message)
-                case Drafts(id) if feed := self._feeds.open.get(id):
+                case DraftUpdate(id) if feed := self._feeds.open.get(id):
                     feed.show_relayed(message.claim, message.pieces, message.progress)
 
-    def _follow(self, feed: Feed, want: Want) -> None:
+    def _follow(self, feed: Feed, request: DraftRequest) -> None:
         wake, followers = self._followers.setdefault(feed, (partial(self._queue_drafts, feed), {}))
-        followers[want.address] = _Follower(want.lengths, time.monotonic() + _FORGET_SECONDS)
+        followers[request.address] = _Follower(request.lengths, time.monotonic() + _FOLLOWER_EXPIRY_SECONDS)
         feed.watch(wake)
         wake()
 
@@ -113,31 +118,34 @@ class Relay:
         grown, to_request_drafts, to_send_drafts = self._grown, self._to_request_drafts, self._to_send_drafts
         self._grown, self._to_request_drafts, self._to_send_drafts = {}, set(), set()
         if grown:
-            yield EVERYONE, Grown(grown)
+            yield EVERYONE, LogsGrew(grown)
         for feed in to_request_drafts:
             if (
                 (claim := feed.log.state.claim)
                 and claim.runner != self._address
                 and feed.id in self._feeds.open
             ):
-                yield claim.runner, Want(feed.id, self._address, {d.index: d.length for d in feed.drafts})
+                yield (
+                    claim.runner,
+                    DraftRequest(feed.id, self._address, {d.index: d.length for d in feed.drafts}),
+                )
         for feed in to_send_drafts & self._followers.keys():
             if (claim := feed.log.state.claim) and (feed.drafts or feed.progress):
                 for address, follower in self._followers[feed][1].items():
                     pieces = [draft.piece(follower.lengths.get(draft.index, 0)) for draft in feed.drafts]
                     follower.lengths = {draft.index: draft.length for draft in feed.drafts}
-                    yield address, Drafts(feed.id, claim.number, pieces, dict(feed.progress))
+                    yield address, DraftUpdate(feed.id, claim.number, pieces, dict(feed.progress))
 
     async def _refresh(self) -> None:
         while await self._has_stale.wait():
             self._has_stale.clear()
             stale, self._stale = self._stale, set()
-            # The sweeper's poll finds whatever fails here.
+            # If a refresh fails here, the sweeper's poll repeats it.
             await asyncio.gather(*(feed.log.refresh() for feed in stale), return_exceptions=True)
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(_ASK_SECONDS)
+            await asyncio.sleep(_REQUEST_EVERY_SECONDS)
             self._to_request_drafts |= self._feeds.busy()
             self._has_output.set()
             now = time.monotonic()

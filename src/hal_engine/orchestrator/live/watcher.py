@@ -37,10 +37,10 @@ class Watcher:
         self._page: list[r.Record] = []
         self._progress: dict[str, str] = {}
         self._children: dict[r.Child, _Child] = {}
-        """Those that are still at work, each with a watcher of its own."""
+        """The children that are still running, each with a watcher of its own."""
         self._shown_children: set[r.Child] = set()
         self._waiter: asyncio.Future[None] | None = None
-        self._has_news = True
+        self._has_changes = True
 
     def __enter__(self) -> Self:
         self._feed.watch(self.wake)
@@ -57,7 +57,9 @@ class Watcher:
 
     @property
     def is_waiting(self) -> bool:
-        """All has been shown, and nothing more will happen, here or in a child, until a person acts."""
+        """Whether everything has been shown, and neither this session nor a child can go on until a person
+        acts.
+        """
         state = self._feed.log.state
         if not (self.is_caught_up and state.turn and state.is_waiting):
             return False
@@ -74,16 +76,16 @@ class Watcher:
 
     def wake(self) -> None:
         """Make `next` return, even with nothing to show."""
-        self._has_news = True
+        self._has_changes = True
         if self._on_wake:
             self._on_wake()
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def rejoin(self) -> AsyncIterator[list[f.TurnFrame]]:
-        """The session as it stands at this call: each entry once, what waits for the user, then the children.
+        """The frames of the session as it is now: each entry once, the waiting calls, and then the children.
 
-        It comes a page at a time, so a reader that takes nothing holds only one page of a long chat.
+        They come a page at a time, so a client that reads nothing holds only one page of a long chat.
         """
         state = self._feed.log.state
         self.position = state.length
@@ -103,7 +105,7 @@ class Watcher:
             yield await self._show_child(index, child)
 
     async def next(self) -> Update:
-        """Wait for news. Raises a NOT_FOUND error once the session is erased, and another at shutdown."""
+        """Wait for the next update. Raises HalError once the session is erased, or the engine stops."""
         while not self._is_ready:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
@@ -117,19 +119,19 @@ class Watcher:
             raise self._feed.log.gone()
         if self._feed.is_closed:
             raise HalError("SERVICE_UNAVAILABLE", "The server is restarting. The turn goes on afterwards.")
-        self._has_news = False
+        self._has_changes = False
         frames = list(self._view.of_drafts(self._feed.drafts))
         if self._feed.progress != self._progress:
             frames += self._progress_frames()
         for parked in state.turn.parked if state.turn else ():
-            if parked.child_spec:  # For a client that resumed after the record that started it.
+            if parked.child_spec:  # The client may have resumed after the record that started the child.
                 frames += await self._show_child(parked.index, parked.child_spec.child)
         return Update(frames)
 
     @property
     def _is_ready(self) -> bool:
         return (
-            self._has_news
+            self._has_changes
             or not self.is_caught_up
             or any(c.watcher._is_ready for c in self._children.values())
         )
@@ -147,7 +149,11 @@ class Watcher:
         return Update(frames, record)
 
     async def _remaining_frames(self, child: r.Child) -> list[f.TurnFrame]:
-        """News of a child that ran elsewhere may come after its report, when a turn's stream has ended."""
+        """The frames of a child that have not been shown yet.
+
+        If it ran in another process, they could otherwise arrive after its report, when the turn's stream has
+        ended.
+        """
         frames: list[f.TurnFrame] = []
         if watched := self._children.get(child):
             await watched.watcher._feed.log.refresh()
@@ -156,7 +162,10 @@ class Watcher:
         return frames
 
     async def _show_child(self, index: int, child: r.Child) -> list[f.TurnFrame]:
-        """The child as it stands, unless it has not begun or has been shown. It is followed from there."""
+        """Show a child as it is now, and follow it from there.
+
+        Does nothing if it has not begun or is shown already.
+        """
         if child in self._shown_children:
             return []
         with ExitStack() as hold:
@@ -167,18 +176,18 @@ class Watcher:
             self._shown_children.add(child)
             watcher = hold.enter_context(Watcher(feed, on_wake=self.wake))
             frames = [frame async for page in watcher.rejoin() for frame in page]
-            if not watcher._is_over:
+            if not watcher._is_finished:
                 self._children[child] = _Child(index, watcher, hold.pop_all())
         return _child_frames(index, child, frames)
 
     async def _follow_child(self, child: r.Child, watched: _Child) -> list[f.TurnFrame]:
         frames = [] if watched.watcher._feed.log.state.erased else (await watched.watcher.next()).frames
-        if watched.watcher._is_over:
+        if watched.watcher._is_finished:
             self._children.pop(child).hold.close()
         return _child_frames(watched.index, child, frames)
 
     @property
-    def _is_over(self) -> bool:
+    def _is_finished(self) -> bool:
         state = self._feed.log.state
         return state.erased or (self.is_caught_up and not state.turn and not self._children)
 

@@ -16,7 +16,7 @@ from hal_engine.orchestrator.storage.kinds import DEPENDANTS, ERASED, FILE, FILE
 from hal_engine.orchestrator.storage.log import SessionLog
 
 MAX_REQUEST_BYTES = 15_000_000
-"""The most bytes of files in one model call. As base64 that is the most that every vendor takes."""
+"""The most bytes of files in one model call. In base64, this is the most that every vendor accepts."""
 
 _RECORD_BYTES = 256 * 1024
 
@@ -30,7 +30,7 @@ class Files:
         self._log, self._store = log, log.storage.store
 
     async def put(self, file: Attachment) -> Attachment:
-        """Returns the reference for the log. The same file is stored once."""
+        """Store a file, and return the reference for the session's log. The same file is stored only once."""
         id, now = self._log_id(file.id), self._log.storage.now()
         records = [file.data[at : at + _RECORD_BYTES] for at in range(0, file.size or 1, _RECORD_BYTES)]
         head = Head(id, FILE, self._log.id, len(records), now, now, file.name, file.media_type)
@@ -39,10 +39,10 @@ class Files:
         return replace(file, data=b"")
 
     async def link(self, file_id: str, source: "Files") -> None:
-        """Let this session use a file of another, if that still has it."""
+        """Let this session use another session's file, if that session still has it."""
         if original := await source._head(file_id):
             id, now = self._log_id(file_id), self._log.storage.now()
-            # The link goes first: it is what leads to both logs when this session is deleted.
+            # The link is written first, because deleting this session finds both logs through it.
             await self._store.append(
                 id, 0, [b"link"], Head(id, FILE_LINK, self._log.id, 1, now, now, original.id)
             )
@@ -68,7 +68,10 @@ class Files:
         return Attachment(file_id, page.head.title, page.head.preview, len(data), data)
 
     async def fill(self, messages: Sequence[Message]) -> tuple[Message, ...]:
-        """The messages with the bytes of their `newest_files`."""
+        """Load the bytes of the messages' `newest_files`.
+
+        The model is told that any other file is missing.
+        """
         data = {
             id(file): stored.data for file in newest_files(messages) if (stored := await self.get(file.id))
         }
@@ -77,8 +80,8 @@ class Files:
         )
 
     async def _head(self, file_id: str) -> Head | None:
-        is_possible = file_id.isascii() and file_id.isalnum()
-        head = await self._store.head(self._log_id(file_id)) if is_possible else None
+        is_valid_id = file_id.isascii() and file_id.isalnum()
+        head = await self._store.head(self._log_id(file_id)) if is_valid_id else None
         if head and head.kind == FILE_LINK:
             head = await self._store.head(head.title)
         return head if head and head.kind == FILE else None
@@ -96,7 +99,12 @@ class Files:
 def newest_files(messages: Sequence[Message]) -> list[Attachment]:
     """The newest attachments that fit in one model call."""
     room = MAX_REQUEST_BYTES
-    return [file for file in reversed([*attached(messages)]) if (room := room - file.size) >= 0]
+    newest = []
+    for file in reversed([*attached(messages)]):
+        room -= file.size
+        if room >= 0:
+            newest.append(file)
+    return newest
 
 
 async def purge(store: GuardedStore, id: str) -> None:

@@ -40,7 +40,7 @@ async def from_store(operation: Awaitable[T]) -> T:
 
 
 class GuardedStore:
-    """Has the five methods of a `SessionStore`, and a few that are built from them."""
+    """Wraps the five methods of a `SessionStore`, and adds a few that are built from them."""
 
     def __init__(self, store: SessionStore) -> None:
         self._store = store
@@ -60,13 +60,13 @@ class GuardedStore:
                 self._next_report_at = time.monotonic() + _REPORT_FULL_EVERY_SECONDS
                 logger.error("The session store is full: %s", error.cause)
             raise
-        if kept is None:  # Taken for a refusal, it would have the records appended without end.
+        if kept is None:  # None would count as a refusal, and the append would be repeated for ever.
             logger.error("The session store's append must return True or False, not None.")
             raise HalError("SERVER_ERROR", "The session store is faulty. See the server's log.")
         return kept
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
-        """A store can lose a log's records and keep its head, as Redis does when it evicts a key.
+        """Read a page, and handle a log that has a head but no records, as when Redis has evicted them.
 
         For a session that raises ChatLost. Any other log is deleted, so that it can be written anew.
         """
@@ -115,7 +115,10 @@ class GuardedStore:
             before = heads[-1].updated_at, heads[-1].id
 
     async def check_writable(self) -> None:
-        """Raises HalError unless the store takes writes. A full store still answers every read."""
+        """Raise HalError unless the store accepts writes.
+
+        A read proves nothing, since a full store answers those.
+        """
         if time.monotonic() < self._next_probe_at and not self._failed_bytes:
             await self.head(PROBE)
             return
