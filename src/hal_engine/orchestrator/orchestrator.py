@@ -78,7 +78,8 @@ class Orchestrator:
     ) -> AsyncIterator[Feed]:
         """The only way to an existing session, and so the one place that checks whose it is.
 
-        With `limited`, the session counts against what the user may have open. The engine's own work must not.
+        With `limited`, the session counts against what the user may have open. The engine's own work
+        must not count.
         """
         if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
             raise not_found()
