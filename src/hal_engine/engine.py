@@ -21,9 +21,13 @@ from hal_engine.core.text import JsonObject, fix_surrogates
 from hal_engine.core.user import User
 from hal_engine.diagnostics import set_subject, working_on
 from hal_engine.host import Host, Kernel, shared
+from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.personal_data.erasure import Eraser
+from hal_engine.orchestrator.personal_data.export import MAX_EXPORT_BYTES, Export
 from hal_engine.orchestrator.session import Session
-from hal_engine.orchestrator.sessions import DEFAULT_PAGE, Metadata, SessionInfo
+from hal_engine.orchestrator.sessions import DEFAULT_PAGE, Metadata, SessionInfo, Sessions
+from hal_engine.orchestrator.storage.erasure_notices import ERASURE_NOTICE
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
 from hal_engine.plugins.schedules.schedules import Schedule, Schedules
@@ -49,7 +53,9 @@ class Engine:
         self._host, self._orchestrator, self._resources = host, orchestrator, resources
         self._service = host.kernel.service
         self._service.start_with(self._open)
-        self._on_due = _due_functions(host.kernel)
+        kernel = host.kernel
+        self._eraser = Eraser(orchestrator, kernel.plugins, kernel.response_caches, kernel.compact_store)
+        self._on_due = _due_functions(kernel) | {ERASURE_NOTICE: self._eraser.notice_is_due}
         self._app = create_app(self._service, self.lifespan, host.kernel.plugins)
         self._server: Server | None = None
         self._context: BackgroundContext | None = None
@@ -166,6 +172,25 @@ class Engine:
         await self._open()
         return await self._host.get_session(user, session_id)
 
+    async def export_user(self, user: User, *, max_bytes: int = MAX_EXPORT_BYTES) -> JsonObject:
+        """Return all that is kept about one person, as JSON values.
+
+        Raises HalError if that is more than `max_bytes`, or if a plugin cannot give its part.
+        """
+        await self._open()
+        kernel = self._host.kernel
+        with working_on(**self._orchestrator.runtime.subject(Caller(user).user.owner)):
+            return await Export(kernel.storage, user, max_bytes).collect(kernel.plugins)
+
+    async def erase_user(self, user: User) -> None:
+        """Erase all that is kept about one person. It takes a few seconds, in which other replicas notice.
+
+        If a part fails, the others are still erased, and then this raises HalError. It is safe to repeat.
+        """
+        await self._open()
+        with working_on(**self._orchestrator.runtime.subject(Caller(user).user.owner)):
+            await self._eraser.erase(user)
+
     async def list_facts(self, user: User) -> list["Fact"]:
         """What `memory` holds of this user, newest first."""
         return await (await self._open_memory()).of(user)
@@ -277,6 +302,28 @@ class Engine:
             await stack.enter_async_context(Sweeper(self._orchestrator, self._on_due).running())
             stack.push_async_callback(self._orchestrator.drain)
             yield
+
+    @asynccontextmanager
+    async def _maintaining(self) -> AsyncIterator[None]:
+        self._orchestrator.is_draining = True
+        plugins = self._host.kernel.plugins
+        unneeded = [plugin.lifespan for plugin in plugins if not (plugin.export_user or plugin.erase_user)]
+        async with AsyncExitStack() as stack:
+            for resource in self._resources:
+                if resource not in unneeded:
+                    await stack.enter_async_context(resource())
+            yield
+
+
+@asynccontextmanager
+async def for_maintenance(engine: Engine) -> AsyncIterator[Sessions]:
+    """Open an engine only to export or erase users. It runs no turn, timer or retention.
+
+    A plugin's lifespan is entered only if that plugin has `export_user` or `erase_user`.
+    """
+    engine._context = BackgroundContext(engine._maintaining)
+    async with engine:
+        yield engine._host.kernel.sessions
 
 
 def _due_functions(kernel: Kernel) -> dict[str, Callback[str, object] | None]:

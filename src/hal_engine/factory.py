@@ -31,8 +31,9 @@ from hal_engine.providers import build_provider
 from hal_engine.providers.wrappers.closing import Borrowed, close
 from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
-from hal_engine.stores import open_store
+from hal_engine.stores import SqliteStore, open_store
 from hal_engine.stores.named import part_of
+from hal_engine.stores.sqlite.compaction import compact
 from hal_engine.tools.registry import ToolRegistry
 from hal_engine.transport.service import Service
 
@@ -46,13 +47,16 @@ def create_hal_engine(**arguments: Unpack[Arguments]) -> Engine:
 
 def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) -> Engine:
     given = settings.session_store
-    store = part_of(open_store(given) if isinstance(given, str) else given, settings.name)
+    database = open_store(given) if isinstance(given, str) else given
+    store = part_of(database, settings.name)
     broker = _broker(settings)
     redactor = Redactor(**dict(settings.redact)) if settings.redact else None
     storage = Storage(store, redactor, settings.orchestrator.max_stored_bytes_per_user, clock)
     orchestrator = Orchestrator(storage, _runtime(settings, storage), broker)
     sessions = Sessions(orchestrator)
     host = Host(Kernel(settings, storage, sessions, Service(settings, sessions)))
+    if isinstance(database, SqliteStore):
+        host.kernel.compact_store = partial(compact, database.path)
 
     models = _Models(host.kernel)
     for name, plugins in _set_up_plugins(settings, host).items():
@@ -150,7 +154,7 @@ class _Models:
             await close(*{id(model): model for model in self._built.values()}.values())
 
     def _build(self, source: ModelSource) -> Provider:
-        model = build_provider(source, self._kernel.build_each_model)
+        model = build_provider(source, self._kernel.build_each_model, self._kernel.response_caches)
         if redactor := self._kernel.storage.redactor:
             return Redacted(model, redactor, is_wrapped=any(p.wrap_model for p in self._kernel.plugins))
         return model

@@ -1,6 +1,6 @@
 """What the engine offers a plugin's set-up function."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar, cast
 
@@ -16,6 +16,7 @@ from hal_engine.orchestrator.storage.log import Storage
 from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.plugin import Plugin
 from hal_engine.providers import BuildEach
+from hal_engine.providers.wrappers.cache import Cached
 from hal_engine.settings import Settings
 from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.service import Service
@@ -37,6 +38,10 @@ class Kernel:
         self.shared: dict[Callable[[Host], object], object] = {}
         self.build_each_model: BuildEach | None = None
         """Builds each route's model. `Plugin.wrap_model` is above the routes, and cannot tell them apart."""
+        self.response_caches: list[Cached] = []
+        """The caches of all the models that have been built."""
+        self.compact_store: Callable[[], Awaitable[None]] | None = None
+        """Removes what deleted logs leave in the store's files, if the store can do that."""
         self.required_scopes: Mapping[str, Sequence[str]] = {}
         """Becomes each agent's `required_scopes`."""
 

@@ -13,12 +13,16 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Provider
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Note, Ruling, ToolResult, Verdict
+from hal_engine.core.user import User
 from hal_engine.tools.registry import ToolRegistry
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
 
 ToolWrapper = Callable[[ToolCallEvent, Callable[[], Awaitable[ToolResult]]], Awaitable[ToolResult]]
+
+CALLBACK_SECONDS = 300
+"""How long a plugin's `export_user` or `erase_user` may take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +53,22 @@ class Plugin:
     """For a kind of `Host.logs`, the function that gets a log's name when its `wake_at` has passed."""
     view: str | PathLike[str] | None = None
     """A JavaScript module that draws the plugin's notes on the chat page."""
+    export_user: Callback[User, object] | None = None
+    """Returns what the plugin keeps about a user outside `Host.logs`, as JSON or as an iterator of JSON."""
+    erase_user: Callback[User, object] | None = None
+    """Erases what the plugin keeps about a user outside `Host.logs`. It must be safe to call again."""
 
     def __post_init__(self) -> None:
-        for part in ("lifespan", "prompt", "policy", "wrap_model", "wrap_tool", "observe"):
+        for part in (
+            "lifespan",
+            "prompt",
+            "policy",
+            "wrap_model",
+            "wrap_tool",
+            "observe",
+            "export_user",
+            "erase_user",
+        ):
             if (given := getattr(self, part)) is not None and not callable(given):
                 raise ConfigError(f"The {part} of plugin {self.name} must be a function.")
         if not isinstance(self.hooks, Hooks | None):

@@ -34,7 +34,9 @@ class Agent:
     def __init__(self, root, **sandbox):
         toolkit = {"allow": ["bash", "git"], "root": root, "ask": [], "sandbox": sandbox}
         self.engine = create_hal_engine(provider=MockProvider(obey), toolkit=toolkit)
-        self.workspace = Workspaces(self.engine.settings.toolkit).of(User("ada"))
+        workspaces = Workspaces(self.engine.settings.toolkit)
+        workspaces.create(User("ada"))
+        self.workspace = workspaces.path_of(User("ada"))
 
     async def start(self, *calls, user="ada"):
         chat = await self.engine.create_session(User(user))

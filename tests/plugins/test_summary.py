@@ -151,6 +151,24 @@ async def test_a_named_route_writes_the_summary_and_the_unscripted_mock_keeps_th
     assert seen[-1].startswith("User: Number 0 Assistant:")
 
 
+@pytest.mark.parametrize("summary", [True, {"route": "small"}])
+async def test_a_summary_stays_with_the_model_of_its_users_audience(engine_of, summary):
+    private, small, usual = Model(), Model(), Model()
+    routes = [
+        {"name": "small", "provider": small, "audience": {"tenants": ["acme", "globex"]}},
+        {"provider": private, "audience": {"tenants": ["acme"]}},
+    ]
+    provider = {"type": "custom", "use": usual, "routes": routes}
+    async with engine_of(provider, summary, orchestrator={"context": {"max_messages": 8}}) as engine:
+        for tenant in "acme", "globex", "initech":
+            chat = await engine.create_session(User("ada", tenant))
+            for turn in range(5):
+                await chat.run_turn(f"Number {turn}")
+    tenants = [{request.user.tenant for request in model.summaries} for model in (private, small, usual)]
+    by_name = [{"acme"}, {"globex"}, {"initech"}]
+    assert tenants == ([{"acme"}, set(), {"globex", "initech"}] if summary is True else by_name)
+
+
 async def test_a_request_with_its_own_history_is_not_summarised(serve, tmp_path):
     model = Model()
     server = await serve(provider=model, memory=True, index=tmp_path / "index.db")

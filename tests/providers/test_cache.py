@@ -1,6 +1,7 @@
 import sys
 from contextlib import aclosing
 
+import msgspec
 import pytest
 import redis.asyncio
 from msgspec.structs import replace
@@ -152,6 +153,16 @@ async def test_redis_that_is_frozen_dead_or_garbled_is_a_miss_and_then_recovers(
             assert 0 < await client.ttl(key) <= 60
             await client.set(key, b"\xff")
         assert await answers(provider, HI, HI) == ["4", "4"]
+
+
+async def test_an_entry_of_the_first_release_is_a_hit_until_any_user_is_erased(server):
+    async with aclosing(cached(url=server.url)) as provider, redis.asyncio.from_url(server.url) as client:
+        await answers(provider, HI)
+        [key] = await client.keys()
+        await client.set(key, msgspec.json.encode([Text("old")]))
+        assert await answers(provider, HI) == ["old"]
+        await provider.erase_user(User("bob"))
+        assert await client.keys() == []
 
 
 async def test_an_outage_is_not_tried_on_every_call(server, caplog):

@@ -9,6 +9,7 @@ from hal_engine.cli.check import check
 from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.serve import serve
 from hal_engine.cli.sessions import sessions_app
+from hal_engine.cli.users import users_app
 
 
 def commands() -> typer.Typer:
@@ -18,6 +19,7 @@ def commands() -> typer.Typer:
     for command in (serve, chat, check):
         app.command()(command)
     app.add_typer(sessions_app(), name="sessions")
+    app.add_typer(users_app(), name="users")
     return app
 
 

@@ -34,12 +34,17 @@ def source_store(config: str | None, url: str | None, *, whole: bool = False) ->
 
         settings = settings_of(config)
         given, engine_name = settings.session_store, settings.name
+    return existing(given) if whole else part_of(existing(given), engine_name)
+
+
+def existing(given: SessionStore | str) -> SessionStore:
+    """Return the store, not yet opened. Raises ConfigError if it is in memory, or if its file is missing."""
     store = open_store(given) if isinstance(given, str) else given
     if isinstance(store, MemoryStore):
         raise ConfigError("This store is in memory, so only the process that serves it can see its sessions.")
     if isinstance(store, SqliteStore) and not (path := store.path.expanduser()).is_file():
         raise ConfigError(f"There is no store at {path}. Name one with --config or --store.")
-    return store if whole else part_of(store, engine_name)
+    return store
 
 
 def destination_store(url: str) -> SessionStore:

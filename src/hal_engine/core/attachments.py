@@ -1,5 +1,6 @@
 """Files that users attach to their messages."""
 
+import base64
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -78,3 +79,11 @@ def with_files(
         )
 
     return tuple(change(m) if isinstance(m, UserMessage) and m.attachments else m for m in messages)
+
+
+def text_or_base64(data: bytes) -> dict[str, str]:
+    """Describe bytes as JSON: under `text` if they are UTF-8, and otherwise under `base64`."""
+    try:
+        return {"text": data.decode()}
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}

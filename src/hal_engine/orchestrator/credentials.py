@@ -62,6 +62,11 @@ class Credentials:
         if caller := self._callers.get(turn.credentials_id):
             self._callers[child_turn_id] = caller
 
+    def forget(self, owner: str) -> None:
+        """Drop the headers and claims of a user who is being erased."""
+        for id in [id for id, caller in self._callers.items() if caller.user.owner == owner]:
+            self._callers.pop(id, None)
+
     def drop_unused(self, before: State, after: State) -> None:
         for id in _ids_in(before) - _ids_in(after):
             self._callers.pop(id, None)

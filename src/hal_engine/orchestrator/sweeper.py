@@ -16,6 +16,7 @@ from hal_engine.core.state import State
 from hal_engine.diagnostics import log_failure, set_subject
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.runner.lease import ClaimLost, Run
+from hal_engine.orchestrator.storage.erasure_notices import ERASURE_NOTICE, is_being_erased
 from hal_engine.orchestrator.storage.files import purge
 from hal_engine.orchestrator.storage.kinds import (
     CHILD,
@@ -125,6 +126,8 @@ class Sweeper:
         if head is None or head.wake_at is None or head.wake_at > self._now():
             return True
         if on_due := self._on_due.get(head.kind):
+            if head.kind != ERASURE_NOTICE and await is_being_erased(self._store, head.owner):
+                return True  # The timer could bring back what is being erased.
             set_subject(owner=None if head.owner == NOBODY else head.owner)
             await call(on_due, log_name(head))
             return await self._store.head(id) != head

@@ -1,6 +1,7 @@
 """Model providers, and the providers that wrap them."""
 
 from collections.abc import Callable
+from functools import partial
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.provider import Provider
@@ -19,15 +20,16 @@ Source = ProviderSettings | Provider
 BuildEach = Callable[[Source, Callable[[Source], Provider]], Provider]
 
 
-def build_provider(source: Source, build_each: BuildEach | None = None) -> Provider:
+def build_provider(source: Source, build_each: BuildEach | None = None, caches: list[Cached] | None = None) -> Provider:
     """Build the provider that the engine calls. The result always has `aclose()`. Raises ConfigError.
 
     `build_each` can wrap each route's model. It gets the route's source, and the function that builds a model
-    from it.
+    from it. Each response cache that is built is added to `caches`.
     """
+    with_fallbacks = partial(_with_fallbacks, caches=[] if caches is None else caches)
 
     def build(each: Source) -> Provider:
-        return build_each(each, _with_fallbacks) if build_each else _with_fallbacks(each)
+        return build_each(each, with_fallbacks) if build_each else with_fallbacks(each)
 
     if not isinstance(source, ProviderSettings) or not source.routes:
         return build(source)
@@ -48,11 +50,11 @@ def _context_window(source: Source) -> int:
     return source.context_window - (INSTRUCTION_TOKENS if source.emulate_tools else 0)
 
 
-def _with_fallbacks(source: Source) -> Provider:
+def _with_fallbacks(source: Source, caches: list[Cached]) -> Provider:
     if not isinstance(source, ProviderSettings) or not source.fallbacks:
-        return _wrapped_model(source)
+        return _wrapped_model(source, caches)
     return Fallbacks(
-        [(_label(each), _wrapped_model(each)) for each in (source, *source.fallbacks)], source.on_fallback
+        [(_label(each), _wrapped_model(each, caches)) for each in (source, *source.fallbacks)], source.on_fallback
     )
 
 
@@ -62,7 +64,7 @@ def _label(source: Source) -> str:
     return type(source.use if isinstance(source, ProviderSettings) else source).__name__
 
 
-def _wrapped_model(source: Source) -> Provider:
+def _wrapped_model(source: Source, caches: list[Cached]) -> Provider:
     """Build one model's adapter, with the wrappers that its settings ask for."""
     if not isinstance(source, ProviderSettings):
         return Fitted(TagThinking(source), _context_window(source))
@@ -77,6 +79,7 @@ def _wrapped_model(source: Source) -> Provider:
         model = Retried(model, source.retries)
     if source.cache:
         model = Cached(model, source, source.cache)
+        caches.append(model)
     return Fitted(model, _context_window(source), source.max_tokens, source.accepts)
 
 

@@ -208,7 +208,7 @@ class PostgresStore:
 
 
 async def _skip_reset(connection: object) -> None:
-    """Replaces the pool's reset, which would waste a round trip since no call leaves state on a connection."""
+    """Replaces the pool's reset, which would waste a round trip: no call leaves state on a connection."""
 
 
 async def _prepare_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:

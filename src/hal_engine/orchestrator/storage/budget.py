@@ -15,9 +15,12 @@ from weakref import WeakValueDictionary
 
 from hal_engine.config.orchestrator import BudgetSettings
 from hal_engine.config.plans import limit_for
+from hal_engine.core.entries import iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head
+from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
+from hal_engine.orchestrator.storage.guarded_store import GuardedStore
 from hal_engine.orchestrator.storage.kinds import BUDGET
 from hal_engine.orchestrator.storage.log import Storage
 
@@ -131,3 +134,9 @@ class Budget:
         """The log's length, and the total that it ends with."""
         page = await self._store.last(id)
         return (page.head.length, int(page.records[0])) if page else (0, 0)
+
+
+async def daily_use(store: GuardedStore, user: User) -> list[JsonObject]:
+    """The tokens that the user spent on each day whose log is still kept."""
+    pages = [await store.last(head.id) async for head in store.heads(BUDGET, user.owner)]
+    return [{"day": iso(page.head.updated_at)[:10], "tokens": int(page.records[0])} for page in pages if page]

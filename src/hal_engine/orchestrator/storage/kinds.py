@@ -24,6 +24,8 @@ PLUGIN_KIND = "plugin-kind"
 
 CONVERSATIONS = (CHILD, SESSION, SCRATCH)
 """The kinds that hold turns."""
+OWNED_BY_USERS = (SESSION, SCRATCH, UNFINISHED, ERASED)
+"""The kinds of session whose owner is a user. A child's owner is its parent."""
 DEPENDANTS = (ALIAS, CHILD)
 """The kinds whose owner is a session's id, and which are always deleted with that session."""
 KINDS = (PLUGIN_KIND, FILE, FILE_USE, FILE_LINK, BUDGET, *CONVERSATIONS, ALIAS, ERASED, UNFINISHED, PROBE)

@@ -44,6 +44,10 @@ class Facts:
         assert memory.facts
         self.settings: FactSettings = memory.facts
         self._logs, self._retriever = host.logs("fact"), retriever_for("memory", host)
+        # Engines of different names may share an index, and each must leave the others' facts alone.
+        engine = host.kernel.settings.name
+        self._suffix = f"@{engine}" if engine else ""
+        self._indexed_users = _INDEXED_USERS + self._suffix
 
     async def of(self, user: User) -> list[Fact]:
         """Newest first."""
@@ -78,12 +82,17 @@ class Facts:
             raise HalError("SERVICE_UNAVAILABLE", message, retry_after=1) from error
         return len(heads)
 
+    async def erase_user(self, user: User) -> None:
+        """Erase all the user's facts, and the index's note that it had some."""
+        await self.erase(user)
+        await self._retriever.remove(self._indexed_users, [user.owner])
+
     async def search(self, user: User, facts: Sequence[Fact], query: str) -> list[str]:
         """The ids of those that bear on the query, best first."""
-        retriever, collection = self._retriever, _collection(user)
+        retriever, collection = self._retriever, self._collection(user)
         indexed = await retriever.fingerprints(collection)
         if indexed != {fact.id: fact.id for fact in facts}:
-            await retriever.put(_INDEXED_USERS, user.owner, "", [])
+            await retriever.put(self._indexed_users, user.owner, "", [])
             for fact in facts:
                 if indexed.get(fact.id) != fact.id:
                     await retriever.put(collection, fact.id, fact.id, [Passage(fact.id, fact.text)])
@@ -94,7 +103,7 @@ class Facts:
         """Removes what a crash left in the index, and what was erased through a replica with its own."""
         while True:
             try:
-                for owner in await self._retriever.fingerprints(_INDEXED_USERS):
+                for owner in await self._retriever.fingerprints(self._indexed_users):
                     await self._prune(User.from_owner(owner))
             except Exception as error:
                 log_failure("Sweeping erased facts from the index", error)
@@ -102,13 +111,12 @@ class Facts:
 
     async def _prune(self, user: User) -> None:
         # The index is read first, so that a fact which is added meanwhile is not taken for an erased one.
-        indexed = {*await self._retriever.fingerprints(_collection(user))}
+        indexed = {*await self._retriever.fingerprints(self._collection(user))}
         if indexed and (gone := indexed - {fact.id for fact in await self.of(user)}):
-            await self._retriever.remove(_collection(user), gone)
+            await self._retriever.remove(self._collection(user), gone)
 
-
-def _collection(user: User) -> str:
-    return f"memory-{_digest(user.owner)}"
+    def _collection(self, user: User) -> str:
+        return f"memory-{_digest(user.owner)}{self._suffix}"
 
 
 def _digest(text: str) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from functools import partial
 
+from hal_engine.audience import is_in
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Provider
 from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.core.user import User
 from hal_engine.host import Host, shared
 from hal_engine.orchestrator.storage.kinds import SCRATCH
 from hal_engine.plugin import Plugin
@@ -47,10 +49,10 @@ def setup(memory: MemorySettings, host: Host) -> list[Plugin]:
     seconds = min(summary.timeout_seconds, settings.orchestrator.tool_timeout_seconds * 2 / 3)
     summarisers = {}
     for name, source in sources.items():
-        route = summary.route if _has_route(source, summary.route) else None
-        own = summary.model_copy(update={"timeout_seconds": seconds, "route": route})
+        own = summary.model_copy(update={"timeout_seconds": seconds})
+        route_for = partial(_summary_route, source, summary.route)
         window = Window(rooms[name], context.max_messages)
-        summarisers[name] = Summariser(own, window, partial(host.model, name), is_lasting)
+        summarisers[name] = Summariser(own, window, partial(host.model, name), route_for, is_lasting)
     return [summary_plugin(summarisers), *plugins]
 
 
@@ -62,6 +64,23 @@ def _check_rooms(rooms: Mapping[str, int]) -> None:
                 f"memory needs room for {_SMALLEST_WINDOW} tokens in a request, and there is room for "
                 f"{room}. Raise {key}.context_window or orchestrator.context.max_tokens."
             )
+
+
+async def _summary_route(source: _Source, wanted: str | None, user: User) -> str | None:
+    """Return `wanted` if this user's summaries may take that route, or None to route them like any request.
+
+    A route that has only an audience takes all of that audience's requests, so it takes their summaries too.
+    """
+    if wanted is None or not isinstance(source, ProviderSettings):
+        return None
+    for route in source.routes:
+        has_only_audience = route.name is None and route.needs is None and route.min_tokens is None
+        if has_only_audience and await is_in(route.audience, user):
+            return None
+    for route in source.routes:
+        if route.name == wanted and await is_in(route.audience, user):
+            return wanted
+    return None
 
 
 def _has_route(source: _Source, name: str | None) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.messages import UserMessage, Value
@@ -12,7 +13,7 @@ from hal_engine.core.tool import Note, ToolContext, ToolResult
 from hal_engine.diagnostics import log_failure
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.memory.facts import Fact, Facts
-from hal_engine.plugins.memory.routes import memory_routes
+from hal_engine.plugins.memory.routes import known_facts, memory_routes
 from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.tasks import BackgroundTasks
@@ -40,7 +41,15 @@ def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
     def lifespan() -> AbstractAsyncContextManager[None]:
         return BackgroundTasks().running(facts.sweep_every(_SWEEP_SECONDS))
 
-    return Plugin("facts", lifespan=lifespan, tools=_tools(facts), prompt=prompt, routes=memory_routes(facts))
+    return Plugin(
+        "facts",
+        lifespan=lifespan,
+        tools=_tools(facts),
+        prompt=prompt,
+        routes=memory_routes(facts),
+        export_user=partial(known_facts, facts),
+        erase_user=facts.erase_user,
+    )
 
 
 async def _recall(facts: Facts, max_bytes: int, event: ContextEvent) -> list[Overlay | Note]:

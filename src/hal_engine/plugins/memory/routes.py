@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import HalError
+from hal_engine.core.user import User
 from hal_engine.plugins.memory.facts import Facts
 from hal_engine.transport.http.openapi import documented
 from hal_engine.transport.http.request import Admitted
@@ -22,14 +23,17 @@ class KnownFacts(Wire, frozen=True):
     facts: Sequence[KnownFact]
 
 
+async def known_facts(memory: Facts, user: User) -> list[KnownFact]:
+    return [KnownFact(fact.id, fact.text, iso(fact.created_at)) for fact in await memory.of(user)]
+
+
 def memory_routes(memory: Facts) -> APIRouter:
     router = APIRouter(prefix="/memory", tags=["memory"])
 
     @router.get("", **documented({200: KnownFacts}))
     async def list_facts(visit: Admitted) -> Response:
         """Newest first."""
-        facts = await memory.of(visit.user)
-        return respond(KnownFacts([KnownFact(fact.id, fact.text, iso(fact.created_at)) for fact in facts]))
+        return respond(KnownFacts(await known_facts(memory, visit.user)))
 
     @router.delete("", **documented({204: None}))
     async def erase_facts(visit: Admitted) -> Response:

@@ -16,6 +16,7 @@ from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.tool import Note
+from hal_engine.core.user import User
 from hal_engine.core.window import latest, message_tokens, request_tokens, text_tokens
 from hal_engine.diagnostics import log_failure
 from hal_engine.plugin import Plugin
@@ -68,10 +69,12 @@ class Summariser:
         settings: SummarySettings,
         window: Window,
         model: Callable[[], Provider],
+        route_for: Callable[[User], Awaitable[str | None]],
         is_lasting: Callable[[str], Awaitable[bool]],
     ) -> None:
         """`is_lasting` says whether a session can have another turn, which a summary would serve."""
         self._settings, self._window, self._model, self._is_lasting = settings, window, model, is_lasting
+        self._route_for = route_for
         self._max_bytes = 3 * min(settings.max_tokens, window.tokens // 6)
         self._instructions = _INSTRUCTIONS.format(words=self._max_bytes // 10)
         self._seen: LRUCache[str, _Seen] = LRUCache(_SESSIONS_KEPT)
@@ -135,7 +138,7 @@ class Summariser:
         request = Request(
             (UserMessage(f"Summarise:\n\n{so_far}\n\n<transcript>\n{piece}</transcript>"),),
             self._instructions,
-            route=self._settings.route,
+            route=await self._route_for(event.user),
             user=event.user,
             session_id=event.session_id,
             turn_id=event.turn_id,

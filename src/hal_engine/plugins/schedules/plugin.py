@@ -5,18 +5,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from hal_engine.core.errors import HalError, StoreFull
+from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
 from hal_engine.host import Host, shared
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.schedules.logs import SCHEDULE
-from hal_engine.plugins.schedules.routes import schedule_routes
+from hal_engine.plugins.schedules.routes import known_schedule, schedule_routes
 from hal_engine.plugins.schedules.schedules import Schedules
 from hal_engine.plugins.schedules.settings import SchedulingSettings
 
 _RECONCILE_EVERY_SECONDS = 60
 
 
-def setup(settings: SchedulingSettings, host: Host) -> Plugin:
+def setup(settings: SchedulingSettings, host: Host) -> list[Plugin]:
     schedules = shared(host, Schedules)
 
     async def keep_reconciling() -> None:
@@ -36,6 +37,13 @@ def setup(settings: SchedulingSettings, host: Host) -> Plugin:
         async with schedules.handlers.running(keep_reconciling()):
             yield
 
+    async def export_user(user: User) -> object:
+        return [known_schedule(each) for each in await schedules.of(user)]
+
     is_served = bool({"schedules", "scheduling"} & host.kernel.settings.model_fields_set)
     routes = schedule_routes(schedules) if is_served else None
-    return Plugin("schedules", lifespan=lifespan, routes=routes, on_due={SCHEDULE: schedules.wake})
+    # The lifespan stores the config's schedules. It is a plugin of its own, so that `hal users` skips it.
+    return [
+        Plugin("scheduling", lifespan=lifespan, on_due={SCHEDULE: schedules.wake}),
+        Plugin("schedules", routes=routes, export_user=export_user),
+    ]

@@ -43,7 +43,7 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
     @router.get("", **documented({200: KnownSchedules}))
     async def list_schedules(visit: Admitted) -> Response:
         """Oldest first."""
-        return respond(KnownSchedules([*map(_known, await schedules.of(visit.user))]))
+        return respond(KnownSchedules([*map(known_schedule, await schedules.of(visit.user))]))
 
     @router.post("", **documented({201: KnownSchedule}, NewSchedule))
     async def add_schedule(visit: Admitted) -> Response:
@@ -53,21 +53,21 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
         new = await visit.body(NewSchedule)
         timing = Timing(new.cron, new.every_seconds, new.timezone or "UTC")
         added = await schedules.add(visit.user, new.name, new.message, timing, new.agent, new.session_id)
-        return respond(_known(added), 201)
+        return respond(known_schedule(added), 201)
 
     @router.post("/{id}/pause", **documented({200: KnownSchedule}))
     async def pause_schedule(id: str, visit: Admitted) -> Response:
-        return respond(_known(await schedules.pause(visit.user, id)))
+        return respond(known_schedule(await schedules.pause(visit.user, id)))
 
     @router.post("/{id}/resume", **documented({200: KnownSchedule}))
     async def resume_schedule(id: str, visit: Admitted) -> Response:
-        return respond(_known(await schedules.resume(visit.user, id)))
+        return respond(known_schedule(await schedules.resume(visit.user, id)))
 
     @router.post("/{id}/run", **documented({202: KnownSchedule}))
     async def run_schedule(id: str, visit: Admitted) -> Response:
         """Fire once more, as soon as its chat is idle."""
         await visit.count("messages")
-        return respond(_known(await schedules.run(visit.user, id)), 202)
+        return respond(known_schedule(await schedules.run(visit.user, id)), 202)
 
     @router.delete("/{id}", **documented({204: None}))
     async def delete_schedule(id: str, visit: Admitted) -> Response:
@@ -78,7 +78,7 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
     return router
 
 
-def _known(schedule: Schedule) -> KnownSchedule:
+def known_schedule(schedule: Schedule) -> KnownSchedule:
     fields = asdict(schedule)
     for key in "next_at", "last_at":
         fields[key] = fields[key] and iso(fields[key])

@@ -8,6 +8,7 @@ from typing import get_args
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
+from hal_engine.plugins.toolkit.workspace import workspace_plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
 # Each is a function from ToolkitSettings to a Plugin, imported only if one of its tools is allowed.
@@ -19,15 +20,18 @@ _GROUPS: dict[str, tuple[str, ...]] = {
     "plan.tool:plan_plugin": ("plan",),
     "sandbox.tools:shell_plugin": ("bash", "git"),
 }
+_WORKSPACE_TOOLS = frozenset({*get_args(FileTool), "bash", "git"})
 
 
 def setup(settings: ToolkitSettings, host: Host) -> list[Plugin]:
+    settings = settings._for_engine(host.kernel.settings.name)
     plugins: list[Plugin] = [
         resolve_name(f"{__package__}.{group}")(settings)
         for group, names in _GROUPS.items()
         if any(name in settings.allow for name in names)
     ]
-    return [replace(plugin, tools=ToolRegistry(_allowed(plugin, settings))) for plugin in plugins]
+    plugins = [replace(plugin, tools=ToolRegistry(_allowed(plugin, settings))) for plugin in plugins]
+    return [*plugins, workspace_plugin(settings, host, _WORKSPACE_TOOLS.intersection(settings.allow))]
 
 
 def _allowed(plugin: Plugin, settings: ToolkitSettings) -> Iterator[Tool]:

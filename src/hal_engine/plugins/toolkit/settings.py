@@ -24,6 +24,8 @@ FileTool = Literal[
 ]
 ToolName = Literal[FileTool, "bash", "git", "web_fetch", "web_search", "plan", "ask_user"]
 
+_DEFAULT_ROOT = ".hal/workspaces"
+
 
 class FileSettings(Section):
     max_file_bytes: PositiveInt = 10_000_000
@@ -35,7 +37,7 @@ class FileSettings(Section):
 
 class ToolkitSettings(Section):
     allow: list[ToolName] = []
-    root: Path = Path(".hal/workspaces")
+    root: Path = Path(_DEFAULT_ROOT)
     shared: bool = False
     ask: list[Danger] = ["write", "execute"]
     files: FileSettings = FileSettings()
@@ -45,3 +47,11 @@ class ToolkitSettings(Section):
 
     def _beside(self, directory: Path) -> Self:
         return self.model_copy(update={"root": directory / self.root}) if self.allow else self
+
+    def _for_engine(self, name: str) -> Self:
+        """Return these settings with a root in which no engine of another name keeps workspaces."""
+        if name and self.root.match(_DEFAULT_ROOT):
+            return self.model_copy(update={"root": self.root.with_name(f"{self.root.name}-{name}")})
+        if name and not self.shared:
+            return self.model_copy(update={"root": self.root / f"engine-{name}"})
+        return self

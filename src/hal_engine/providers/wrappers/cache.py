@@ -19,6 +19,7 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, Usage, UserMessage
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
 from hal_engine.core.reply import ReplyBuilder
+from hal_engine.core.user import User
 from hal_engine.diagnostics import logger
 from hal_engine.extras import needs
 from hal_engine.providers.wrappers.closing import close
@@ -39,6 +40,16 @@ _ADDRESS_VARIABLES = {
     "vertex": ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"),
 }
 _ENTRY_OVERHEAD_BYTES = 512
+_KEYS_PER_SCAN = 500
+_SCAN_SECONDS = 10
+
+
+class _Entry(msgspec.Struct):
+    """A stored reply. The first release stored only the list of parts."""
+
+    writer: str
+    """A digest of the user whose request the model answered. It comes first, so `erase_user` reads little."""
+    parts: tuple[Part, ...]
 
 
 class Cached:
@@ -59,6 +70,7 @@ class Cached:
             [os.environ.get(name) for name in _ADDRESS_VARIABLES.get(model.type, ())],
         )
         self._resting_until = 0.0
+        self.is_in_memory = isinstance(self._storage, _Memory)
 
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
@@ -69,8 +81,18 @@ class Cached:
             async with aclosing(_replay(parts)) as replayed:
                 yield replayed
         else:
-            async with self._inner.stream(request) as chunks, aclosing(self._keeping(key, chunks)) as kept:
+            async with (
+                self._inner.stream(request) as chunks,
+                aclosing(self._keeping(key, request.user, chunks)) as kept,
+            ):
                 yield kept
+
+    async def erase_user(self, user: User) -> None:
+        """Delete the replies to this user's requests. Unlike a lookup, this raises if the storage fails.
+
+        The first release's entries do not say whose they are, so all of those are deleted too.
+        """
+        await self._storage.delete_starting_with((b'{"writer":"%b"' % _writer(user).encode(), b"["))
 
     async def aclose(self) -> None:
         async with aclosing(self._storage):
@@ -88,14 +110,17 @@ class Cached:
         everything = json.dumps(msgspec.to_builtins((self._model, owner, asked)))
         return _KEY_PREFIX + hashlib.sha256(everything.encode()).hexdigest()
 
-    async def _keeping(self, key: str, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[Chunk]:
+    async def _keeping(
+        self, key: str, user: User | None, chunks: AsyncIterator[Chunk]
+    ) -> AsyncGenerator[Chunk]:
         reply = ReplyBuilder()
         async for chunk in chunks:
             reply.add(chunk)
             yield chunk
         message = AssistantMessage(tuple(reply.parts()))
         if reply.reason == "stop" and _is_worth_keeping(message):
-            await self._try(lambda: self._storage.set(key, msgspec.json.encode(message.parts)))
+            entry = msgspec.json.encode(_Entry(_writer(user), message.parts))
+            await self._try(lambda: self._storage.set(key, entry))
 
     async def _try(self, action: Callable[[], Awaitable[bytes | None]]) -> bytes | None:
         """After a failure the storage is left alone for a while, so that an outage delays few turns."""
@@ -130,11 +155,16 @@ def _is_worth_keeping(reply: AssistantMessage) -> bool:
     return bool(calls or reply.text.strip()) and not any(call.problem for call in calls)
 
 
+def _writer(user: User | None) -> str:
+    return hashlib.sha256(user.owner.encode()).hexdigest()[:32] if user else ""
+
+
 def _decoded(stored: bytes | None) -> list[Part]:
     try:
-        return msgspec.json.decode(stored or b"[]", type=list[Part])
+        entry: _Entry | list[Part] = msgspec.json.decode(stored or b"[]", type=_Entry | list[Part])
     except (ValueError, msgspec.DecodeError):
         return []
+    return list(entry.parts) if isinstance(entry, _Entry) else entry
 
 
 async def _replay(parts: list[Part]) -> AsyncGenerator[Chunk]:
@@ -150,6 +180,10 @@ class Storage(Protocol):
     async def get(self, key: str) -> bytes | None: ...
 
     async def set(self, key: str, value: bytes) -> None: ...
+
+    async def delete_starting_with(self, starts: tuple[bytes, ...]) -> None:
+        """Delete every value that starts with one of these."""
+        ...
 
     async def aclose(self) -> None: ...
 
@@ -175,6 +209,12 @@ class _Memory:
     async def set(self, key: str, value: bytes) -> None:
         if _size(value) <= self._values.maxsize:
             self._values[key] = value
+
+    async def delete_starting_with(self, starts: tuple[bytes, ...]) -> None:
+        self._values.expire()  # Until this is called, expired values are hidden but still held.
+        for key in list(self._values):
+            if self._values.get(key, b"").startswith(starts):
+                self._values.pop(key, None)
 
     async def aclose(self) -> None:
         self._values.clear()
@@ -205,6 +245,20 @@ class _Redis:
 
     async def set(self, key: str, value: bytes) -> None:
         await self._client.set(key, value, px=self._ttl_ms)
+
+    async def delete_starting_with(self, starts: tuple[bytes, ...]) -> None:
+        """Scans every reply. A list of each user's keys would be quicker, but Redis could evict it."""
+        cursor, length = 0, max(map(len, starts))
+        while True:
+            async with asyncio.timeout(_SCAN_SECONDS), self._client.pipeline(transaction=False) as reads:
+                cursor, keys = await self._client.scan(cursor, f"{_KEY_PREFIX}*", _KEYS_PER_SCAN)
+                for key in keys:
+                    reads.getrange(key, 0, length - 1)
+                values = zip(keys, await reads.execute(), strict=True)
+                if matching := [key for key, start in values if start.startswith(starts)]:
+                    await self._client.delete(*matching)
+            if not cursor:
+                return
 
     async def aclose(self) -> None:
         await self._client.aclose()

@@ -67,7 +67,7 @@ class _Files:
         self._workspaces, self._limits = Workspaces(settings), settings.files
 
     def _folder(self, context: ToolContext) -> closing[Folder]:
-        return closing(Folder(self._workspaces.of(context.user), self._limits))
+        return closing(Folder(self._workspaces.path_of(context.user), self._limits))
 
     @_explained
     def read_file(

@@ -53,7 +53,8 @@ class Commands:
             # A shared folder changes owner now, before a file tool can put a file of root's in it.
             workspace = Path(folder)
             if self._toolkit.shared:
-                workspace = await asyncio.to_thread(self._workspaces.of, User("anyone"))
+                await asyncio.to_thread(self._workspaces.create, User("anyone"))
+                workspace = self._workspaces.path_of(User("anyone"))
             trial = SandboxCommand(["bash", "-c", script], _ENVIRONMENT, workspace, False, False)
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
@@ -81,7 +82,7 @@ class Commands:
                     await held.enter_async_context(self._places)
             except TimeoutError:
                 return refusal("too many commands are running. Try again, one at a time.")
-            workspace = await asyncio.to_thread(self._workspaces.of, user)
+            workspace = self._workspaces.path_of(user)
             network = settings.network and not read_only
             return await self._watch(
                 SandboxCommand(arguments, _ENVIRONMENT, workspace, not read_only, network)
