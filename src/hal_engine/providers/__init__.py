@@ -20,7 +20,9 @@ Source = ProviderSettings | Provider
 BuildEach = Callable[[Source, Callable[[Source], Provider]], Provider]
 
 
-def build_provider(source: Source, build_each: BuildEach | None = None, caches: list[Cached] | None = None) -> Provider:
+def build_provider(
+    source: Source, build_each: BuildEach | None = None, caches: list[Cached] | None = None
+) -> Provider:
     """Build the provider that the engine calls. The result always has `aclose()`. Raises ConfigError.
 
     `build_each` can wrap each route's model. It gets the route's source, and the function that builds a model
@@ -54,7 +56,8 @@ def _with_fallbacks(source: Source, caches: list[Cached]) -> Provider:
     if not isinstance(source, ProviderSettings) or not source.fallbacks:
         return _wrapped_model(source, caches)
     return Fallbacks(
-        [(_label(each), _wrapped_model(each, caches)) for each in (source, *source.fallbacks)], source.on_fallback
+        [(_label(each), _wrapped_model(each, caches)) for each in (source, *source.fallbacks)],
+        source.on_fallback,
     )
 
 

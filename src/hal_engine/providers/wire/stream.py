@@ -22,8 +22,8 @@ _FULL_READ_BYTES = 8 * 1024
 _MALFORMED = (ValueError, KeyError, RecursionError)
 
 Event = TypeVar("Event")
-Decoded = TypeVar("Cut", covariant=True)
-Received = TypeVar("Read", contravariant=True)
+Decoded = TypeVar("Decoded", covariant=True)
+Received = TypeVar("Received", contravariant=True)
 
 
 class Decoder(Protocol[Decoded]):
