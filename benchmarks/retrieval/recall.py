@@ -25,7 +25,7 @@ async def recall(retriever):
         ("vectors", retriever._nearest),
         ("both", retriever.search),
     ):
-        ask, figures = partial(search, "handbook", limit=5), []
+        ask, figures = partial(search, ["handbook"], limit=5), []
         for kind, questions in HANDBOOK["questions"].items():
             hits = [answer in [each.source for each in await ask(text)] for text, answer in questions.items()]
             figures.append(f"{kind} {sum(hits)}/{len(hits)}")

@@ -59,7 +59,7 @@ async def measure(retriever, chunks):
         ("vectors", retriever._nearest),
         ("both", retriever.search),
     ):
-        times = [await timed(search("benchmark", query, 5)) * 1000 for query in queries]
+        times = [await timed(search(["benchmark"], query, 5)) * 1000 for query in queries]
         print(f"{name}: median {np.median(times):.0f} ms, p95 {np.percentile(times, 95):.0f} ms")
     print(f"erasing a file: {await timed(retriever.remove('benchmark', files[:1])) * 1000:.0f} ms")
     ticker.cancel()

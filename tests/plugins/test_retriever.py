@@ -185,7 +185,7 @@ async def test_removed_text_leaves_no_trace_in_the_file(file):
 
 
 async def test_vectors_beyond_the_memory_limit_are_read_from_the_file(file, endpoint, monkeypatch):
-    monkeypatch.setattr(index_sqlite_vectors, "MAX_HELD_BYTES", 3_000)
+    monkeypatch.setattr(index_sqlite_vectors, "MAX_CACHED_BYTES", 3_000)
     monkeypatch.setattr(index_sqlite_vectors, "_BLOCK_ROWS", 16)
     async with retriever(file, endpoint.settings) as found:
         await found.put("big", "a", "v1", [*[Passage("a", "bill")] * 200, last := Passage("a", "dog")])
@@ -193,7 +193,7 @@ async def test_vectors_beyond_the_memory_limit_are_read_from_the_file(file, endp
         for user in "abcde":
             await fill(found, user, fact="dog")
             assert await sources(found, "puppy", user) == ["fact"]
-        assert len(found._index._vectors._held) == 2
+        assert len(found._index._vectors._cache) == 2
 
 
 async def test_a_real_model_finds_paraphrases_without_blocking_the_loop(index):
@@ -328,3 +328,31 @@ async def test_quoted_text_is_bounded_and_cannot_close_its_marker():
         assert len(content) <= limit
         assert content.count("<passage") == content.count("</passage>")
     assert content.endswith("…\n</passage>")
+
+
+async def test_several_collections_rank_as_one_and_no_other_changes_the_ranking(index):
+    texts = {
+        "a": "parcel parcel parcel" + " word" * 20,
+        "b": "parcel",
+        "c": "customs form",
+        "d": "parcel fee",
+    }
+    async with retriever(index) as found:
+        await fill(found, "whole", **texts)
+        alone = await sources(found, "parcel customs", "whole")
+        assert alone == ["c", "b", "d", "a"]
+        await found.put("other", "x", "v1", [Passage("x", "customs " * 300)] * 50)
+        for source, text in texts.items():
+            await fill(found, "first" if source in "ad" else "second", **{source: text})
+        assert await sources(found, "parcel customs", "whole") == alone
+        assert await sources(found, "parcel customs", ["first", "second", "unknown"]) == alone
+        assert await sources(found, "parcel customs", []) == []
+
+
+async def test_engines_with_different_names_keep_their_collections_apart(index):
+    async with Retriever(None, index, "shop") as shop, Retriever(None, index) as unnamed:
+        await fill(shop, a="otter")
+        await fill(unnamed, b="otter")
+        await unnamed.remove("c", ["a"])
+        assert (await sources(shop, "otter"), await sources(unnamed, "otter")) == (["a"], ["b"])
+        assert await shop.fingerprints("c") == {"a": "v1"}

@@ -1,10 +1,12 @@
 """The host's standing instructions: always in the prompt, or there when a message calls for them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from hal_engine.audience import AudienceRule, visible_to
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.prompt import Overlay
@@ -13,58 +15,88 @@ from hal_engine.core.tool import Note
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.chunking import chunk
-from hal_engine.plugins.knowledge.collection import Collection, digest
+from hal_engine.plugins.knowledge.collection import (
+    MessageSearch,
+    by_audience,
+    digest,
+    replace_sources,
+    visible_names,
+)
 from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, files_under, read_text
 from hal_engine.plugins.knowledge.settings import RuleSource, RulesSettings
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.shared import retriever_for
 
 
+@dataclass(frozen=True, slots=True)
+class _StandingRule:
+    """A rule that is in every prompt of its audience."""
+
+    text: str
+    audience: AudienceRule | None
+
+
 def setup(settings: RulesSettings, host: Host) -> Plugin:
     retriever = retriever_for("rules", host)
     on_demand = [source for source in settings.sources if source.when == "relevant"]
-    identity = digest([source.path.absolute() if source.path else source.text for source in on_demand])
-    collection = Collection(retriever, "rules", identity, settings.top_k, settings.max_chars)
-    standing: list[Overlay] = []
+    collections = by_audience("rules", on_demand, _identify)
+    search = MessageSearch(retriever.search, "rules", settings.top_k, settings.max_chars)
+    standing: list[_StandingRule] = []
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        always = await asyncio.to_thread(_always, settings)
-        standing[:] = [Overlay(f"Follow these rules.\n\n{always}")] if always else []
-        if on_demand:
-            await collection.stock(
-                await asyncio.to_thread(_passages, on_demand, settings.max_chars, host.redact)
-            )
+        standing[:] = await asyncio.to_thread(_read_standing, settings)
+        for collection in collections:
+            passages = await asyncio.to_thread(_passages, collection.sources, settings.max_chars, host.redact)
+            await replace_sources(retriever, collection.name, passages)
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
-        passages, notes = await collection.consult(event) if on_demand else ([], [])
-        if not passages:
-            return [*standing, *notes]
-        # Not quoted as data: these are the host's own words, and the model is to obey them.
-        found = cap(
-            "\n\n".join(f"{each.heading}\n{each.text}".strip() for each in passages), collection.max_chars
-        )
-        return [*standing, Overlay(f"Follow these rules where they apply.\n\n{found}", stable=False), *notes]
+        added: list[Overlay | Note] = []
+        if always := _joined(await visible_to(event.user, standing, lambda rule: rule.audience)):
+            added.append(Overlay(f"Follow these rules.\n\n{always}"))
+        if not (names := await visible_names(event.user, collections)):
+            return added
+        passages, notes = await search.find(event, names)
+        if passages:
+            # Rules are not quoted as data: they are the host's own words, and the model is to obey them.
+            found = "\n\n".join(f"{each.heading}\n{each.text}".strip() for each in passages)
+            text = f"Follow these rules where they apply.\n\n{cap(found, settings.max_chars)}"
+            added.append(Overlay(text, stable=False))
+        return [*added, *notes]
 
     return Plugin("rules", lifespan=lifespan, prompt=prompt)
 
 
-def _always(settings: RulesSettings) -> str:
-    texts = [text for source in settings.sources if source.when == "always" for text in _texts(source)]
+def _identify(sources: list[RuleSource]) -> str:
+    return digest([source.path.absolute() if source.path else source.text for source in sources])
+
+
+def _read_standing(settings: RulesSettings) -> list[_StandingRule]:
+    """Raises ConfigError if one audience's rules, together with those for everyone, are too long."""
+    always = [source for source in settings.sources if source.when == "always"]
+    rules = [_StandingRule(text, source.audience) for source in always for text in _texts(source)]
     if settings.project:
-        texts += [_read(path) for path in _project_files(settings.project, settings.project_files)]
-    joined = "\n\n".join(dict.fromkeys(filter(None, texts)))  # CLAUDE.md is often a link to AGENTS.md.
-    if len(joined) > settings.max_always_chars:
-        raise ConfigError(
-            f"rules: those that are always present have {len(joined):,} characters. "
-            f"Give some `when: relevant`, or raise max_always_chars from {settings.max_always_chars:,}."
-        )
-    return joined
+        files = _project_files(settings.project, settings.project_files)
+        rules += [_StandingRule(_read(path), None) for path in files]
+    for_everyone = [rule for rule in rules if rule.audience is None]
+    for group in by_audience("rules", rules, lambda _: ""):
+        length = len(_joined([*for_everyone, *group.sources]))
+        if length > settings.max_always_chars:
+            raise ConfigError(
+                f"rules: those that are always present have {length:,} characters. "
+                f"Give some `when: relevant`, or raise max_always_chars from {settings.max_always_chars:,}."
+            )
+    return rules
+
+
+def _joined(rules: Iterable[_StandingRule]) -> str:
+    """Join the rules' texts. A repeated text counts once, since CLAUDE.md is often a link to AGENTS.md."""
+    return "\n\n".join(dict.fromkeys(rule.text for rule in rules if rule.text))
 
 
 def _passages(
-    sources: list[RuleSource], max_chars: int, hide: Callable[[str], str]
+    sources: Sequence[RuleSource], max_chars: int, hide: Callable[[str], str]
 ) -> dict[str, list[Passage]]:
     """Keyed by content, as a rule has no name that matters. A section stays whole if it can."""
     texts = {digest(text)[:12]: text for source in sources for text in map(hide, _texts(source))}

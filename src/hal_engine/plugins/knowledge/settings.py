@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from hal_engine.audience import AudienceRule
 from hal_engine.config.section import Section
 
 _TopK = Annotated[int, Field(ge=1, le=100)]
@@ -15,8 +16,14 @@ _GIT_ADDRESS = re.compile(r"(https?|ssh|git|file)://.+|[\w.-]+@[\w.-]+:.+")
 _RULE_PATH = re.compile(r"[!-~]+|(\.{0,2}|~)/.*|.*(/|\.md|\.markdown|\.txt)", re.IGNORECASE)
 
 
+class DocumentSource(Section):
+    path: Path
+    audience: AudienceRule | None = None
+
+
 class DocumentsSettings(Section):
-    sources: list[Path] = Field(min_length=1)
+    sources: list[Path | DocumentSource] = Field(min_length=1)
+    """A source that was given as a plain path stays a `Path`, which programs that read this list rely on."""
     top_k: _TopK = 5
     max_chars: _MaxChars = 8_000
     chunk_by: Literal["heading", "size"] = "heading"
@@ -47,6 +54,7 @@ class RuleSource(Section):
     text: str | None = Field(default=None, min_length=1)
     path: Path | None = None
     when: Literal["always", "relevant"] = "always"
+    audience: AudienceRule | None = None
 
     @classmethod
     def _expand(cls, value: object) -> object:
@@ -92,6 +100,7 @@ class SkillSource(Section):
     ref: str = "HEAD"
     folder: str = ""
     run_code: bool | None = None
+    audience: AudienceRule | None = None
 
     @classmethod
     def _expand(cls, value: object) -> object:

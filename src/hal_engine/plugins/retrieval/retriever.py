@@ -30,7 +30,11 @@ class Retriever:
     Use it in `async with`, which raises ConfigError if the index or the model cannot be used.
     """
 
-    def __init__(self, embedding: EmbeddingSettings | None = None, index: str | Path | None = None) -> None:
+    def __init__(
+        self, embedding: EmbeddingSettings | None = None, index: str | Path | None = None, namespace: str = ""
+    ) -> None:
+        """Retrievers with different namespaces can share an index, and never see each other's collections."""
+        self._prefix = f"{namespace}/" if namespace else ""
         self._index = _open_index(str(index or DEFAULT_INDEX))
         self._embedding: Embedding | None = None
         if embedding:
@@ -56,7 +60,7 @@ class Retriever:
             source: version.fingerprint
             if not self._embedding or version.model == self._embedding.name
             else ""
-            for source, version in (await self._index.versions(collection)).items()
+            for source, version in (await self._index.versions(self._prefix + collection)).items()
         }
 
     async def put(self, collection: str, source: str, fingerprint: str, passages: Sequence[Passage]) -> None:
@@ -70,33 +74,39 @@ class Retriever:
         if self._embedding and (embedded := await self._embedding.of_passages(texts)) is not None:
             model, vectors = self._embedding.name, embedded
         rows = [Row(*parts) for parts in zip(clean, words, vectors, strict=True)]
-        await self._index.put(collection, source, Version(fingerprint, model), rows)
+        await self._index.put(self._prefix + collection, source, Version(fingerprint, model), rows)
 
     async def remove(self, collection: str, sources: Collection[str]) -> None:
         """Erase the sources' text, terms and vectors. An unknown source is ignored."""
         if sources:
-            await self._index.remove(collection, [_storable(source) for source in sources])
+            await self._index.remove(self._prefix + collection, [_storable(source) for source in sources])
 
-    async def search(self, collection: str, query: str, limit: int) -> list[Passage]:
-        """The best first, and none when nothing is related. `query` is plain text of any length."""
+    async def search(self, collections: str | Sequence[str], query: str, limit: int) -> list[Passage]:
+        """Return the related passages of one collection, or of several ranked as one, the best first.
+
+        `query` is plain text of any length.
+        """
+        names = [
+            self._prefix + name for name in ([collections] if isinstance(collections, str) else collections)
+        ]
         if len(query) > MAX_QUERY_CHARS:  # The question in a long message is at its start or its end.
             query = f"{query[: MAX_QUERY_CHARS // 2]}\n{query[-MAX_QUERY_CHARS // 2 :]}"
-        if limit < 1 or not (query := _storable(query).strip()):
+        if limit < 1 or not names or not (query := _storable(query).strip()):
             return []
         depth = max(limit, _CANDIDATES)
         rankings = await asyncio.gather(
-            self._matching(collection, query, depth), self._nearest(collection, query, depth)
+            self._matching(names, query, depth), self._nearest(names, query, depth)
         )
         return _fused(rankings)[:limit]
 
-    async def _matching(self, collection: str, query: str, limit: int) -> list[Passage]:
+    async def _matching(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
         words = query_terms(query)
-        return await self._index.matching(collection, words, limit) if words else []
+        return await self._index.matching(collections, words, limit) if words else []
 
-    async def _nearest(self, collection: str, query: str, limit: int) -> list[Passage]:
+    async def _nearest(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
         if not (model := self._embedding) or (vector := await model.of_query(query)) is None:
             return []
-        return await self._index.nearest(collection, model.name, vector, model.min_similarity, limit)
+        return await self._index.nearest(collections, model.name, vector, model.min_similarity, limit)
 
 
 def _fused(rankings: Sequence[Sequence[Passage]]) -> list[Passage]:

@@ -23,4 +23,4 @@ def retriever_for(feature: str, host: Host) -> Retriever:
 
 def _new_retriever(host: Host) -> Retriever:
     settings = host.kernel.settings
-    return Retriever(settings.embedding, index_address(settings.index, settings.session_store))
+    return Retriever(settings.embedding, index_address(settings.index, settings.session_store), settings.name)

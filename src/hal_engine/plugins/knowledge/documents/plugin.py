@@ -22,10 +22,10 @@ from hal_engine.diagnostics import logger
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.chunking import chunk
-from hal_engine.plugins.knowledge.collection import Collection, digest
+from hal_engine.plugins.knowledge.collection import MessageSearch, by_audience, digest, visible_names
 from hal_engine.plugins.knowledge.documents.conversion import PLAIN, SUFFIXES, Converter
 from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, skipped
-from hal_engine.plugins.knowledge.settings import DocumentsSettings
+from hal_engine.plugins.knowledge.settings import DocumentSource, DocumentsSettings
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.plugins.retrieval.shared import retriever_for
@@ -36,18 +36,28 @@ _READER_VERSION = 1  # Raise it when the same file and settings would give other
 
 def setup(settings: DocumentsSettings, host: Host) -> Plugin:
     retriever = retriever_for("documents", host)
-    identity = settings.collection or digest(sorted(str(path.absolute()) for path in settings.sources))
-    collection = Collection(retriever, "documents", identity, settings.top_k, settings.max_chars)
+    search = MessageSearch(retriever.search, "documents", settings.top_k, settings.max_chars)
+
+    def identify(sources: list[DocumentSource]) -> str:
+        if settings.collection and not callable(sources[0].audience):
+            return settings.collection
+        return digest(sorted(str(source.path.absolute()) for source in sources))
+
+    given = [DocumentSource(path=each) if isinstance(each, Path) else each for each in settings.sources]
+    collections = by_audience("documents", given, identify)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
         async with aclosing(_Reader(settings, host)) as reader:
-            await _index(settings.sources, reader, retriever, collection.collection)
+            for each in collections:
+                await _index([source.path for source in each.sources], reader, retriever, each.name)
         yield
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
-        passages, notes = await collection.consult(event)
+        passages, notes = await search.find(event, await visible_names(event.user, collections))
         if not passages:
+            if notes and (kept := search.kept(event)) and kept.passages:
+                notes.append(Note("sources", {"sources": []}, shown=True))  # It replaces those shown before.
             return [*notes]
         section = quoted(_TITLE, passages, settings.max_chars)
         if notes:

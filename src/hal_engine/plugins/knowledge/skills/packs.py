@@ -9,12 +9,13 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from hal_engine.audience import AudienceRule
 from hal_engine.config.imports import import_file
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.diagnostics import logger
 from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, skipped
-from hal_engine.plugins.knowledge.settings import SkillSource, SkillsSettings
+from hal_engine.plugins.knowledge.settings import SkillSource
 from hal_engine.plugins.knowledge.skills.checkout import check_out, without_credentials
 from hal_engine.tools.registry import Tool, ToolRegistry
 
@@ -32,6 +33,7 @@ class Skill:
     files: Mapping[str, Path]
     """All that the model may read, by relative name."""
     tools: Sequence[Tool]
+    audience: AudienceRule | None
 
     def read(self, name: str) -> str:
         """Raises Unreadable."""
@@ -41,11 +43,11 @@ class Skill:
         return read_text(path)
 
 
-def read_skills(settings: SkillsSettings) -> dict[str, Skill]:
+def read_skills(sources: Sequence[SkillSource], cache: Path) -> dict[str, Skill]:
     """A pack that cannot be read is named and skipped. A source that gives none raises ConfigError."""
     skills: dict[str, Skill] = {}
-    for source in settings.sources:
-        root = source.path or check_out(source.git or "", source.ref, settings.cache) / source.folder
+    for source in sources:
+        root = source.path or check_out(source.git or "", source.ref, cache) / source.folder
         if not (found := list(_packs(root, source))):
             place = source.path or without_credentials(source.git or "")
             raise ConfigError(f"skills.sources: {place} holds no SKILL.md that can be read.")
@@ -85,7 +87,7 @@ def _pack(path: Path, source: SkillSource) -> Skill:
     }
     tools = _tools(files.pop("tools.py"), name, source) if "tools.py" in files else []
     description = one_line(fix_surrogates(description), MAX_DESCRIPTION_CHARS)
-    return Skill(name, description, text[front.end() :].strip(), folder, files, tools)
+    return Skill(name, description, text[front.end() :].strip(), folder, files, tools, source.audience)
 
 
 def _tools(path: Path, skill: str, source: SkillSource) -> list[Tool]:

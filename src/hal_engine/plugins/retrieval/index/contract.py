@@ -36,10 +36,13 @@ class Index(AbstractAsyncContextManager[object], Protocol):
 
     async def remove(self, collection: str, sources: Collection[str]) -> None: ...
 
-    async def matching(self, collection: str, terms: Sequence[str], limit: int) -> list[Passage]:
-        """Passages with any of the terms, the best by BM25 first."""
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
+        """Return passages with any of the terms, the best by BM25 first.
+
+        The collections are ranked as one, and no other collection affects the statistics.
+        """
 
     async def nearest(
-        self, collection: str, model: str, vector: Vector, floor: float, limit: int
+        self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
     ) -> list[Passage]:
         """Passages that `model` embedded, whose cosine similarity is at least `floor`, the nearest first."""

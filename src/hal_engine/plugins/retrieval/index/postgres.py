@@ -58,13 +58,13 @@ class PostgresIndex:
         async with self._writing(collection) as db:
             await db.execute(sql.REMOVE, collection, list(sources))
 
-    async def matching(self, collection: str, terms: Sequence[str], limit: int) -> list[Passage]:
-        return [Passage(*row) for row in await self._read(sql.MATCHING, collection, terms, limit)]
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
+        return [Passage(*row) for row in await self._read(sql.MATCHING, collections, terms, limit)]
 
     async def nearest(
-        self, collection: str, model: str, vector: Vector, floor: float, limit: int
+        self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
     ) -> list[Passage]:
-        rows = await self._read(sql.NEAREST, collection, model, _literal(vector), floor, limit)
+        rows = await self._read(sql.NEAREST, collections, model, _literal(vector), floor, limit)
         return [Passage(*row) for row in rows]
 
     async def _prepare(self) -> None:

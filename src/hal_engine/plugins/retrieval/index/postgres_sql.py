@@ -50,19 +50,20 @@ INSERT INTO hal_index_vectors SELECT id, $1, $4, data::vector FROM given WHERE d
 """
 
 # PostgreSQL's own ranking ignores how rare a term is, so this is BM25 with k1 = 1.2 and b = 0.75.
+# The score is rounded to float4, so that the order in which a plan adds its parts cannot break a tie.
 MATCHING = """
 WITH whole AS (
     SELECT sum(passages)::float8 AS size, sum(length)::float8 / nullif(sum(passages), 0) AS mean_length
-    FROM hal_index_sources WHERE collection = $1
+    FROM hal_index_sources WHERE collection = ANY($1::text[])
 ), hits AS MATERIALIZED (
     SELECT id, length, term, (terms -> term)::float8 AS uses
     FROM hal_index_passages, unnest($2::text[]) term
-    WHERE collection = $1 AND terms ?| $2 AND terms -> term IS NOT NULL
+    WHERE collection = ANY($1) AND terms ?| $2 AND terms -> term IS NOT NULL
 ), rarity AS MATERIALIZED (
     SELECT term, ln((size + 1) / (count(*) + 0.5)) AS weight, mean_length
     FROM hits, whole GROUP BY term, size, mean_length
 ), best AS (
-    SELECT id, sum(weight * uses * 2.2 / (uses + 1.2 * (0.25 + 0.75 * length / mean_length))) AS score
+    SELECT id, sum(weight * uses * 2.2 / (uses + 1.2 * (0.25 + 0.75 * length / mean_length)))::float4 AS score
     FROM hits JOIN rarity USING (term) GROUP BY id ORDER BY score DESC, id LIMIT $3
 )
 SELECT source, text, heading FROM best JOIN hal_index_passages USING (id) ORDER BY score DESC, id
@@ -72,7 +73,8 @@ NEAREST = """
 WITH query AS MATERIALIZED (SELECT $3::text::vector AS data), best AS (
     SELECT passage AS id, data <#> (SELECT data FROM query) AS distance
     FROM hal_index_vectors
-    WHERE collection = $1 AND model = $2 AND vector_dims(data) = (SELECT vector_dims(data) FROM query)
+    WHERE collection = ANY($1::text[]) AND model = $2
+        AND vector_dims(data) = (SELECT vector_dims(data) FROM query)
     ORDER BY distance, id LIMIT $5
 )
 SELECT source, text, heading FROM best JOIN hal_index_passages USING (id)

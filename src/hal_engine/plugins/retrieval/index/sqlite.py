@@ -1,8 +1,9 @@
 """The index in a SQLite file, which the processes of one machine may share."""
 
+import asyncio
 import sqlite3
 from collections.abc import Collection, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -11,12 +12,15 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.databases.sqlite import LOCK_TIMEOUT_MS, open_threads, use_wal
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.index.contract import Row, Vector, Version
+from hal_engine.plugins.retrieval.index.sqlite_keywords import CREATE_WORD_USES, KeywordSearch, scoped_terms
 
 if TYPE_CHECKING:
-    from hal_engine.plugins.retrieval.index.sqlite_vectors import Vectors
+    from hal_engine.plugins.retrieval.index.sqlite_vectors import VectorSearch
 
 _OF_SOURCE = "FROM passages WHERE collection = ? AND source = ?"
-_MATCHING = "SELECT rowid FROM words WHERE words MATCH ? ORDER BY bm25(words), rowid LIMIT ?"
+_LAST_PASSAGE = "max(last_passage, coalesce((SELECT max(id) FROM passages), 0))"
+"""The highest id that a passage has ever had. No id is used twice, since searches cache by id."""
+_CLOSING_PURGE_SECONDS = 1
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALi")
 
@@ -48,95 +52,105 @@ PRAGMA user_version = {FORMAT_VERSION}
 class SqliteIndex:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._vectors: Vectors | None = None
+        self._vectors: VectorSearch | None = None
 
     async def __aenter__(self) -> Self:
-        self._stack = AsyncExitStack()
-        threads = open_threads(partial(connect, self._path))
-        self._writer, self._reader = await self._stack.enter_async_context(threads)
+        self._keywords = KeywordSearch()
+        async with AsyncExitStack() as stack:
+            threads = open_threads(partial(connect, self._path))
+            self._writer, self._reader = await stack.enter_async_context(threads)
+            await self._writer.run(_purge, erases=True)  # The last process may not have finished its purge.
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        """Returns within three seconds. A purge that cannot finish by then is left to the next start."""
         async with self._stack:
             self._vectors = None
-            await self._writer.run(_purge, erases=True)
+            with suppress(TimeoutError, sqlite3.Error):
+                async with asyncio.timeout(_CLOSING_PURGE_SECONDS):
+                    await self._writer.run(_purge, erases=True)
 
     async def versions(self, collection: str) -> dict[str, Version]:
         def read(db: sqlite3.Connection) -> dict[str, Version]:
             query = "SELECT name, fingerprint, model FROM sources WHERE collection = ?"
-            return {name: Version(*rest) for name, *rest in db.execute(query, [_number(db, collection)])}
+            rows = db.execute(query, [_collection_id(db, collection)])
+            return {name: Version(*rest) for name, *rest in rows}
 
         return await self._reader.run(read)
 
     async def put(self, collection: str, source: str, version: Version, rows: Sequence[Row]) -> None:
         def write(db: sqlite3.Connection) -> None:
             db.execute("INSERT OR IGNORE INTO collections (name) VALUES (?)", [collection])
-            number = _number(db, collection)
-            _delete(db, number, source)
+            id = _collection_id(db, collection)
+            _delete(db, id, source)
             db.execute(
-                "INSERT INTO sources VALUES (?, ?, ?, ?)",
-                (number, source, version.fingerprint, version.model),
+                "INSERT INTO sources VALUES (?, ?, ?, ?)", (id, source, version.fingerprint, version.model)
             )
-            for row in rows:
-                key = db.execute(
-                    "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?)",
-                    (number, source, row.passage.text, row.passage.heading, row.terms),
-                ).lastrowid
+            (last_passage,) = db.execute(f"SELECT {_LAST_PASSAGE} FROM upkeep").fetchone()
+            for key, row in enumerate(rows, last_passage + 1):
                 db.execute(
-                    "INSERT INTO words (rowid, terms) VALUES (?, ?)", (key, _scoped(number, row.terms))
+                    "INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)",
+                    (key, id, source, row.passage.text, row.passage.heading, row.terms),
+                )
+                db.execute(
+                    "INSERT INTO words (rowid, terms) VALUES (?, ?)", (key, scoped_terms(id, row.terms))
                 )
                 if row.vector:
                     db.execute(
-                        "INSERT INTO vectors VALUES (?, ?, ?, ?)", (key, number, version.model, row.vector)
+                        "INSERT INTO vectors VALUES (?, ?, ?, ?)", (key, id, version.model, row.vector)
                     )
 
         await self._writer.run(write)
 
     async def remove(self, collection: str, sources: Collection[str]) -> None:
         def write(db: sqlite3.Connection) -> int | None:
-            number = _number(db, collection)
+            id = _collection_id(db, collection)
             for source in sources:
-                _delete(db, number, source)
-            if not db.execute("SELECT 1 FROM sources WHERE collection = ?", [number]).fetchone():
-                db.execute("DELETE FROM collections WHERE id = ?", [number])
+                _delete(db, id, source)
+            if not db.execute("SELECT 1 FROM sources WHERE collection = ?", [id]).fetchone():
+                db.execute("DELETE FROM collections WHERE id = ?", [id])
             _purge(db)
-            return number
+            return id
 
-        number = await self._writer.run(write, erases=True)
-        if (vectors := self._vectors) and number:
-            await self._reader.run(lambda _: vectors.forget(number))
+        changed = await self._writer.run(write, erases=True)
 
-    async def matching(self, collection: str, terms: Sequence[str], limit: int) -> list[Passage]:
+        def drop_cached_vectors(db: sqlite3.Connection) -> None:
+            if self._vectors and changed:
+                self._vectors.drop_deleted(db, changed, _revisions(db, [collection]).get(changed))
+
+        await self._reader.run(drop_cached_vectors)
+        # A search that began before the write kept the old pages in the write-ahead log. It has ended now.
+        await self._writer.run(lambda _: None, erases=True)
+
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
         def read(db: sqlite3.Connection) -> list[Passage]:
-            if (number := _number(db, collection)) is None:
-                return []
-            query = " OR ".join(f'"{_scoped(number, term)}"' for term in terms)
-            return _passages(db, [key for (key,) in db.execute(_MATCHING, (query, limit))])
+            return _passages(db, self._keywords.matching(db, _revisions(db, collections), terms, limit))
 
         return await self._reader.run(read)
 
     async def nearest(
-        self, collection: str, model: str, vector: Vector, floor: float, limit: int
+        self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
     ) -> list[Passage]:
         def read(db: sqlite3.Connection) -> list[Passage]:
-            from hal_engine.plugins.retrieval.index.sqlite_vectors import Vectors  # It needs numpy.
+            from hal_engine.plugins.retrieval.index.sqlite_vectors import VectorSearch  # It needs numpy.
 
-            if (number := _number(db, collection)) is None:
-                return []
-            vectors = self._vectors = self._vectors or Vectors()
-            return _passages(db, vectors.nearest(db, number, model, vector, floor, limit))
+            vectors = self._vectors = self._vectors or VectorSearch()
+            return _passages(
+                db, vectors.nearest(db, _revisions(db, collections), model, vector, floor, limit)
+            )
 
         return await self._reader.run(read)
 
 
-def _number(db: sqlite3.Connection, collection: str) -> int | None:
-    row = db.execute("SELECT id FROM collections WHERE name = ?", [collection]).fetchone()
-    return row[0] if row else None
+def _collection_id(db: sqlite3.Connection, collection: str) -> int | None:
+    return next(iter(_revisions(db, [collection])), None)
 
 
-def _scoped(collection: int | None, terms: str) -> str:
-    """Each collection has terms of its own, so a search never reads another's entries."""
-    return " ".join(f"{collection}x{term}" for term in terms.split())
+def _revisions(db: sqlite3.Connection, collections: Sequence[str]) -> dict[int, int]:
+    """Return the revision of each of these collections that exists, by its id. Every write raises it."""
+    query = "SELECT id, revision FROM collections WHERE name = ?"
+    return dict(row for name in collections for row in db.execute(query, [name]))
 
 
 def _passages(db: sqlite3.Connection, keys: Sequence[int]) -> list[Passage]:
@@ -146,10 +160,11 @@ def _passages(db: sqlite3.Connection, keys: Sequence[int]) -> list[Passage]:
 
 def _delete(db: sqlite3.Connection, collection: int | None, source: str) -> None:
     which = collection, source
+    db.execute(f"UPDATE upkeep SET last_passage = {_LAST_PASSAGE}")
     for key, terms in db.execute(f"SELECT id, terms {_OF_SOURCE}", which).fetchall():
         db.execute(
             "INSERT INTO words (words, rowid, terms) VALUES ('delete', ?, ?)",
-            (key, _scoped(collection, terms)),
+            (key, scoped_terms(collection, terms)),
         )
         db.execute("DELETE FROM vectors WHERE passage = ?", [key])
     if db.execute(f"DELETE {_OF_SOURCE}", which).rowcount:
@@ -176,6 +191,7 @@ def connect(path: Path) -> sqlite3.Connection:
             with db:
                 _prepare(db)
             use_wal(db)
+            db.execute(CREATE_WORD_USES)
         except (OSError, ValueError, sqlite3.Error) as error:
             raise ConfigError(
                 f"index: cannot use {path}: {error}. Give the path of a new file in a writable folder."
@@ -193,4 +209,7 @@ def _prepare(db: sqlite3.Connection) -> None:
         raise ValueError("it is a database of something else")
     if version != FORMAT_VERSION:
         raise ValueError(f"it has format {version}, and this release reads format {FORMAT_VERSION}")
+    if not db.execute("SELECT 1 FROM pragma_table_info('upkeep') WHERE name = 'last_passage'").fetchone():
+        # The first release does not know this column, and can still use a file that has it.
+        db.execute("ALTER TABLE upkeep ADD COLUMN last_passage INTEGER NOT NULL DEFAULT 0")
     db.execute("UPDATE upkeep SET has_deleted_words = has_deleted_words")  # Fails if it is read-only.

@@ -1,8 +1,10 @@
 """Exact search of the vectors in a SQLite index."""
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -10,57 +12,111 @@ from numpy.typing import NDArray
 
 from hal_engine.plugins.retrieval.index.contract import Vector
 
-MAX_HELD_BYTES = 256 * 1024 * 1024
+MAX_CACHED_BYTES = 256 * 1024 * 1024
 _OVERHEAD_BYTES = 1024
 _BLOCK_ROWS = 2048
-_WHICH = "FROM vectors WHERE collection = ? AND model = ? AND length(data) = ?"
+_IDS = "SELECT json_group_array(passage) FROM vectors WHERE collection = ? AND model = ?"
+_VECTORS = """
+SELECT passage, data FROM vectors WHERE passage IN (SELECT value FROM json_each(?)) AND length(data) = ?
+ORDER BY passage
+"""
 
-_Block = tuple[NDArray[np.int64], NDArray[np.float32]]
+
+class _Block(NamedTuple):
+    """Some passages' ids, and a matrix with their vectors as its rows."""
+
+    ids: NDArray[np.int64]
+    matrix: NDArray[np.float32]
+
+
+class _Space(NamedTuple):
+    """Vectors can be compared only if they have the same model and the same number of bytes."""
+
+    model: str
+    width: int
 
 
 @dataclass(frozen=True, slots=True)
-class _Held:
-    stamp: object
+class _Cached:
+    space: _Space
+    revision: int
     blocks: list[_Block]
     size: int
 
 
-class Vectors:
-    """Holds the collections that were searched last. One that is too large is read anew, block by block."""
+class VectorSearch:
+    """Caches the vectors of the collections that were searched last. Only one thread may use it.
+
+    A collection that is too large for the cache is read for each search, block by block.
+    """
 
     def __init__(self) -> None:
-        self._held: LRUCache[int, _Held] = LRUCache(MAX_HELD_BYTES, lambda held: held.size)
+        self._cache = LRUCache[int, _Cached](MAX_CACHED_BYTES, lambda cached: cached.size)
 
     def nearest(
-        self, db: sqlite3.Connection, collection: int, model: str, vector: Vector, floor: float, limit: int
+        self,
+        db: sqlite3.Connection,
+        revisions: Mapping[int, int],
+        model: str,
+        vector: Vector,
+        floor: float,
+        limit: int,
     ) -> list[int]:
+        """Return the ids of the nearest passages. `revisions` has the collections to search, by their ids."""
         query = np.frombuffer(vector, "<f4")
         best: list[tuple[float, int]] = []
-        for keys, matrix in self._blocks(db, collection, model, len(vector)):
-            scores = np.einsum("ij,j->i", matrix, query)  # Unlike `@`, it keeps to one core.
-            top = np.argsort(-scores, kind="stable")[:limit]
-            top = top[scores[top] >= floor]
-            best += zip((-scores[top]).tolist(), keys[top].tolist(), strict=True)
-        return [key for _, key in sorted(best)[:limit]]
+        for collection, revision in revisions.items():
+            for ids, matrix in self._blocks(db, collection, revision, _Space(model, len(vector))):
+                scores = np.einsum("ij,j->i", matrix, query)  # Unlike `@`, einsum keeps to one core.
+                top = np.argsort(-scores, kind="stable")[:limit]
+                top = top[scores[top] >= floor]
+                best += zip((-scores[top]).tolist(), ids[top].tolist(), strict=True)
+        return [id for _, id in sorted(best)[:limit]]
 
-    def forget(self, collection: int) -> None:
-        self._held.pop(collection, None)
+    def drop_deleted(self, db: sqlite3.Connection, collection: int, revision: int | None) -> None:
+        """Take the vectors of deleted passages out of the cache. A deleted collection has no revision."""
+        if revision is None:
+            self._cache.pop(collection, None)
+        elif cached := self._cache.get(collection):
+            self._blocks(db, collection, revision, cached.space)
 
-    def _blocks(self, db: sqlite3.Connection, collection: int, model: str, width: int) -> Iterable[_Block]:
-        which = collection, model, width
-        stamp = which, db.execute("SELECT revision FROM collections WHERE id = ?", [collection]).fetchone()
-        if (held := self._held.get(collection)) and held.stamp == stamp:
-            return held.blocks
-        self.forget(collection)
-        size = _OVERHEAD_BYTES + (width + 8) * db.execute(f"SELECT count(*) {_WHICH}", which).fetchone()[0]
-        blocks = _read(db.execute(f"SELECT passage, data {_WHICH}", which))
-        if size > self._held.maxsize:
-            return blocks
-        held = self._held[collection] = _Held(stamp, list(blocks), size)
-        return held.blocks
+    def _blocks(
+        self, db: sqlite3.Connection, collection: int, revision: int, space: _Space
+    ) -> Iterable[_Block]:
+        """After a write, only the new vectors are read. This works because no id is used twice."""
+        cached = self._cache.get(collection)
+        if cached and (cached.space, cached.revision) == (space, revision):
+            return cached.blocks
+        self._cache.pop(collection, None)
+        ids = np.array(json.loads(db.execute(_IDS, (collection, space.model)).fetchone()[0]), np.int64)
+        size = _OVERHEAD_BYTES + (space.width + 8) * len(ids)
+        if size > self._cache.maxsize:
+            return _read_blocks(db, ids, space)
+        blocks = _keep_only(cached.blocks, ids) if cached and cached.space == space else []
+        if blocks and len(blocks[-1].ids) < _BLOCK_ROWS:
+            blocks.pop()  # It is read again with the new vectors, so that small blocks do not pile up.
+        if blocks:
+            ids = ids[~np.isin(ids, np.concatenate([block.ids for block in blocks]))]
+        blocks += _read_blocks(db, ids, space)
+        self._cache[collection] = _Cached(space, revision, blocks, size)
+        return blocks
 
 
-def _read(cursor: sqlite3.Cursor) -> Iterator[_Block]:
+def _keep_only(blocks: list[_Block], ids: NDArray[np.int64]) -> list[_Block]:
+    """Return the blocks without the rows whose ids are not among `ids`."""
+    if not blocks:
+        return []
+    is_kept = np.isin(np.concatenate([block.ids for block in blocks]), ids)
+    masks = np.split(is_kept, np.cumsum([len(block.ids) for block in blocks[:-1]], dtype=int))
+    return [
+        block if mask.all() else _Block(block.ids[mask], block.matrix[mask])
+        for block, mask in zip(blocks, masks, strict=True)
+        if mask.any()
+    ]
+
+
+def _read_blocks(db: sqlite3.Connection, ids: NDArray[np.int64], space: _Space) -> Iterator[_Block]:
+    cursor = db.execute(_VECTORS, (json.dumps(ids.tolist()), space.width))
     while rows := cursor.fetchmany(_BLOCK_ROWS):
-        keys, vectors = zip(*rows, strict=True)
-        yield np.array(keys), np.frombuffer(b"".join(vectors), "<f4").reshape(len(keys), -1)
+        found, vectors = zip(*rows, strict=True)
+        yield _Block(np.array(found), np.frombuffer(b"".join(vectors), "<f4").reshape(len(found), -1))
