@@ -19,18 +19,10 @@ def config(tmp_path, monkeypatch):
             path = tmp_path / "source" / title
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
-    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--quiet"
-    install = (
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--target",
-        tmp_path / "site",
-        tmp_path / "source",
-    )
-    subprocess.run(install, check=True, capture_output=True)
+    # The build uses the hatchling of the dev extra, so pip needs no index and no settings.
+    pip = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "install"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, *offline, "--target", tmp_path / "site", tmp_path / "source"], check=True)
     monkeypatch.syspath_prepend(tmp_path / "site")
     yield load_config(tmp_path / "source/assistant/hal.yaml")
     assert sys.modules.pop("hal_reminders").__file__.startswith(str(tmp_path / "site"))
