@@ -226,6 +226,29 @@ async def test_a_retry_whose_reply_was_lost_runs_once_and_can_be_stopped_while_o
     assert (await shop.js("client.retry()"))["error"]["code"] == "INVALID_MESSAGE"
 
 
+async def test_a_stop_asked_offline_spares_a_retry_that_another_tab_starts_later(shop):
+    fail, finish = asyncio.Event(), asyncio.Event()
+    server = await shop.serve([[fail, ProviderError("SERVICE_UNAVAILABLE", "Down.")], [finish, "Back."]])
+    await shop.visit()
+    other = await server.connect(await shop.js("client.sessionId"))
+    await other.send("user_message", content="One")
+    await shop.until("client.busy")
+    await shop.go_offline()
+    await shop.js("client.stop()")
+    fail.set()
+    await other.until("stream_end")
+    await other.send("retry")
+    await other.until("retry_started")
+
+    shop.link.lead_to(server)
+    await shop.until("client.status === 'open'")
+    await shop.js("client.send('Two'); 0")  # It follows any stop on the socket.
+    await other.until("message_queued")
+    finish.set()
+    assert (await other.until("stream_end"))["status"] == "done"
+    await shop.until("!client.busy")
+
+
 async def test_a_lapsed_token_is_replaced_and_a_refused_one_is_reported(shop):
     valid = {"old", "new"}
 

@@ -25,7 +25,7 @@
  *   turnId?: string, usage?: Record<string, number | boolean>, error?: ErrorFrame}} StreamEnd
  * @typedef {{type: "connected", sessionId: string, examplePrompts: string[], resumed: boolean,
  *   busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">,
- *   agent?: string, agents?: Record<string, string>}} Connected
+ *   retryId?: string, agent?: string, agents?: Record<string, string>}} Connected
  * @typedef {{type: "entry_upsert", index: number, entry: Entry} | {type: "entry_skip", index: number} |
  *   {type: "entry_delta", index: number, delta: string} | {type: "entry_commit", index: number} |
  *   {type: "entry_note", index: number, name: string, data: Record<string, unknown>} |
@@ -89,10 +89,10 @@ export class HalClient extends EventTarget {
   #outbox = new Map();
   /** @type {{frame: object, applies: () => boolean}[]} */
   #commands = [];
-  /** @type {string | null} The running turn's latest message. For a retry, that of the turn that failed. */
+  /** @type {string | null} The id of the running retry, or else of the running turn's latest message. */
   #running = null;
-  /** @type {string | undefined} The message or retry that had ended last when this socket joined. */
-  #endedBeforeJoin;
+  /** @type {string | null} The id of the running retry. */
+  #retryId = null;
   /** @type {Set<string>} */
   #queued = new Set();
   /** @type {WebSocket | null} */
@@ -126,11 +126,6 @@ export class HalClient extends EventTarget {
     return this.#running !== null || this.#queued.size > 0 || isRetrying;
   }
 
-  /** The ids of the messages that have entries, in order. */
-  get #asked() {
-    return this.entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
-  }
-
   /** @returns {Pending[]} The messages from this client whose entries have not appeared. */
   get pending() {
     return [...this.#outbox.values()]
@@ -162,7 +157,7 @@ export class HalClient extends EventTarget {
     this.sessionId = sessionId;
     this.entries = [];
     this.agent = DEFAULT_AGENT;
-    this.#running = null;
+    this.#running = this.#retryId = null;
     this.#queued.clear();
     this.#failures = 0;
     this.#dial("connecting");
@@ -211,7 +206,7 @@ export class HalClient extends EventTarget {
 
   /** Stop the running turn. Asked while offline, it never stops a turn that another tab starts later. */
   stop() {
-    const turn = this.busy ? this.#asked.at(-1) : null;
+    const turn = this.#running;
     const own = [...this.#outbox.keys()];
     const applies = () => this.#running === null || this.#running === turn || own.includes(this.#running);
     this.#command({ type: "stop" }, applies);
@@ -441,16 +436,16 @@ export class HalClient extends EventTarget {
       fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
     );
     const changed = [...entries.keys()].filter((index) => this.entries[index] !== before[index]);
-    const asked = this.#asked;
+    const asked = this.entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
     const latest = asked.at(-1) ?? null;
     this.sessionId = connected.sessionId;
     this.examplePrompts = connected.examplePrompts;
     this.agent = connected.agent || DEFAULT_AGENT;
     this.agents = connected.agents ?? {};
     this.#queued = new Set(connected.queued);
-    this.#endedBeforeJoin = connected.lastTurn?.messageId;
-    const isBetweenTurns = latest === this.#endedBeforeJoin && this.#queued.size > 0;
-    this.#running = connected.busy && !isBetweenTurns ? latest : null;
+    this.#retryId = connected.retryId ?? null;
+    const isBetweenTurns = latest === connected.lastTurn?.messageId && this.#queued.size > 0;
+    this.#running = this.#retryId ?? (connected.busy && !isBetweenTurns ? latest : null);
     this.status = "open";
 
     const gone = new HalError("NOT_FOUND", "The server no longer has that chat, so this is a new one.");
@@ -486,7 +481,7 @@ export class HalClient extends EventTarget {
       const entry = (this.entries[frame.index] = applied(this.entries[frame.index], frame));
       if (frame.type === "entry_upsert" && entry?.role === "user") {
         this.agent = this.#outbox.get(entry.messageId)?.choices.agent || this.agent;
-        this.#running = entry.messageId;
+        this.#running = this.#retryId ?? entry.messageId;
         this.#queued.delete(entry.messageId);
         this.#advance(entry.messageId, "shown");
       }
@@ -495,7 +490,7 @@ export class HalClient extends EventTarget {
       this.#queued.add(frame.messageId);
       this.#advance(frame.messageId, "queued");
     } else if (frame.type === "retry_started") {
-      this.#running = this.#asked.at(-1) ?? null;
+      this.#running = this.#retryId = frame.messageId;
       this.#advance(frame.messageId, "shown");
     } else if (frame.type === "stream_end") {
       this.#end(cause ? { ...frame, error: cause } : frame);
@@ -512,7 +507,7 @@ export class HalClient extends EventTarget {
     const outgoing = this.#outbox.get(end.messageId);
     const mayHaveTurn = end.status === "failed" || outgoing?.stage !== "new";
     if (end.turnId) {
-      if (this.#endsRunningTurn(end.messageId)) this.#running = null;
+      if (end.messageId === this.#running) this.#running = this.#retryId = null;
       this.#queued.delete(end.messageId);
     } else if (outgoing && mayHaveTurn && end.error?.code !== "INVALID_MESSAGE") {
       // Not the turn's ending: the store failed during the write, or only a repeat was refused.
@@ -523,15 +518,6 @@ export class HalClient extends EventTarget {
       });
     }
     this.#take(end.messageId)?.resolve(end);
-  }
-
-  /**
-   * A rejoin does not name a running retry, so its ending is known by an id that no message has.
-   * @param {string} id
-   */
-  #endsRunningTurn(id) {
-    if (id === this.#endedBeforeJoin || this.#queued.has(id)) return false;
-    return id === this.#running || !this.#asked.includes(id);
   }
 
   // What goes out
