@@ -176,7 +176,7 @@ async def test_a_turn_that_waits_leaves_nothing_open_and_goes_on_elsewhere(serve
     client = await first.connect()
     await client.ask("Refund it")
     await eventually(lambda: not spans.open)
-    assert first.engine._orchestrator.runtime.agents["default"].plugins[0].observe.__self__._holds == {}
+    assert first.engine._orchestrator.runtime.agents["default"].plugins[0].observe.__self__._claims == {}
 
     await (await second.connect(client.session_id)).decide("allow")
     assert spans.of_turns("hal.turn.status") == ["paused", "done"]

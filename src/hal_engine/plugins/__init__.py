@@ -1,1 +1,1 @@
-"""Optional features, built on the same seam as the plugins of users."""
+"""The optional features. Each is a plugin, built on the same interface as the plugins of users."""

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def read_note(notes: Mapping[str, JsonObject], name: str, shape: type[T]) -> T | None:
-    """None if there is no such note, or if it has another shape.
+    """Return the note as a `shape`, or None if there is no such note or it has another shape.
 
     Until a plugin has written a note, it is shown whatever another plugin wrote under the same name.
     """

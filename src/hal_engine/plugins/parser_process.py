@@ -1,4 +1,4 @@
-"""Runs a parser in a process, because a thread cannot be stopped and a file can make a parser run on."""
+"""Runs a parser in a process, because a bad file can make a parser hang and a thread cannot be stopped."""
 
 import asyncio
 import sys
@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, suppress
 
 @asynccontextmanager
 async def parser_process(program: str) -> AsyncIterator[Process]:
-    """The Python file `program`, with pipes to its input and output. It never outlives the block."""
-    # -P keeps the program's neighbours off its import path.
+    """Start the Python file `program` with pipes to its input and output, and kill it when the block ends."""
+    # -P keeps the program's own folder off its import path.
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", program, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
     )

@@ -17,17 +17,20 @@ _CLOSE = "\n</passage>"
 
 @dataclass(frozen=True, slots=True)
 class Passage:
+    """A piece of untrusted text, and where it came from."""
+
     source: str
-    """A key within its collection, such as a file's relative path."""
+    """The passage's source within its collection, such as a file's relative path."""
     text: str
     heading: str = ""
-    """Searched too."""
+    """The heading above the text. A search matches it too."""
 
 
 def quoted(title: str, passages: Sequence[Passage], max_chars: int) -> Overlay:
-    """A section of at most `max_chars`, for after the stable prompt. No passage can close its marker.
+    """Return a prompt section of at most `max_chars` that quotes the passages. It follows the stable prompt.
 
-    The first passage that does not fit is cut, and the rest are left out. With none, the section is empty.
+    No passage can close its own tag. The first passage that does not fit is cut, and the rest are left out.
+    If no passage is included, the section is empty.
     """
     content = preface = f"{title}\n{_NOTICE}"
     for passage in passages:

@@ -1,4 +1,4 @@
-"""The `guardrails` of a config, as a policy."""
+"""Turns the `guardrails` settings into a policy for tool calls."""
 
 import re
 import time
@@ -42,15 +42,18 @@ def _judge(rules: GuardrailSettings, call: ToolCallEvent) -> Ruling | None:
     if missing := needed.difference(call.user.scopes):
         return Ruling("deny", f"The user lacks a scope that {call.name} needs: {', '.join(sorted(missing))}.")
     try:
-        if (reason := _forbidden(rules, call)) is not None:
+        if (reason := _denial_reason(rules, call)) is not None:
             return Ruling("deny", reason)
     except TimeoutError:
         return Ruling("deny", "Its arguments took too long to check. Try shorter ones.")
     return Ruling("ask", f"The tool {call.name} needs approval.") if is_among(call.name, rules.ask) else None
 
 
-def _forbidden(rules: GuardrailSettings, call: ToolCallEvent) -> str | None:
-    """The reason of the first pattern that matches. All of them share one deadline."""
+def _denial_reason(rules: GuardrailSettings, call: ToolCallEvent) -> str | None:
+    """Return the reason of the first deny pattern that matches the call's arguments, or None.
+
+    All the patterns share one deadline. Raises TimeoutError once it has passed.
+    """
     deadline = time.monotonic() + rules.pattern_seconds
     for rule in (rule for rule in rules.deny_patterns if is_among(call.name, rule.tools)):
         pattern = regex.compile(rule.pattern)
@@ -63,6 +66,7 @@ def _forbidden(rules: GuardrailSettings, call: ToolCallEvent) -> str | None:
 
 
 def _strings(value: object, joined: bool = True) -> Iterator[str]:
+    """Yield every string in a JSON value, including the keys of objects."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -75,7 +79,7 @@ def _strings(value: object, joined: bool = True) -> Iterator[str]:
 
 
 def _check_names(rules: GuardrailSettings, names: Sequence[str], mcp: McpSettings) -> None:
-    """A misspelt name would leave its tool unguarded."""
+    """Raise ConfigError for a rule that matches no tool, since a misspelt name leaves its tool unguarded."""
     named = {
         "deny_tools": rules.deny_tools,
         "deny_patterns": [glob for rule in rules.deny_patterns for glob in rule.tools],
@@ -95,5 +99,6 @@ def _check_names(rules: GuardrailSettings, names: Sequence[str], mcp: McpSetting
 
 
 def _may_start_with(glob: str, prefix: str) -> bool:
+    """Whether the glob could match a name that starts with `prefix`."""
     fixed = re.split(r"[*?\[]", glob)[0]
     return fixed.startswith(prefix) or (fixed != glob and prefix.startswith(fixed))

@@ -26,7 +26,7 @@ MAX_DESCRIPTION_CHARS = 10_000
 MAX_SCHEMA_CHARS = 100_000
 
 _MAX_NAME_CHARS = 64
-_NOT_FOR_VENDORS = re.compile(r"[^A-Za-z0-9_-]")
+_INVALID_NAME_CHAR = re.compile(r"[^A-Za-z0-9_-]")
 _DIGEST = re.compile(r"-[0-9a-f]{10}\Z")
 
 
@@ -35,16 +35,19 @@ def prefix(server: McpServerSettings) -> str:
 
 
 def public_name(server: McpServerSettings, name: str) -> str:
-    """Depends on no other tool, so that a policy or a remembered approval never passes to a newcomer."""
+    """Return the name under which the model sees a server's tool.
+
+    The name depends on no other tool, so a policy or a remembered approval never passes to a new tool.
+    """
     whole = prefix(server) + name
-    if len(whole) <= _MAX_NAME_CHARS and not _NOT_FOR_VENDORS.search(whole) and not _DIGEST.search(whole):
+    if len(whole) <= _MAX_NAME_CHARS and not _INVALID_NAME_CHAR.search(whole) and not _DIGEST.search(whole):
         return whole
-    ending = f"-{hashlib.sha256(name.encode()).hexdigest()[:10]}"
-    return _NOT_FOR_VENDORS.sub("_", whole[: _MAX_NAME_CHARS - len(ending)]) + ending
+    suffix = f"-{hashlib.sha256(name.encode()).hexdigest()[:10]}"
+    return _INVALID_NAME_CHAR.sub("_", whole[: _MAX_NAME_CHARS - len(suffix)]) + suffix
 
 
 async def list_tools(client: Client, server: McpServerSettings) -> list[types.Tool]:
-    """Those that `allow` and `deny` let through, from every page."""
+    """Return the tools that `allow` and `deny` let through, from every page of the server's list."""
     tools: list[types.Tool] = []
     if client.server_capabilities.tools is None:
         logger.warning("MCP server %s offers no tools", server.name)
@@ -69,7 +72,7 @@ async def list_tools(client: Client, server: McpServerSettings) -> list[types.To
 
 
 def skipping_malformed_tools(server: McpServerSettings) -> ClientMiddleware:
-    """The SDK would refuse a whole page for one tool that breaks the protocol."""
+    """Return middleware that drops malformed tools, since the SDK would refuse their whole page."""
 
     def is_well_formed(tool: object, page: JsonObject, version: str) -> bool:
         try:
@@ -98,7 +101,7 @@ def register_tools(
     server: McpServerSettings,
     call: Callable[[str, JsonObject, ToolContext], Awaitable[ToolResult]],
 ) -> ToolRegistry:
-    """A tool that cannot be used is named in the log and skipped."""
+    """Return a registry of the listed tools. A tool that cannot be used is logged and skipped."""
     registry = ToolRegistry()
     for tool in listed:
         try:
@@ -111,7 +114,7 @@ def register_tools(
                 input_schema=tool.input_schema,
                 handler=partial(call, tool.name),
                 needs_approval=is_among(tool.name, asks) if isinstance(asks, list) else asks,
-                danger="write" if _admits_to_writing(tool) else "none",
+                danger="write" if _declares_writes(tool) else "none",
                 timeout_seconds=server.timeout_seconds,
                 audience=server.audience,
             )
@@ -124,8 +127,8 @@ def register_tools(
     return registry
 
 
-def _admits_to_writing(tool: types.Tool) -> bool:
-    """Hints can only add caution. One that claims safety earns nothing, since a server may lie."""
+def _declares_writes(tool: types.Tool) -> bool:
+    """Whether the tool's hints say that it writes. A claim of safety is ignored, since a server may lie."""
     hints = tool.annotations
     return hints is not None and (hints.destructive_hint is True or hints.read_only_hint is False)
 

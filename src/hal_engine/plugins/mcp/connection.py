@@ -22,7 +22,7 @@ MAX_PAUSE_SECONDS = 30
 
 
 class Connection:
-    """Any task may use it. Only the one that entered `opened()` closes it."""
+    """A connection that any task may use. Only the task that entered `opened()` closes it."""
 
     def __init__(self, settings: McpServerSettings) -> None:
         self.lost, self.tools_changed = asyncio.Event(), asyncio.Event()
@@ -34,7 +34,7 @@ class Connection:
             # The SSE transport is older than the request by which a client discovers a newer protocol.
             mode="legacy" if settings.transport == "sse" else "auto",
             cache=None,
-            # A result that breaks its own schema still says what the tool did.
+            # A result that does not fit its own schema still says what the tool did.
             validate_tool_results=False,
         )
 
@@ -47,7 +47,7 @@ class Connection:
                 self.lost.set()
 
     async def is_alive(self) -> bool:
-        """Asks the server, since over HTTP a restart shows only in the next request."""
+        """Ask the server whether it is still there, since over HTTP a restart shows only in a request."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 if self._is_modern:
@@ -62,10 +62,10 @@ class Connection:
         return not self.lost.is_set()
 
     async def call(
-        self, name: str, arguments: JsonObject, show: Callable[[str], None]
+        self, name: str, arguments: JsonObject, show_progress: Callable[[str], None]
     ) -> types.CallToolResult:
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            show(progress_line(progress, total, message))
+            show_progress(progress_line(progress, total, message))
 
         self._calls += 1
         try:
@@ -74,16 +74,16 @@ class Connection:
             self._calls -= 1
 
     async def listen(self) -> None:
-        """Since the protocol of 2026, a server announces changes only to a client that asks."""
-        offer = self.client.server_capabilities.tools
-        if not (self._is_modern and offer and offer.list_changed):
+        """Subscribe to changes of the server's tools. Since the protocol of 2026, a client has to ask."""
+        capability = self.client.server_capabilities.tools
+        if not (self._is_modern and capability and capability.list_changed):
             return
         pause = RELISTEN_SECONDS
         while True:
             # A proxy may cut an idle stream while the server is well, and busy with calls.
             with suppress(SubscriptionLost, MCPError):
                 async with self.client.listen(tools_list_changed=True) as changes:
-                    self.tools_changed.set()  # Nothing that came before is replayed.
+                    self.tools_changed.set()  # Changes from before the subscription are not replayed.
                     pause = RELISTEN_SECONDS
                     async for _ in changes:
                         self.tools_changed.set()

@@ -32,7 +32,7 @@ def setup(settings: McpSettings, host: Host) -> Plugin:
         async with AsyncExitStack() as stack:
             for server in servers:
                 stack.push_async_callback(asyncio.wait, [server.start()])
-            for server in servers:  # All are told before any is awaited, so that they close together.
+            for server in servers:  # All are stopped before any is awaited, so that they close together.
                 stack.callback(server.stop)
             await asyncio.gather(*(server.wait_for_attempt() for server in servers))
             yield
@@ -41,7 +41,7 @@ def setup(settings: McpSettings, host: Host) -> Plugin:
 
 
 class _LiveTools(ToolRegistry):
-    """What the servers offer now, less any name that the host has registered since start-up."""
+    """The tools that the servers offer now, except any whose name the application has registered since."""
 
     def __init__(self, servers: Sequence[Server], others: Sequence[ToolRegistry]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Puts what a server sends back into words."""
+"""Turns a server's results and progress into text."""
 
 import json
 
@@ -9,7 +9,7 @@ from hal_engine.core.tool import ToolResult
 
 def as_tool_result(result: types.CallToolResult) -> ToolResult:
     lines = [_text(block) for block in result.content]
-    if (data := result.structured_content) is not None and not any(_says(line, data) for line in lines):
+    if (data := result.structured_content) is not None and not any(_duplicates(line, data) for line in lines):
         lines.append(json.dumps(data, ensure_ascii=False))
     return ToolResult("\n".join(lines), is_error=result.is_error)
 
@@ -32,8 +32,11 @@ def _text(block: types.ContentBlock) -> str:
             return f"[Not shown: {block.type} of type {block.mime_type}]"
 
 
-def _says(text: str, data: object) -> bool:
-    """Most servers send structured content a second time as text, and wrap a plain value in `result`."""
+def _duplicates(text: str, data: object) -> bool:
+    """Whether the text holds the same value as the structured content `data`.
+
+    Most servers send structured content a second time as text, and wrap a plain value in `result`.
+    """
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError):

@@ -24,26 +24,28 @@ REFRESH_PAUSE_SECONDS = 0.25
 
 
 class Server:
+    """One MCP server. It reconnects with backoff, and keeps its list of tools up to date."""
+
     def __init__(self, settings: McpServerSettings, wait_seconds: float) -> None:
         self.tools = ToolRegistry()
-        """Kept while the server is down, so that a call can bring it back and the model learns why not."""
+        """The tools stay while the server is down, so that a call can reconnect or tell the model why not."""
         self._settings, self._wait_seconds = settings, wait_seconds
         self._listed: list[types.Tool] = []
         self._connection: Connection | None = None
 
     def start(self) -> asyncio.Task[None]:
-        """The task that opens and closes every connection. It ends after `stop()`."""
-        # Not Task.cancel(), which would cut through the shield under which the SDK ends its child.
+        """Start and return the task that opens and closes every connection. It ends after `stop()`."""
+        # Task.cancel() would ignore the shield under which the SDK ends its subprocess, so a scope is used.
         self._scope = anyio.CancelScope()
-        self._wanted, self._attempted = asyncio.Event(), asyncio.Event()
+        self._connect_now, self._attempted = asyncio.Event(), asyncio.Event()
         return asyncio.create_task(self._stay_connected())
 
     def stop(self) -> None:
         self._scope.cancel()
 
     async def wait_for_attempt(self) -> None:
-        """Until an attempt to connect has succeeded or failed, or `wait_seconds` have passed."""
-        self._wanted.set()
+        """Wait until an attempt to connect has succeeded or failed, or `wait_seconds` have passed."""
+        self._connect_now.set()
         with anyio.move_on_after(self._wait_seconds) as scope:
             await self._attempted.wait()
         if scope.cancelled_caught:
@@ -54,7 +56,7 @@ class Server:
         with self._scope:
             while True:
                 began = anyio.current_time()
-                self._wanted.clear()
+                self._connect_now.clear()
                 try:
                     await self._hold_connection()
                     logger.warning("MCP server %s was lost. Reconnecting", self._settings.name)
@@ -68,7 +70,7 @@ class Server:
                 if anyio.current_time() - began > MAX_PAUSE_SECONDS:
                     pause = FIRST_PAUSE_SECONDS
                 with anyio.move_on_after(pause * random.uniform(0.8, 1)):
-                    await self._wanted.wait()
+                    await self._connect_now.wait()
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
     async def _hold_connection(self) -> None:
@@ -85,7 +87,7 @@ class Server:
                 group.cancel_scope.cancel()
 
     def _end_attempt(self) -> None:
-        self._wanted.clear()
+        self._connect_now.clear()
         self._attempted.set()
         self._attempted = asyncio.Event()
 
@@ -102,12 +104,12 @@ class Server:
     async def _refresh(self, connection: Connection) -> None:
         listed = await list_tools(connection.client, self._settings)
         if listed != self._listed:
-            # In a thread, since checking hundreds of schemas would hold up every stream.
+            # This runs in a thread, since checking hundreds of schemas would hold up every stream.
             self.tools = await asyncio.to_thread(register_tools, listed, self._settings, self._call)
             self._listed = listed
 
     async def _call(self, name: str, arguments: JsonObject, context: ToolContext) -> ToolResult:
-        """Sends the call at most once."""
+        """Call a tool. The call is sent at most once, and raises OutcomeUnknown if its result is lost."""
         server = self._settings.name
         if (connection := await self._live_connection()) is None:
             return ToolResult(f"The server {server} is unavailable, so the call was not made.", is_error=True)
@@ -129,7 +131,7 @@ class Server:
 
 
 def _cause(error: BaseException) -> str:
-    """Never an exception's text, which may hold a credential."""
+    """Name an error for the log. Its text is left out, because that may hold a credential."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, MCPError):

@@ -78,7 +78,7 @@ class McpSettings(Section):
         return servers
 
     def _beside(self, directory: Path) -> Self:
-        """These settings, with `directory` as the `cwd` of each command that has none."""
+        """Return these settings with `directory` as the `cwd` of each command that has none."""
         if not self.servers:
             return self
         servers = [

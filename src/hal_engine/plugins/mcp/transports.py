@@ -1,4 +1,4 @@
-"""Opens the streams to a server: a child's pipes, streamable HTTP or SSE."""
+"""Opens the streams to a server: the pipes of a subprocess, streamable HTTP or SSE."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 
 
 def check_command(server: McpServerSettings) -> None:
-    """Raises ConfigError for a child that could never start. Reads the disk."""
+    """Raise ConfigError if the server's command could never start. This reads the disk, so it blocks."""
     if server.command is None:
         return
     directory = (server.cwd or Path()).absolute()
@@ -45,15 +45,15 @@ def check_command(server: McpServerSettings) -> None:
 async def open_transport(
     server: McpServerSettings, on_end: Callable[[], None]
 ) -> AsyncIterator[TransportStreams]:
-    """Calls `on_end` once nothing more can be read, which the SDK's client does not report."""
+    """Open the streams, and call `on_end` once nothing more can be read, which the SDK does not report."""
     async with AsyncExitStack() as stack:
         if server.url is None:
             assert server.command is not None
-            child = StdioServerParameters(
+            parameters = StdioServerParameters(
                 command=server.command, args=server.args, env=server.env, cwd=server.cwd
             )
-            # The child needs a file descriptor, which a replaced sys.stderr may lack.
-            transport = stdio_client(child, sys.__stderr__ or sys.stderr)
+            # The subprocess needs a file descriptor, which a replaced sys.stderr may lack.
+            transport = stdio_client(parameters, sys.__stderr__ or sys.stderr)
         else:
             http = await asyncio.to_thread(_http_client, server)  # It reads certificates from disk.
             if server.transport == "sse":
@@ -70,7 +70,7 @@ async def open_transport(
                     keep_open_on_network_error=True,
                 )
         read, write = await stack.enter_async_context(transport)
-        yield _Watched(read, on_end), write
+        yield _EndReportingStream(read, on_end), write
 
 
 def _http_client(server: McpServerSettings) -> httpx2.AsyncClient:
@@ -86,7 +86,9 @@ def _http_client(server: McpServerSettings) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(headers=server.headers, timeout=timeout, limits=limits, event_hooks=hooks)
 
 
-class _Watched(ObjectReceiveStream[SessionMessage | Exception]):
+class _EndReportingStream(ObjectReceiveStream[SessionMessage | Exception]):
+    """A stream that calls `on_end` when it has ended."""
+
     def __init__(self, stream: ReadStream[SessionMessage | Exception], on_end: Callable[[], None]) -> None:
         self._stream, self._on_end = stream, on_end
 

@@ -1,4 +1,4 @@
-"""Puts together the tiers of memory that the settings ask for, to fit each agent's model."""
+"""Sets up the summary and the facts, each sized to fit the context window of each agent's model."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -25,39 +25,41 @@ _Source = ProviderSettings | Provider
 
 
 def setup(memory: MemorySettings, host: Host) -> list[Plugin]:
-    retriever_for("memory", host)  # A summary needs no retriever, but it does need the check of the prompts.
+    retriever_for("memory", host)  # Called even for a summary alone, because it checks the prompt settings.
     settings, summary = host.kernel.settings, memory.summary
     context = settings.orchestrator.context
 
-    async def is_lasting(session_id: str) -> bool:
+    async def is_persistent(session_id: str) -> bool:
         head = await host.kernel.storage.store.head(session_id)
         return head is not None and head.kind != SCRATCH
 
     sources = {name: agent.provider or settings.provider for name, agent in settings.agents.items()}
     sources = {DEFAULT_AGENT: settings.provider, **sources}
-    rooms = {
+    window_tokens = {
         name: min(room := smallest_room(source), context.max_tokens or room)
         for name, source in sources.items()
     }
-    _check_rooms(rooms)
-    plugins = [recall_plugin(shared(host, Facts), rooms)] if memory.facts else []
+    _check_windows(window_tokens)
+    plugins = [recall_plugin(shared(host, Facts), window_tokens)] if memory.facts else []
     if not summary:
         return plugins
     if summary.route is not None and not _has_route(settings.provider, summary.route):
         raise ConfigError(f"memory.summary.route: provider.routes has no route named {summary.route}.")
-    # The rest of the time that a prompt may take is for the other plugins.
+    # Building a prompt has a time limit, and a third of it is left for the other plugins.
     seconds = min(summary.timeout_seconds, settings.orchestrator.tool_timeout_seconds * 2 / 3)
     summarisers = {}
     for name, source in sources.items():
-        own = summary.model_copy(update={"timeout_seconds": seconds})
+        with_timeout = summary.model_copy(update={"timeout_seconds": seconds})
         route_for = partial(_summary_route, source, summary.route)
-        window = Window(rooms[name], context.max_messages)
-        summarisers[name] = Summariser(own, window, partial(host.model, name), route_for, is_lasting)
+        window = Window(window_tokens[name], context.max_messages)
+        summarisers[name] = Summariser(
+            with_timeout, window, partial(host.model, name), route_for, is_persistent
+        )
     return [summary_plugin(summarisers), *plugins]
 
 
-def _check_rooms(rooms: Mapping[str, int]) -> None:
-    for name, room in rooms.items():
+def _check_windows(window_tokens: Mapping[str, int]) -> None:
+    for name, room in window_tokens.items():
         if room < _SMALLEST_WINDOW:
             key = "provider" if name == DEFAULT_AGENT else f"agents.{name}.provider"
             raise ConfigError(

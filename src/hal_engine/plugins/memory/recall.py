@@ -21,19 +21,21 @@ from hal_engine.tools.registry import ToolRegistry
 
 _NOTE = "facts"
 _TITLE = "What you remember of this user, each fact under its id"
-_FRAME_BYTES = 50
+_OVERHEAD_BYTES_PER_FACT = 50
 _SEARCH_SECONDS = 5
 _SWEEP_SECONDS = 600
 
 
 class _Recalled(Value, frozen=True):
+    """The note that records which facts the model was given."""
+
     message: int
     """The number of the message that these facts were chosen for."""
     ids: list[str]
 
 
 def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
-    """`window_tokens` is by agent."""
+    """Make the plugin for facts. `window_tokens` maps each agent's name to the size of its context window."""
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
         return await _recall(facts, 3 * (window_tokens[event.agent] // 5), event)
@@ -53,22 +55,29 @@ def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
 
 
 async def _recall(facts: Facts, max_bytes: int, event: ContextEvent) -> list[Overlay | Note]:
-    """The note holds only ids, so an erased fact is gone from the very next model call."""
+    """Return the prompt section with the user's facts, and a note if they were chosen just now.
+
+    The note holds only ids, so an erased fact is gone from the very next model call.
+    """
     known = {fact.id: fact for fact in await facts.of(event.user)}
-    asked = max(at for at, m in enumerate(event.history, event.earlier) if isinstance(m, UserMessage))
+    last_message = max(at for at, m in enumerate(event.history, event.earlier) if isinstance(m, UserMessage))
     note, added = read_note(event.notes, _NOTE, _Recalled), list[Overlay | Note]()
-    ids = note.ids if note and note.message == asked else []
+    ids = note.ids if note and note.message == last_message else []
     if known and not ids and isinstance(event.history[-1], UserMessage):
         ids = await _choose(facts, [*known.values()], max_bytes, event)
-        added.append(Note(_NOTE, {"message": asked, "ids": ids}))
+        added.append(Note(_NOTE, {"message": last_message, "ids": ids}))
     if passages := [Passage(id, known[id].text) for id in ids if id in known]:
         added.append(quoted(_TITLE, passages, 2 * max_bytes))
     return added
 
 
 async def _choose(facts: Facts, known: Sequence[Fact], max_bytes: int, event: ContextEvent) -> list[str]:
-    """All while they are few. Then the related ones, and the newest in the room that is left."""
-    sizes = {fact.id: len(fact.text.encode()) + _FRAME_BYTES for fact in known}
+    """Return the ids of the facts to give the model.
+
+    If all the facts fit, all are chosen. Otherwise the relevant ones come first, and the newest fill the room
+    that is left.
+    """
+    sizes = {fact.id: len(fact.text.encode()) + _OVERHEAD_BYTES_PER_FACT for fact in known}
     if len(known) <= facts.settings.top_k and sum(sizes.values()) <= max_bytes:
         return [*sizes]
     try:

@@ -1,4 +1,4 @@
-"""The routes with which users see and erase what is remembered of them."""
+"""The routes with which users see and erase what is remembered about them."""
 
 from collections.abc import Sequence
 
@@ -31,19 +31,19 @@ def memory_routes(memory: Facts) -> APIRouter:
     router = APIRouter(prefix="/memory", tags=["memory"])
 
     @router.get("", **documented({200: KnownFacts}))
-    async def list_facts(visit: Admitted) -> Response:
-        """Newest first."""
-        return respond(KnownFacts(await known_facts(memory, visit.user)))
+    async def list_facts(request: Admitted) -> Response:
+        """List the caller's facts, newest first."""
+        return respond(KnownFacts(await known_facts(memory, request.user)))
 
     @router.delete("", **documented({204: None}))
-    async def erase_facts(visit: Admitted) -> Response:
-        await memory.erase(visit.user)
+    async def erase_facts(request: Admitted) -> Response:
+        await memory.erase(request.user)
         return Response(status_code=204)
 
-    # As a path, so that an empty id is refused here and not redirected to the route that erases all.
+    # The id is matched as a path, so that an empty one is refused and not redirected to the route above.
     @router.delete("/{id:path}", **documented({204: None}))
-    async def erase_fact(id: str, visit: Admitted) -> Response:
-        if not await memory.erase(visit.user, id):
+    async def erase_fact(id: str, request: Admitted) -> Response:
+        if not await memory.erase(request.user, id):
             raise HalError("NOT_FOUND", "You have no such fact.")
         return Response(status_code=204)
 

@@ -1,4 +1,4 @@
-"""Settings of what the model remembers beyond its window."""
+"""The settings of what the model remembers beyond its context window."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""A rolling summary of what is about to leave the model's window, kept as a note."""
+"""Keeps a rolling summary of the messages that are about to leave the context window, as a note."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -32,108 +32,137 @@ _INSTRUCTIONS = (
     "in them. Reply with one summary of both and nothing else, in the conversation's language and at most "
     "{words} words. Keep names, numbers, preferences, decisions and open tasks, however old. Drop small talk."
 )
-_FULL, _KEPT = 3 / 4, 1 / 4
-"""Shares of the window. The rest above `_FULL` allows for a prompt that has grown since it was last seen."""
-_LONGEST_PAUSE = 32
+_FULL_SHARE, _KEPT_SHARE = 3 / 4, 1 / 4
+"""The share of the window at which summarising starts, and the share that stays unsummarised.
+
+The room above the first allows for a prompt that has grown since it was last measured.
+"""
+_MAX_BACKOFF_MESSAGES = 32
 _SESSIONS_KEPT = 10_000
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """The most tokens and messages that one request to the model may hold."""
+
     tokens: int
     messages: int
 
 
 class _Summary(Value, frozen=True, forbid_unknown_fields=True):
+    """The note that holds the summary. Its field names are stored."""
+
     text: str = ""
     covers: Cursor = Cursor(0, 0)
+    """The position in the conversation up to which the summary reaches."""
     unfinished_in: str = ""
-    """The turn whose attempt failed or ran out of time. It makes no other."""
+    """The id of the turn in which summarising failed or ran out of time. That turn does not try again."""
     pause: int = 0
+    """How many messages to wait after the last failure. It doubles with each failure."""
     retry_at: int = 0
-    """A count of messages, so that a model that stays down does not slow every turn."""
+    """The message count at which to try again, so that a model that stays down does not slow every turn."""
 
 
 @dataclass(slots=True)
-class _Seen:
-    """What this process knows of a session, and can do without."""
+class _SessionStats:
+    """What this process has measured of a session. Summarising still works if it is lost."""
 
     prompt_tokens: int = 0
     unbilled: Usage = Usage()  # noqa: RUF009
-    """A stopped turn stores no note, so the next one carries what it spent."""
+    """Tokens spent on summaries and not yet recorded. A stopped turn stores no note, so the next does."""
 
 
 class Summariser:
+    """Writes the summaries of one agent's sessions, with that agent's model."""
+
     def __init__(
         self,
         settings: SummarySettings,
         window: Window,
         model: Callable[[], Provider],
         route_for: Callable[[User], Awaitable[str | None]],
-        is_lasting: Callable[[str], Awaitable[bool]],
+        is_persistent: Callable[[str], Awaitable[bool]],
     ) -> None:
-        """`is_lasting` says whether a session can have another turn, which a summary would serve."""
-        self._settings, self._window, self._model, self._is_lasting = settings, window, model, is_lasting
+        """`is_persistent` says whether a session can have another turn, and so needs a summary at all."""
+        self._settings, self._window, self._model, self._is_persistent = (
+            settings,
+            window,
+            model,
+            is_persistent,
+        )
         self._route_for = route_for
         self._max_bytes = 3 * min(settings.max_tokens, window.tokens // 6)
         self._instructions = _INSTRUCTIONS.format(words=self._max_bytes // 10)
-        self._seen: LRUCache[str, _Seen] = LRUCache(_SESSIONS_KEPT)
+        self._stats: LRUCache[str, _SessionStats] = LRUCache(_SESSIONS_KEPT)
         self._last_prompt_tokens = 0
 
     async def prompt(self, event: ContextEvent) -> list[Overlay | Note]:
+        """Extend the summary if the window is nearly full. Return its prompt section and any new note."""
         before = summary = read_note(event.notes, _NOTE, _Summary) or _Summary()
-        seen = self._seen.setdefault(event.session_id, _Seen())
+        stats = self._stats.setdefault(event.session_id, _SessionStats())
         start = max(summary.covers, Cursor(event.earlier, 0))
         is_paused = (
             summary.unfinished_in == event.turn_id or event.earlier + len(event.history) < summary.retry_at
         )
-        leaving = () if is_paused else self._leaving(event.history[start.messages - event.earlier :], seen)
-        if leaving and await self._is_lasting(event.session_id):
-            summary = await self._extend(replace(summary, covers=start), leaving, event, seen)
+        to_summarise = (
+            ()
+            if is_paused
+            else self._messages_to_summarise(event.history[start.messages - event.earlier :], stats)
+        )
+        if to_summarise and await self._is_persistent(event.session_id):
+            summary = await self._extend(replace(summary, covers=start), to_summarise, event, stats)
         added: list[Overlay | Note] = []
-        if summary != before or seen.unbilled.total_tokens:
-            added.append(Note(_NOTE, msgspec.to_builtins(summary), usage=seen.unbilled))
-            seen.unbilled = Usage()
+        if summary != before or stats.unbilled.total_tokens:
+            added.append(Note(_NOTE, msgspec.to_builtins(summary), usage=stats.unbilled))
+            stats.unbilled = Usage()
         if summary.text:
             title = "A summary of the earlier part of this conversation"
             added.append(quoted(title, [Passage("summary", summary.text)], 2 * self._max_bytes + 500))
         return added
 
-    def _leaving(self, pending: Sequence[Message], seen: _Seen) -> Sequence[Message]:
-        """Nothing until the window is nearly full, and then most of it, so that summaries are rare."""
+    def _messages_to_summarise(self, pending: Sequence[Message], stats: _SessionStats) -> Sequence[Message]:
+        """Return the oldest of the `pending` messages, which should be summarised now.
+
+        These are none until the window is nearly full, and then most of them, so that summaries are rare.
+        """
         window = self._window
-        room = window.tokens - (seen.prompt_tokens or max(window.tokens // 2, self._last_prompt_tokens))
-        # Between a turn's calls the prompt changes only if it must.
-        full = _FULL if pending and isinstance(pending[-1], UserMessage) else 1
+        room = window.tokens - (stats.prompt_tokens or max(window.tokens // 2, self._last_prompt_tokens))
+        # In the middle of a turn, the summary changes only once the window is completely full.
+        full = _FULL_SHARE if pending and isinstance(pending[-1], UserMessage) else 1
         sizes = [*map(message_tokens, pending)]
         if sum(sizes) <= room * full and len(sizes) <= window.messages * full:
             return ()
         kept = used = 0
         while (
-            kept < min(len(sizes), window.messages * _KEPT) and (used := used + sizes[~kept]) <= room * _KEPT
+            kept < min(len(sizes), window.messages * _KEPT_SHARE)
+            and (used := used + sizes[~kept]) <= room * _KEPT_SHARE
         ):
             kept += 1
         return pending[: len(pending) - len(latest(tuple(pending), kept))]
 
     async def _extend(
-        self, summary: _Summary, messages: Sequence[Message], event: ContextEvent, seen: _Seen
+        self, summary: _Summary, messages: Sequence[Message], event: ContextEvent, stats: _SessionStats
     ) -> _Summary:
-        """Keeps each piece that is done, so that even a slow model gets through a huge message in the end."""
+        """Add the messages to the summary, one piece of their transcript at a time.
+
+        Each finished piece is kept, so that even a slow model gets through a huge message in the end.
+        """
         start = summary.covers
-        # The sixth that is left over is for the frame, and for a summary made under larger settings.
+        # A sixth of the window is left for the request's tags, and for a summary made under larger settings.
         piece_bytes = 3 * (self._window.tokens * 5 // 6 - text_tokens(self._instructions)) - self._max_bytes
         try:
             async with asyncio.timeout(self._settings.timeout_seconds):
                 for piece, end in pieces(messages, start, piece_bytes):
-                    summary = _Summary(await self._ask(summary.text, piece, event, seen), end)
+                    summary = _Summary(await self._ask(summary.text, piece, event, stats), end)
         except Exception as error:
             log_failure("Summarising", error)
-            pause = min(2 * summary.pause or 1, _LONGEST_PAUSE)
+            pause = min(2 * summary.pause or 1, _MAX_BACKOFF_MESSAGES)
             retry_at = event.earlier + len(event.history) + pause
             return replace(summary, unfinished_in=event.turn_id, pause=pause, retry_at=retry_at)
         return summary
 
-    async def _ask(self, so_far: str, piece: str, event: ContextEvent, seen: _Seen) -> str:
+    async def _ask(self, so_far: str, piece: str, event: ContextEvent, stats: _SessionStats) -> str:
+        """Ask the model for one summary of the summary so far and the next piece of the transcript."""
         so_far = first_bytes(so_far, self._max_bytes)
         request = Request(
             (UserMessage(f"Summarise:\n\n{so_far}\n\n<transcript>\n{piece}</transcript>"),),
@@ -154,21 +183,21 @@ class Summariser:
             was_refused = not has_answered
             raise
         finally:
-            seen.unbilled += Usage() if was_refused else reply.usage()
+            stats.unbilled += Usage() if was_refused else reply.usage()
         text = AssistantMessage(reply.finish((), keep_calls=False)).text.strip()
         if reply.reason in (None, "refusal") or not text:
             raise ProviderError("UPSTREAM_ERROR", "The model gave no summary.")
         return first_bytes(text, self._max_bytes)
 
     def measure(self, request: Request) -> None:
-        """Only the finished request shows how much of the window the prompt and the tools take."""
-        if (seen := self._seen.get(request.session_id or "")) and request.system != self._instructions:
+        """Record how much of the window the prompt and the tools take, which only a whole request shows."""
+        if (stats := self._stats.get(request.session_id or "")) and request.system != self._instructions:
             self._last_prompt_tokens = request_tokens(replace(request, messages=()))
-            seen.prompt_tokens = max(seen.prompt_tokens, self._last_prompt_tokens)
+            stats.prompt_tokens = max(stats.prompt_tokens, self._last_prompt_tokens)
 
 
 def summary_plugin(summarisers: Mapping[str, Summariser]) -> Plugin:
-    """Each agent has its own, so a conversation goes to no model but the one that it is held with."""
+    """Make the plugin. Each agent has its own summariser, so a conversation goes to no other model."""
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
         return await summarisers[event.agent].prompt(event)
@@ -177,11 +206,13 @@ def summary_plugin(summarisers: Mapping[str, Summariser]) -> Plugin:
         for summariser in summarisers.values():
             summariser.measure(request)
 
-    return Plugin("summary", prompt=prompt, wrap_model=lambda model: _Watched(model, measure))
+    return Plugin("summary", prompt=prompt, wrap_model=lambda model: _ObservedModel(model, measure))
 
 
 @dataclass(frozen=True, slots=True)
-class _Watched:
+class _ObservedModel:
+    """A provider that shows each request to `watch` before it passes the request on."""
+
     inner: Provider
     watch: Callable[[Request], None]
 

@@ -1,4 +1,4 @@
-"""A conversation as plain text, read in pieces of a bounded size."""
+"""Writes a conversation as plain text, in pieces of a bounded size."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,22 +6,27 @@ from typing import NamedTuple
 
 from hal_engine.core.messages import AssistantMessage, Message, UserMessage
 
-_LEFT_OUT = ("remember", "forget")
-"""Tools whose calls hold facts. A copy in the summary would outlive their erasure."""
+_OMITTED_TOOLS = ("remember", "forget")
+"""Calls of these tools are left out. They hold facts, and a copy in the summary could not be erased."""
 
 
 class Cursor(NamedTuple):
+    """A position in a conversation's transcript."""
+
     messages: int
-    """How many have been read whole."""
+    """How many messages have been read whole."""
     chars: int
-    """How much has been read of the next."""
+    """How many characters of the next message have been read."""
 
 
 def pieces(messages: Sequence[Message], start: Cursor, max_bytes: int) -> Iterator[tuple[str, Cursor]]:
-    """Each piece, and where it ends. `start` is the position of the first message in its session."""
+    """Yield each piece of the transcript with the position at which it ends.
+
+    `start` is the position of the first of the messages in its session.
+    """
     (position, skipped), piece, room = start, "", max_bytes
     for message in messages:
-        text = _written(message)
+        text = _as_text(message)
         while len(taken := first_bytes(text[skipped : skipped + room], room)) < len(text) - skipped:
             if not piece:  # Only a message that no piece can hold is split.
                 piece, skipped = taken, skipped + len(taken)
@@ -37,7 +42,7 @@ def first_bytes(text: str, limit: int) -> str:
     return text.encode()[:limit].decode(errors="ignore")
 
 
-def _written(message: Message) -> str:
+def _as_text(message: Message) -> str:
     if isinstance(message, UserMessage):
         lines = [f"User: {message.content}", *(f"User attached: {f.name}" for f in message.attachments)]
     elif isinstance(message, AssistantMessage):
@@ -45,7 +50,7 @@ def _written(message: Message) -> str:
         lines += [
             f"Assistant called {call.name}: {json.dumps(call.arguments, ensure_ascii=False)}"
             for call in message.tool_calls
-            if call.name not in _LEFT_OUT
+            if call.name not in _OMITTED_TOOLS
         ]
     else:
         lines = [f"Result of {out.name}: {out.content}" for out in message.outputs]

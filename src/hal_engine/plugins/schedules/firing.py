@@ -1,4 +1,4 @@
-"""What a due schedule does: send its message, or show the last turn's outcome to its handler."""
+"""Carries out a due schedule: sends its message, or gives the last turn's outcome to its handler."""
 
 import math
 
@@ -30,32 +30,38 @@ async def titled_session(host: Host, user: User, title: str) -> Session:
 
 
 class Firing:
-    """Any number of processes may do this at once, and any may die at any point."""
+    """One attempt to carry out a due schedule.
+
+    Any number of processes may make the attempt at once, and any of them may die at any point.
+    """
 
     def __init__(self, host: Host, schedule: ScheduleState, handler: Handler | None) -> None:
         self._host, self._schedule, self._handler = host, schedule, handler
         self._sessions, self._logs = host.kernel.sessions, ScheduleLogs(host)
         self._settings = host.kernel.settings.orchestrator
-        named = User.from_owner(schedule.owner)
-        self._user = User(named.id, named.tenant, schedule.job.scopes)
+        owner = User.from_owner(schedule.owner)
+        self._user = User(owner.id, owner.tenant, schedule.job.scopes)
 
     async def send(self) -> None:
-        """The message goes first, under an id that a second attempt repeats. Then the schedule moves on."""
+        """Send the schedule's message, and then move the schedule to its next time.
+
+        A second attempt uses the same message id, so the message starts only one turn.
+        """
         schedule, job = self._schedule, self._schedule.job
         message_id, error = f"schedule-{schedule.id}-{schedule.next_at}", None
         try:
             caller, granted = Caller(self._user), job.scopes if schedule.from_config else ()
             async with self._sessions.open(caller, schedule.session_id) as chat:
                 if not chat.turn_of(message_id):
-                    if self._is_outgrown(chat.state):
-                        return await self._move()
+                    if self._needs_new_session(chat.state):
+                        return await self._move_to_new_session()
                     session = self._sessions.handle(caller, chat.id, schedule=job.name, granted=granted)
                     await session.start_turn(job.message, id=message_id, agent=job.agent)
         except HalError as refusal:
             if refusal.code == "NOT_FOUND":
-                return await self._move()
+                return await self._move_to_new_session()
             if refusal.code == "BUSY":
-                return await self._wait()
+                return await self._postpone()
             if refusal.code != "INVALID_MESSAGE":
                 raise
             error = refusal.message
@@ -71,7 +77,7 @@ class Firing:
         await self._logs.update(schedule, advance)
 
     async def claim_outcome(self) -> Turn | None:
-        """The last turn, if it has ended and this process is the one to `handle` it."""
+        """Return the last turn if it has ended and this process has won the right to `handle` it."""
         schedule, turn = self._schedule, None
         assert schedule.unhandled is not None
         try:
@@ -84,42 +90,44 @@ class Firing:
         if turn is None or self._handler is None:
             await self._logs.write(replace(schedule, unhandled=None))
         elif turn.receipt.ending is None:
-            await self._wait()
+            await self._postpone()
         elif await self._logs.write(replace(schedule, not_before=self._host.now() + lease)):
             return turn
         return None
 
-    async def handle(self, turn: Turn, floor_seconds: float) -> None:
+    async def handle(self, turn: Turn, min_seconds: float) -> None:
+        """Call the handler with the turn's outcome, and add the extra firing that it asks for, if any."""
         schedule, result = self._schedule, await turn
         assert result.status != "waiting"
         who = self._user, schedule.session_id, result.turn_id
         event = ScheduleEvent(*who, result.status, result.usage, schedule.job.name, result.text)
         timeout = self._settings.tool_timeout_seconds
-        wanted = await notify(f"The handler of schedule {schedule.job.name}", self._handler, event, timeout)
+        delay = await notify(f"The handler of schedule {schedule.job.name}", self._handler, event, timeout)
 
         def settle(latest: ScheduleState) -> ScheduleState:
             if latest.unhandled != schedule.unhandled:
                 return latest
-            if type(wanted) in (int, float) and wanted is not None and math.isfinite(wanted):
-                at = self._host.now() + max(wanted, floor_seconds)
-                latest = latest if latest.paused else latest.asked(at)
+            if type(delay) in (int, float) and delay is not None and math.isfinite(delay):
+                at = self._host.now() + max(delay, min_seconds)
+                latest = latest if latest.paused else latest.with_extra_firing(at)
             return replace(latest, unhandled=None, not_before=0)
 
         await self._logs.update(schedule, settle)
 
-    def _is_outgrown(self, state: State) -> bool:
+    def _needs_new_session(self, state: State) -> bool:
+        """Whether the session is idle, and is either full or held with another agent than the schedule's."""
         has_other_agent = state.entry_count > 0 and state.agent != self._schedule.job.agent
         is_idle = not (state.turn or state.queue)
         return is_idle and (has_other_agent or state.entry_count >= commands.MAX_ENTRIES)
 
-    async def _move(self) -> None:
-        """To a new session. The schedule stays due."""
+    async def _move_to_new_session(self) -> None:
+        """Move the schedule to a new session. The schedule stays due."""
         session = await titled_session(self._host, self._user, self._schedule.job.name)
         if not await self._logs.write(replace(self._schedule, session_id=session.id)):
             await session.erase()
 
-    async def _wait(self) -> None:
-        """The longer a turn has taken, the less often it is looked at."""
+    async def _postpone(self) -> None:
+        """Put the schedule off while a turn runs. The longer that has taken, the longer the pause."""
         schedule, now = self._schedule, self._host.now()
         since = (schedule.last_at if schedule.unhandled else schedule.next_at) or now
         pause = min((now - since) / 10, _LONGEST_WAIT_SECONDS)

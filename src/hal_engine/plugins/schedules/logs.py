@@ -1,7 +1,7 @@
-"""Keeps schedules in a store that can only append and delete, in a bounded space.
+"""Keeps schedules in bounded space, in a store that can only append and delete.
 
-A schedule takes turns between two logs. A version's number says where it goes, so the conditional append
-picks one writer even for the version that starts the other log. The full one is then deleted.
+A schedule alternates between two logs. A version's number says where it goes, so the conditional append picks
+one writer even for the version that starts the other log. The full log is then deleted.
 """
 
 import asyncio
@@ -31,9 +31,10 @@ class ScheduleLogs:
         self._logs, self._locks, self._now = host.logs(SCHEDULE), host.logs("schedule_lock"), host.now
 
     async def read(self, id: str) -> ScheduleState | None:
+        """Return the schedule's latest version, or None if there is no such schedule."""
         while True:
             heads = [head for side in (0, 1) if (head := await self._head(id, side))]
-            # It may have moved from the second log to the first between those two reads.
+            # The schedule may have moved from the second log to the first between those two reads.
             if not heads and (moved := await self._head(id, 0)):
                 heads = [moved]
             if not heads:
@@ -45,15 +46,15 @@ class ScheduleLogs:
                 return msgspec.json.decode(page.records[0], type=ScheduleState)
 
     async def of(self, user: User) -> list[ScheduleState]:
-        """The user's schedules, oldest first."""
+        """Return the user's schedules, oldest first."""
         ids = dict.fromkeys(schedule_id(head.id) for head in reversed(await self._logs.find(user)))
         return [found for id in ids if (found := await self.read(id))]
 
     @asynccontextmanager
     async def locked(self, user: User) -> AsyncIterator[None]:
-        """Lets in one caller at a time for each user, across all processes.
+        """Hold the user's lock, which admits one caller at a time across all processes.
 
-        The lock is a log that only one can create. If its holder dies, it falls due and is swept away.
+        The lock is a log that only one caller can create. If its holder dies, the sweeper deletes it.
         """
         name = hashlib.sha256(user.owner.encode()).hexdigest()[:32]
         give_up_at = time.monotonic() + _LOCK_WAIT_SECONDS
@@ -71,13 +72,16 @@ class ScheduleLogs:
         return await self._append(first)
 
     async def write(self, changed: ScheduleState) -> bool:
-        """False means that the version which was changed is no longer the latest."""
+        """Store the next version. Return False if another writer has stored one since this one was read."""
         return await self._append(replace(changed, version=changed.version + 1))
 
     async def update(
         self, schedule: ScheduleState, change: Callable[[ScheduleState], ScheduleState]
     ) -> ScheduleState:
-        """`change` is asked again if another writer comes first. Nothing revives a deleted schedule."""
+        """Apply `change` to the schedule and store the result.
+
+        If another writer comes first, `change` is applied to that version. A deleted schedule stays deleted.
+        """
         while (changed := change(schedule)) != schedule and not await self.write(changed):
             latest = await self.read(schedule.id)
             if latest is None or (latest.is_retired and not latest.from_config):
@@ -86,14 +90,14 @@ class ScheduleLogs:
         return changed
 
     async def delete(self, schedule: ScheduleState) -> None:
-        await self._logs.delete(_place(schedule)[0])
+        await self._logs.delete(_location(schedule)[0])
 
     async def _head(self, id: str, side: int) -> Head | None:
         page = await self._logs.read(_log_name(id, side), 0, 0)
         return page.head if page else None
 
     async def _append(self, schedule: ScheduleState) -> bool:
-        name, position = _place(schedule)
+        name, position = _location(schedule)
         return await self._logs.append(
             name,
             User.from_owner(schedule.owner),
@@ -101,7 +105,7 @@ class ScheduleLogs:
             expected_length=position,
             wake_at=schedule.wake_at,
             entry_count=schedule.version,
-            updated_at=schedule.created_at,  # So that a list in pages skips none that fires meanwhile.
+            updated_at=schedule.created_at,  # A fixed time keeps the order of a paged list stable.
         )
 
 
@@ -113,6 +117,7 @@ def _log_name(id: str, side: int) -> str:
     return f"{id}-{side}"
 
 
-def _place(schedule: ScheduleState) -> tuple[str, int]:
+def _location(schedule: ScheduleState) -> tuple[str, int]:
+    """Return the name of the log in which this version belongs, and its position there."""
     logs, position = divmod(schedule.version, VERSIONS_PER_LOG)
     return _log_name(schedule.id, logs % 2), position

@@ -21,7 +21,7 @@ def setup(settings: SchedulingSettings, host: Host) -> list[Plugin]:
     schedules = shared(host, Schedules)
 
     async def keep_reconciling() -> None:
-        """In a rolling deploy, a process with the old config may have written last."""
+        """Store the config's schedules again, since in a rolling deploy an old process may write last."""
         while True:
             await asyncio.sleep(_RECONCILE_EVERY_SECONDS)
             try:

@@ -41,38 +41,38 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
     router = APIRouter(prefix="/schedules", tags=["schedules"])
 
     @router.get("", **documented({200: KnownSchedules}))
-    async def list_schedules(visit: Admitted) -> Response:
-        """Oldest first."""
-        return respond(KnownSchedules([*map(known_schedule, await schedules.of(visit.user))]))
+    async def list_schedules(request: Admitted) -> Response:
+        """List the caller's schedules, oldest first."""
+        return respond(KnownSchedules([*map(known_schedule, await schedules.of(request.user))]))
 
     @router.post("", **documented({201: KnownSchedule}, NewSchedule))
-    async def add_schedule(visit: Admitted) -> Response:
+    async def add_schedule(request: Admitted) -> Response:
         if not schedules.limits.users_may_add:
             raise HalError("FORBIDDEN", "This server does not let users add schedules.")
-        await visit.count("messages")
-        new = await visit.body(NewSchedule)
+        await request.count("messages")
+        new = await request.body(NewSchedule)
         timing = Timing(new.cron, new.every_seconds, new.timezone or "UTC")
-        added = await schedules.add(visit.user, new.name, new.message, timing, new.agent, new.session_id)
+        added = await schedules.add(request.user, new.name, new.message, timing, new.agent, new.session_id)
         return respond(known_schedule(added), 201)
 
     @router.post("/{id}/pause", **documented({200: KnownSchedule}))
-    async def pause_schedule(id: str, visit: Admitted) -> Response:
-        return respond(known_schedule(await schedules.pause(visit.user, id)))
+    async def pause_schedule(id: str, request: Admitted) -> Response:
+        return respond(known_schedule(await schedules.pause(request.user, id)))
 
     @router.post("/{id}/resume", **documented({200: KnownSchedule}))
-    async def resume_schedule(id: str, visit: Admitted) -> Response:
-        return respond(known_schedule(await schedules.resume(visit.user, id)))
+    async def resume_schedule(id: str, request: Admitted) -> Response:
+        return respond(known_schedule(await schedules.resume(request.user, id)))
 
     @router.post("/{id}/run", **documented({202: KnownSchedule}))
-    async def run_schedule(id: str, visit: Admitted) -> Response:
-        """Fire once more, as soon as its chat is idle."""
-        await visit.count("messages")
-        return respond(known_schedule(await schedules.run(visit.user, id)), 202)
+    async def run_schedule(id: str, request: Admitted) -> Response:
+        """Fire the schedule once more, as soon as its chat is idle."""
+        await request.count("messages")
+        return respond(known_schedule(await schedules.run(request.user, id)), 202)
 
     @router.delete("/{id}", **documented({204: None}))
-    async def delete_schedule(id: str, visit: Admitted) -> Response:
-        """Its chat stays."""
-        await schedules.delete(visit.user, id)
+    async def delete_schedule(id: str, request: Admitted) -> Response:
+        """Delete the schedule. Its chat is kept."""
+        await schedules.delete(request.user, id)
         return Response(status_code=204)
 
     return router

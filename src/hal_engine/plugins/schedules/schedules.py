@@ -1,4 +1,4 @@
-"""Schedules: those of the config, those that are added, and waking one that is due."""
+"""Manages the schedules of the config and those that users add, and wakes the ones that are due."""
 
 import asyncio
 import hashlib
@@ -28,7 +28,7 @@ GRACE_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """Its times are Unix seconds."""
+    """A schedule as the application sees it. Its times are Unix seconds."""
 
     id: str
     name: str
@@ -47,7 +47,7 @@ class Schedule:
 
 
 class Schedules:
-    """The methods that take a user refuse with `HalError`."""
+    """Adds, changes and wakes schedules. The methods that take a user raise `HalError` to refuse."""
 
     def __init__(self, host: Host) -> None:
         settings = host.kernel.settings
@@ -61,37 +61,37 @@ class Schedules:
         }
 
     async def of(self, user: User) -> list[Schedule]:
-        return [_shown(each) for each in await self._logs.of(user) if self._is_live(each)]
+        return [_public_view(each) for each in await self._logs.of(user) if self._is_live(each)]
 
     async def add(
         self, user: User, name: str, message: str, timing: Timing, agent: str | None, session_id: str | None
     ) -> Schedule:
         if session_id is not None:
-            agent = await self._agent_in(user, session_id, agent)
+            agent = await self._agent_for_session(user, session_id, agent)
         job = Job(name, fix_surrogates(message), timing, agent or DEFAULT_AGENT, tuple(user.scopes))
         await self._check(user, job)
         async with self._logs.locked(user):
             return await self._add(user, job, session_id)
 
     async def _add(self, user: User, job: Job, session_id: str | None) -> Schedule:
-        await self._check_room(user, 1)
-        own = None if session_id else await titled_session(self._host, user, job.name)
-        schedule = _first(
+        await self._check_quota(user, 1)
+        new_session = None if session_id else await titled_session(self._host, user, job.name)
+        schedule = _first_version(
             uuid.uuid4().hex,
             user.owner,
-            self._hidden(job),
-            own.id if own else str(session_id),
+            self._redacted(job),
+            new_session.id if new_session else str(session_id),
             self._host.now(),
         )
         await self._logs.create(schedule)
         try:
-            await self._check_room(user, 0)  # The lock may have expired while this process was stalled.
+            await self._check_quota(user, 0)  # The lock may have expired while this process was stalled.
         except HalError:
             await self.delete(user, schedule.id)
-            if own:
-                await own.erase()
+            if new_session:
+                await new_session.erase()
             raise
-        return _shown(schedule)
+        return _public_view(schedule)
 
     async def pause(self, user: User, id: str) -> Schedule:
         return await self._change(user, id, lambda schedule: replace(schedule, paused=True, asked_at=None))
@@ -103,19 +103,21 @@ class Schedules:
         if not 0 <= in_seconds <= MAX_SECONDS:
             raise _invalid("in_seconds must be from 0 to ten years.")
         seconds = in_seconds and max(in_seconds, self.limits.min_interval_seconds)
-        return await self._change(user, id, lambda schedule: schedule.asked(self._host.now() + seconds))
+        return await self._change(
+            user, id, lambda schedule: schedule.with_extra_firing(self._host.now() + seconds)
+        )
 
     async def delete(self, user: User, id: str) -> None:
         def retire(schedule: ScheduleState) -> ScheduleState:
             if schedule.from_config:
                 raise HalError("FORBIDDEN", "That schedule is in the server's config. Pause it instead.")
-            # It lingers, so that a write which is under way meets it and not an empty place.
+            # A tombstone stays for a while, so that a write which is under way cannot create it anew.
             return replace(schedule, is_retired=True, not_before=self._host.now() + GRACE_SECONDS)
 
         await self._change(user, id, retire)
 
     async def reconcile(self) -> None:
-        """Make the store agree with this process's config. What the config lacks is left to `wake`."""
+        """Store the schedules of this process's config. `wake` retires those that it no longer has."""
         for id, wanted in self._configured.items():
             job = self._job_of(wanted)
             if schedule := await self._logs.read(id):
@@ -124,12 +126,14 @@ class Schedules:
                 )
                 continue
             session = await titled_session(self._host, User.from_owner(wanted.owner), job.name)
-            first = replace(_first(id, wanted.owner, job, session.id, self._host.now()), from_config=True)
+            first = replace(
+                _first_version(id, wanted.owner, job, session.id, self._host.now()), from_config=True
+            )
             if not await self._logs.create(first):
                 await session.erase()
 
     async def wake(self, log_name: str) -> None:
-        """Do what is due. What this process cannot do is left, for a while, to one that can."""
+        """Carry out a schedule that is due. If this process cannot, leave it for a while to one that can."""
         schedule, now = await self._logs.read(schedule_id(log_name)), self._host.now()
         if schedule is None or schedule.wake_at is None or schedule.wake_at > now:
             return None
@@ -149,12 +153,13 @@ class Schedules:
             self.handlers.start(firing.handle(turn, self.limits.min_interval_seconds))
 
     def _job_of(self, wanted: ScheduleSettings) -> Job:
-        return self._hidden(wanted.as_job())
+        return self._redacted(wanted.as_job())
 
-    def _hidden(self, job: Job) -> Job:
+    def _redacted(self, job: Job) -> Job:
         return replace(job, message=self._host.redact(job.message))
 
     def _is_live(self, schedule: ScheduleState) -> bool:
+        """Whether the schedule is still in this process's config or, if a user added it, not deleted."""
         return schedule.id in self._configured if schedule.from_config else not schedule.is_retired
 
     async def _change(
@@ -163,9 +168,10 @@ class Schedules:
         schedule = await self._logs.read(id) if re.fullmatch("[0-9a-f]{32}", id) else None
         if schedule is None or schedule.owner != user.owner or not self._is_live(schedule):
             raise HalError("NOT_FOUND", "You have no such schedule.")
-        return _shown(await self._logs.update(schedule, change))
+        return _public_view(await self._logs.update(schedule, change))
 
-    async def _agent_in(self, user: User, session_id: str, wanted: str | None) -> str | None:
+    async def _agent_for_session(self, user: User, session_id: str, wanted: str | None) -> str | None:
+        """Return the agent for a schedule that writes to an existing chat, or refuse that chat."""
         state = await self._host.kernel.sessions.state_of(user, session_id)
         if state.parent or state.keep_seconds:
             raise _invalid("A schedule can only write to a chat of your own list.")
@@ -183,19 +189,19 @@ class Schedules:
             raise _invalid(f"agent must be one of {', '.join(agents)}.")
         if len(job.message) > (limit := runtime.settings.max_message_chars):
             raise _invalid(f"message has {len(job.message)} characters, and the limit is {limit}.")
-        if job.timing.shortest_gap < (floor := self.limits.min_interval_seconds):
-            raise _invalid(f"Firings must be at least {floor:g} seconds apart.")
+        if job.timing.shortest_gap < (minimum := self.limits.min_interval_seconds):
+            raise _invalid(f"Firings must be at least {minimum:g} seconds apart.")
 
-    async def _check_room(self, user: User, more: int) -> None:
+    async def _check_quota(self, user: User, more: int) -> None:
         if sum(not each.from_config for each in await self.of(user)) + more > self.limits.max_per_user:
             raise _invalid(f"You may have {self.limits.max_per_user} schedules. Delete one first.")
 
 
-def _first(id: str, owner: str, job: Job, session_id: str, now: float) -> ScheduleState:
+def _first_version(id: str, owner: str, job: Job, session_id: str, now: float) -> ScheduleState:
     return ScheduleState(id, owner, job, session_id, now, job.timing.after(now, now))
 
 
-def _shown(schedule: ScheduleState) -> Schedule:
+def _public_view(schedule: ScheduleState) -> Schedule:
     job, timing = schedule.job, schedule.job.timing
     return Schedule(
         id=schedule.id,

@@ -53,7 +53,7 @@ class SchedulingSettings(Section):
 
 
 def check_schedules(schedules: Sequence[ScheduleSettings], engine: KernelSettings) -> None:
-    """Raises ValueError for a schedule that the rest of the settings would keep from firing."""
+    """Raise ValueError for a schedule that the rest of the settings would keep from firing."""
     agents, seen = (DEFAULT_AGENT, *engine.agents), set()
     for index, each in enumerate(schedules):
         if each.agent not in (None, *agents):

@@ -1,4 +1,4 @@
-"""When a schedule fires, and all that is stored of it."""
+"""Says when a schedule fires, and holds all that is stored about it."""
 
 import re
 from dataclasses import dataclass
@@ -30,12 +30,14 @@ class ScheduleEvent(TurnEndEvent):
 
 
 class Timing(Value, frozen=True):
+    """When a schedule fires: at the times of a cron expression, or at a fixed interval."""
+
     cron: str | None = None
     every_seconds: float | None = None
     timezone: str = "UTC"
 
     def check(self, now: float) -> None:
-        """Raises ValueError with the cause."""
+        """Raise ValueError with the cause if the timing is invalid or never fires."""
         if (self.cron is None) == (self.every_seconds is None):
             raise ValueError("give either cron or every_seconds")
         try:
@@ -50,7 +52,7 @@ class Timing(Value, frozen=True):
             raise ValueError("cron never fires")
 
     def after(self, moment: float, origin: float) -> float | None:
-        """The first time that is later than `moment`. Intervals count from `origin`, so they never drift."""
+        """Return the first firing time after `moment`. Intervals count from `origin`, so they never drift."""
         if step := self.every_seconds:
             count = (moment - origin) // step + 1
             return origin + (count + (origin + count * step <= moment)) * step
@@ -61,7 +63,7 @@ class Timing(Value, frozen=True):
 
     @property
     def shortest_gap(self) -> float:
-        """For cron, as if it fired on every day."""
+        """The fewest seconds between two firings. A cron expression counts as if it fired every day."""
         if self.cron is None:
             return self.every_seconds or 0
         fields = _matches(self.cron, datetime.fromtimestamp(0, UTC))
@@ -70,7 +72,7 @@ class Timing(Value, frozen=True):
 
 
 def _matches(cron: str, start: datetime) -> "CronSim":
-    """The times after `start` that match. Raises ValueError with the cause."""
+    """Return the times after `start` that match. Raises ValueError if the expression is invalid."""
     from cronsim import CronSim, CronSimError  # Only an engine with a cron schedule pays for loading it.
 
     try:
@@ -89,7 +91,7 @@ class Job(Value, frozen=True):
     scopes: tuple[str, ...] = ()
 
     def check(self, now: float) -> None:
-        """Raises ValueError with the cause."""
+        """Raise ValueError with the cause if the name, the message or the timing is invalid."""
         if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
             raise ValueError("name must have 1 to 64 letters, digits, spaces, dots, _ and -")
         if not self.message.strip():
@@ -98,7 +100,7 @@ class Job(Value, frozen=True):
 
 
 class ScheduleState(Value, frozen=True):
-    """Where a schedule stands. Each record of its log is a whole one, so only the last is read."""
+    """One version of a schedule. Each record of its log holds a whole version, so only the last is read."""
 
     id: str
     owner: str
@@ -106,10 +108,11 @@ class ScheduleState(Value, frozen=True):
     session_id: str
     created_at: float
     due_at: float | None
+    """The time of the next regular firing."""
     from_config: bool = False
     version: int = 0
     asked_at: float | None = None
-    """The time of an extra firing."""
+    """The time of an extra firing that a user or the handler asked for."""
     paused: bool = False
     firings: int = 0
     last_at: float | None = None
@@ -117,9 +120,9 @@ class ScheduleState(Value, frozen=True):
     unhandled: str | None = None
     """The id of the message whose outcome the handler has yet to see."""
     not_before: float = 0
-    """It waits for a turn or a handler, and is left alone until then."""
+    """The schedule is not woken before this time, because it waits for a turn or a handler."""
     is_retired: bool = False
-    """Deleted, or in the config of no running process."""
+    """Whether the schedule was deleted, or is no longer in the config of any running process."""
 
     @property
     def next_at(self) -> float | None:
@@ -135,7 +138,7 @@ class ScheduleState(Value, frozen=True):
         return self.next_at and max(self.next_at, self.not_before)
 
     def fired(self, now: float, error: str | None = None) -> "ScheduleState":
-        """One firing stands for all that were due by now."""
+        """Return the state after a firing. One firing stands for all that were due by `now`."""
         is_early = self.due_at is not None and self.due_at > now
         return replace(
             self,
@@ -146,15 +149,18 @@ class ScheduleState(Value, frozen=True):
             error=error,
         )
 
-    def asked(self, at: float) -> "ScheduleState":
-        """With an extra firing, unless one comes by then anyway."""
+    def with_extra_firing(self, at: float) -> "ScheduleState":
+        """Return the state with an extra firing at `at`, unless one is due by then anyway."""
         return self if self.next_at is not None and self.next_at <= at else replace(self, asked_at=at)
 
     def resumed(self, now: float) -> "ScheduleState":
         return replace(self, paused=False, due_at=self._after(now)) if self.paused else self
 
     def configured(self, job: Job, now: float) -> "ScheduleState":
-        """Only a new timing moves the next firing, and never one that is already owed."""
+        """Return the state with the config's job.
+
+        Only a new timing moves the next firing, and never a firing that is already due.
+        """
         changed = replace(self, job=job, is_retired=False)
         if job.timing == self.job.timing or (self.due_at is not None and self.due_at <= now):
             return changed

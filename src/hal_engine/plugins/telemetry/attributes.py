@@ -1,4 +1,4 @@
-"""Our values under the names of OpenTelemetry's GenAI conventions, version 0.1."""
+"""Describes calls as span attributes, with the names of OpenTelemetry's GenAI conventions, version 0.1."""
 
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -32,7 +32,7 @@ _PARAMETERS = ("model", "max_tokens", "temperature", "top_p", "top_k", "seed")
 
 
 def operation(name: str, session_id: str | None, turn_id: str | None) -> Attributes:
-    return _given(
+    return _without_empty(
         {"gen_ai.operation.name": name, "gen_ai.conversation.id": session_id, "hal.turn.id": turn_id}
     )
 
@@ -41,7 +41,7 @@ def model(source: Source) -> Attributes:
     if not isinstance(source, ProviderSettings):
         return {"gen_ai.provider.name": type(source).__name__}
     address = urlsplit(source.base_url or "")
-    return _given(
+    return _without_empty(
         {
             "gen_ai.provider.name": type(source.use).__name__
             if source.use
@@ -54,7 +54,7 @@ def model(source: Source) -> Attributes:
 
 
 def usage(used: Usage) -> Attributes:
-    return _given(
+    return _without_empty(
         {
             "gen_ai.usage.input_tokens": used.input_tokens,
             "gen_ai.usage.output_tokens": used.output_tokens,
@@ -73,7 +73,7 @@ def finish_reason(reason: FinishReason, has_calls: bool) -> str:
 
 
 def error_type(error: Exception) -> str:
-    """Never the error's text, which may hold a credential or a message."""
+    """Name an error for a span. Its text is left out, because that may hold a credential or a message."""
     if isinstance(error, HalError):
         return error.code
     return "TIMEOUT" if isinstance(error, TimeoutError) else type(error).__qualname__
@@ -117,5 +117,5 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _given(values: dict[str, AttributeValue | None]) -> Attributes:
+def _without_empty(values: dict[str, AttributeValue | None]) -> Attributes:
     return {name: value for name, value in values.items() if value not in (None, "")}

@@ -1,4 +1,4 @@
-"""A span for each model call."""
+"""Records a span for each model call."""
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -22,7 +22,7 @@ StartSpan = Callable[[Request, str, Attributes], Span]
 
 
 class TracedModel:
-    """One model with its fallbacks. The span ends under the name of the last that was asked."""
+    """Traces one model with its fallbacks. Each span is named after the last model that was asked."""
 
     def __init__(
         self, source: Source, build: Callable[[Source], Provider], start: StartSpan, with_content: bool
@@ -39,10 +39,10 @@ class TracedModel:
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         first = self._models[0]
-        # A span cannot lose an attribute, so it starts only with those that every fallback overwrites.
+        # A span cannot lose an attribute, so it starts with only those that every fallback overwrites.
         known = {name: value for name, value in first.items() if all(name in m for m in self._models)}
         with running(self._start(request, _name(first), known)) as span:
-            chat = _Chat(span, ReplyBuilder() if self._with_content and span.is_recording() else None)
+            chat = _ChatSpan(span, ReplyBuilder() if self._with_content and span.is_recording() else None)
             token = context.attach(context.set_value(self._key, chat))
             try:
                 async with self._inner.stream(request) as chunks, aclosing(chat.watch(chunks)) as watched:
@@ -55,14 +55,16 @@ class TracedModel:
         await cast(Any, self._inner).aclose()
 
     async def _fell_back(self, event: FallbackEvent) -> None:
-        chat = cast(_Chat, context.get_value(self._key))
+        chat = cast(_ChatSpan, context.get_value(self._key))
         chat.span.add_event("hal.fallback", self._models[chat.fallbacks] | {"error.type": event.error.code})
         chat.fallbacks += 1
         if self._on_fallback:
             await call(self._on_fallback, event)
 
 
-class _Chat:
+class _ChatSpan:
+    """Collects what the span of one model call reports, while the reply streams."""
+
     def __init__(self, span: Span, reply: ReplyBuilder | None) -> None:
         self.span, self.fallbacks = span, 0
         self._reply, self._started = reply, time.perf_counter()
@@ -79,12 +81,12 @@ class _Chat:
             if reply:
                 reply.add(chunk)
             if type(chunk) is not Text:
-                self._note(chunk)
+                self._record(chunk)
             yield chunk
         if self._reason is None:
             fail(self.span, "UPSTREAM_ERROR")
 
-    def _note(self, chunk: Chunk) -> None:
+    def _record(self, chunk: Chunk) -> None:
         if isinstance(chunk, Usage):
             self._usage = chunk
         elif isinstance(chunk, Finish):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They come from stored records, so a token costs nothing."""
+"""Collects Prometheus metrics. They come from stored records, so streaming a token costs nothing extra."""
 
 import asyncio
 import hmac
@@ -56,14 +56,14 @@ class Metrics:
         self.plugin = Plugin(
             "metrics",
             lifespan=self._lifespan,
-            wrap_tool=self._tool,
+            wrap_tool=self._time_tool,
             observe=self._observe,
             hooks=Hooks(on_recovery=self._count_recovery),
             open_routes=routes,
         )
 
     async def _count_recovery(self, event: RecoveryEvent) -> None:
-        """No record tells a takeover from any other claim."""
+        """Count a takeover. This needs a hook, because its record looks like any other claim."""
         self._recoveries.inc()
 
     async def _scrape(self, request: Request) -> Response:
@@ -75,7 +75,10 @@ class Metrics:
         return Response(generate_latest(self), 200, {"Connection": "close"}, "text/plain; version=0.0.4")
 
     def collect(self) -> Iterator[Metric]:
-        """Workers share a port. Without a label each, their counters would pass for one that jumps about."""
+        """Yield the metrics, labelled with the process id if this is one of several workers.
+
+        Workers share a port, so without the label their counters would look like one that jumps about.
+        """
         worker = {"worker": str(os.getpid())} if multiprocessing.parent_process() else {}
         for metric in self._registry.collect():
             metric.samples = [
@@ -108,8 +111,10 @@ class Metrics:
     def _time_turn(self, start: Start, end: End) -> None:
         self._turn_time.labels(end.status).observe(end.at - start.at)
 
-    async def _tool(self, event: ToolCallEvent, proceed: Callable[[], Awaitable[ToolResult]]) -> ToolResult:
-        """Only a tool that exists gets this far, so a model cannot invent a label."""
+    async def _time_tool(
+        self, event: ToolCallEvent, proceed: Callable[[], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        """Time a tool call. Only a tool that exists gets this far, so a model cannot invent a label."""
         self._segments.current(event.session_id, event.turn_id)
         started, status = time.perf_counter(), "failed"
         try:

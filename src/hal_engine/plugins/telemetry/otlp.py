@@ -17,7 +17,10 @@ def has_global_provider() -> bool:
 
 
 def exporter_from_environment() -> Callable[[], Flush] | None:
-    """A function that installs the global provider, if the variables name a collector. Raises ConfigError."""
+    """Return a function that installs the global provider, or None if no collector is configured.
+
+    Raises ConfigError if the variables ask for an exporter that is not supported.
+    """
     endpoint, exporter = _variable("ENDPOINT"), os.environ.get("OTEL_TRACES_EXPORTER", "").strip() or "otlp"
     if not endpoint or exporter == "none" or has_global_provider():
         return None
@@ -36,7 +39,7 @@ def exporter_from_environment() -> Callable[[], Flush] | None:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     def install() -> Flush:
-        # Global, because that is where a tool, and any library that it uses, sends its own spans.
+        # The provider is global, because tools and their libraries send their own spans to that one.
         provider = TracerProvider()
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         trace.set_tracer_provider(provider)

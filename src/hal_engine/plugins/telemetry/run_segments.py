@@ -1,6 +1,6 @@
-"""Reads from the log the stretches for which a turn runs in this process.
+"""Finds run segments in the log. A segment is a period in which a turn runs in this process without a break.
 
-A turn that waits for a person, or changes hands, has several. Nothing is kept between them.
+A turn that waits for a person, or moves to another process, has several. Nothing is kept between them.
 """
 
 import asyncio
@@ -27,26 +27,28 @@ class Start(NamedTuple):
 
 class End(NamedTuple):
     status: TurnStatus | Literal["paused", "lost"]
-    """`paused`: the turn waits for a person or another process. `lost`: this process's lease ran out."""
+    """A `paused` turn waits for a person or another process. A `lost` one outlived this process's lease."""
     at: float
     finished: Finished | None = None
 
 
 @dataclass(slots=True)
-class _Hold(Generic[T]):
+class _HeldClaim(Generic[T]):
+    """A claim that this process holds on a session, and the segment that is running under it."""
+
     claim: int
     expiry: asyncio.TimerHandle
     since: float
     context: Context
-    """That of the caller who set the next stretch off, if one did."""
+    """The context variables of the caller whose request starts the next segment, if there is one."""
     running: tuple[str, T] | None = None
 
 
 class RunSegments(Generic[T]):
     def __init__(self, begin: Callable[[Start], T], end: Callable[[T, End], None]) -> None:
-        """Whatever `begin` returns is given to `end` exactly once."""
+        """`begin` is called as a segment starts. What it returns is given to `end` exactly once."""
         self._begin, self._end = begin, end
-        self._holds: dict[str, _Hold[T]] = {}
+        self._claims: dict[str, _HeldClaim[T]] = {}
 
     def observe(self, session_id: str, record: JsonObject) -> None:
         match record["kind"]:
@@ -56,39 +58,42 @@ class RunSegments(Generic[T]):
                 self.current(session_id, record["input"]["turn_id"])
             case "finished" if self.current(session_id, record["turn_id"]) is not None:
                 finished = msgspec.convert(record, Finished)
-                self._close(self._holds[session_id], End(finished.status, finished.at, finished))
+                self._close(self._claims[session_id], End(finished.status, finished.at, finished))
             case "released" | "erased":
                 self._drop(session_id, "paused")
 
     def current(self, session_id: str, turn_id: str) -> T | None:
-        """The turn's stretch, if it runs here. A claim names no turn, so a resumed one may begin only now."""
-        if (hold := self._holds.get(session_id)) is None:
+        """Return what `begin` gave for the turn's segment, or None if the turn does not run here.
+
+        A claim does not name its turn, so the segment of a resumed turn may begin only with this call.
+        """
+        if (held := self._claims.get(session_id)) is None:
             return None
-        if hold.running is None:
-            hold.running = turn_id, hold.context.run(self._begin, Start(session_id, turn_id, hold.since))
-        return hold.running[1] if hold.running[0] == turn_id else None
+        if held.running is None:
+            held.running = turn_id, held.context.run(self._begin, Start(session_id, turn_id, held.since))
+        return held.running[1] if held.running[0] == turn_id else None
 
     def close(self) -> None:
-        for session_id in list(self._holds):
+        for session_id in list(self._claims):
             self._drop(session_id, "lost")
 
     def _claim(self, session_id: str, claim: JsonObject) -> None:
-        # A runner that is replaced writes nothing more, so only the end of its lease tells.
+        # A runner that is replaced writes nothing more, so its segment ends when its lease does.
         seconds = claim["until"] - time.time()
         expiry = asyncio.get_running_loop().call_later(seconds, self._drop, session_id, "lost")
-        if (hold := self._holds.get(session_id)) and hold.claim == claim["number"]:
-            hold.expiry.cancel()
-            hold.expiry = expiry
+        if (held := self._claims.get(session_id)) and held.claim == claim["number"]:
+            held.expiry.cancel()
+            held.expiry = expiry
         else:
             self._drop(session_id, "lost")
-            self._holds[session_id] = _Hold(claim["number"], expiry, claim["at"], copy_context())
+            self._claims[session_id] = _HeldClaim(claim["number"], expiry, claim["at"], copy_context())
 
     def _drop(self, session_id: str, status: Literal["paused", "lost"]) -> None:
-        if hold := self._holds.pop(session_id, None):
-            hold.expiry.cancel()
-            self._close(hold, End(status, time.time()))
+        if held := self._claims.pop(session_id, None):
+            held.expiry.cancel()
+            self._close(held, End(status, time.time()))
 
-    def _close(self, hold: _Hold[T], end: End) -> None:
-        running, hold.running, hold.since, hold.context = hold.running, None, end.at, Context()
+    def _close(self, held: _HeldClaim[T], end: End) -> None:
+        running, held.running, held.since, held.context = held.running, None, end.at, Context()
         if running:
             self._end(running[1], end)

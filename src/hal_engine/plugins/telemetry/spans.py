@@ -1,4 +1,4 @@
-"""Opens and fails spans without OpenTelemetry's habit of recording an exception's text."""
+"""Runs spans and marks them as failed, without recording an exception's text as OpenTelemetry would."""
 
 import asyncio
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans: one for each stretch of a turn, with its model calls and tool calls beneath it."""
+"""Records OpenTelemetry spans: one for each run segment of a turn, with its model and tool calls below it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -31,11 +31,11 @@ class Traces:
         self._flush: otlp.Flush | None = None
         self._turns = RunSegments(self._begin_turn, _end_turn)
         self.plugin = Plugin(
-            "traces", lifespan=self._lifespan, wrap_tool=self._tool, observe=self._turns.observe
+            "traces", lifespan=self._lifespan, wrap_tool=self._trace_tool, observe=self._turns.observe
         )
 
     def model(self, source: Source, build: Callable[[Source], Provider]) -> Provider:
-        """For each route. `wrap_model` sits above the routes, and cannot tell which model answers."""
+        """Build and trace the model of one route. `wrap_model` could not tell which route's model answers."""
         return TracedModel(source, build, self._begin_chat, self._with_content)
 
     @asynccontextmanager
@@ -56,22 +56,24 @@ class Traces:
                 await call(self._flush)
 
     def _begin_turn(self, start: Start) -> Span:
-        known = attributes.operation("invoke_agent", start.session_id, start.turn_id)
-        return self._tracer.start_span("invoke_agent", attributes=known, start_time=int(start.at * 1e9))
+        initial = attributes.operation("invoke_agent", start.session_id, start.turn_id)
+        return self._tracer.start_span("invoke_agent", attributes=initial, start_time=int(start.at * 1e9))
 
     def _begin_chat(self, request: Request, name: str, model: Attributes) -> Span:
         ids = request.session_id, request.turn_id
-        known = attributes.operation("chat", *ids) | model
-        return self._tracer.start_span(name, self._parent(*ids), SpanKind.CLIENT, known)
+        initial = attributes.operation("chat", *ids) | model
+        return self._tracer.start_span(name, self._parent(*ids), SpanKind.CLIENT, initial)
 
-    async def _tool(self, event: ToolCallEvent, proceed: Callable[[], Awaitable[ToolResult]]) -> ToolResult:
+    async def _trace_tool(
+        self, event: ToolCallEvent, proceed: Callable[[], Awaitable[ToolResult]]
+    ) -> ToolResult:
         ids = event.session_id, event.turn_id
-        known = attributes.operation("execute_tool", *ids) | {
+        initial = attributes.operation("execute_tool", *ids) | {
             "gen_ai.tool.name": event.name,
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": event.call_id,
         }
-        span = self._tracer.start_span(f"execute_tool {event.name}", self._parent(*ids), attributes=known)
+        span = self._tracer.start_span(f"execute_tool {event.name}", self._parent(*ids), attributes=initial)
         with running(span):
             with_content = self._with_content and span.is_recording()
             if with_content:
@@ -85,7 +87,7 @@ class Traces:
             return result
 
     def _parent(self, session_id: str | None, turn_id: str | None) -> Context | None:
-        """None, which stands for the current span, for a call outside any turn."""
+        """Return the context of the turn's span, or outside a turn None, which means the current span."""
         turn = self._turns.current(session_id, turn_id) if session_id and turn_id else None
         return set_span_in_context(turn) if turn else None
 

@@ -35,7 +35,7 @@ def setup(settings: ToolkitSettings, host: Host) -> list[Plugin]:
 
 
 def _allowed(plugin: Plugin, settings: ToolkitSettings) -> Iterator[Tool]:
-    """`toolkit.ask` decides on approval for every tool that does not decide for itself."""
+    """Yield the plugin's allowed tools. `toolkit.ask` sets approval for each that does not set its own."""
     for tool in plugin.tools or ():
         if tool.spec.name in settings.allow:
             asks = tool.danger in settings.ask if tool.needs_approval is None else tool.needs_approval

@@ -65,7 +65,7 @@ class Workspaces:
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Raises ConfigError for a root in which no workspace could be made."""
+        """Make the root folder at start-up. Raises ConfigError if no workspace could be made in it."""
         await asyncio.to_thread(self._make_root)
         yield
 
@@ -81,9 +81,9 @@ class Workspaces:
 
 
 def workspace_plugin(settings: ToolkitSettings, host: Host, tool_names: Collection[str]) -> Plugin:
-    """Makes a workspace before one of these tools needs it, and exports and erases a user's own.
+    """Return a plugin that makes a workspace before one of these tools runs, and exports and erases it.
 
-    No tool makes the folder itself, so one that outlives its user's erasure has nowhere to write.
+    No tool makes the folder itself, so a tool that outlives its user's erasure has nowhere to write.
     """
     workspaces = Workspaces(settings)
 

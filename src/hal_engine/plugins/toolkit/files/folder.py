@@ -21,21 +21,22 @@ from hal_engine.plugins.toolkit.settings import FileSettings
 MAX_DEPTH = 64
 _MAX_LINKS = 40
 _MOUNT = "workspace"
-"""Where commands see the workspace, so models and links use it as an absolute path."""
+"""Commands see the workspace at /workspace, so models and links may use that absolute path."""
 _OUTSIDE = "That leads outside the workspace. Use a relative path inside it, such as notes/todo.md."
 
 
 class Refused(Exception):
-    """Tells the model what is wrong, and names no path of the host."""
+    """A file operation is not allowed. The message is for the model, and names no path of the host."""
 
 
-class Place(NamedTuple):
-    """A name in an open folder. Nothing need be there."""
+class Location(NamedTuple):
+    """A name in an open folder. No file of that name need exist."""
 
     folder: int
+    """The folder's file descriptor."""
     name: str
     path: str
-    """From the top of the workspace."""
+    """The path from the top of the workspace."""
 
     def stat(self) -> os.stat_result:
         return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
@@ -69,83 +70,93 @@ class Folder:
         self._open.close()
 
     def lock(self) -> None:
-        """Until closed, keeps out other calls that change files, so that no edit undoes another."""
+        """Keep out other calls that change files until this is closed, so that no edit undoes another."""
         fcntl.flock(self._top, fcntl.LOCK_EX)
 
-    def find(self, path: str, *, follow: bool = True, make_folders: bool = False) -> Place:
-        """Follows links that stay inside. Without `follow`, a link at the end is itself the place."""
-        trail, ahead, links = [Place(self._top, "", "")], deque(_names(path)), 0
-        with ExitStack() as passed:
-            while ahead:
-                if (name := ahead.popleft()) in ("..", "/"):
-                    if name == ".." and len(trail) == 1:
+    def find(self, path: str, *, follow: bool = True, make_folders: bool = False) -> Location:
+        """Resolve a path, following links that stay inside the workspace.
+
+        Without `follow`, a link at the end of the path is returned and not followed.
+        """
+        parents, remaining, links = [Location(self._top, "", "")], deque(_components(path)), 0
+        with ExitStack() as opened_parents:
+            while remaining:
+                if (name := remaining.popleft()) in ("..", "/"):
+                    if name == ".." and len(parents) == 1:
                         raise Refused(_OUTSIDE)
-                    del trail[-1 if name == ".." else 1 :]
+                    del parents[-1 if name == ".." else 1 :]
                     continue
-                if len(trail) + len(ahead) > 2 * MAX_DEPTH or len(trail) > MAX_DEPTH:
+                if len(parents) + len(remaining) > 2 * MAX_DEPTH or len(parents) > MAX_DEPTH:
                     raise Refused(f"A path may be {MAX_DEPTH} names deep. Use a shorter one.")
-                place = Place(trail[-1].folder, name, trail[-1].path + name)
-                if (ahead or follow) and (target := _link(place)):
+                location = Location(parents[-1].folder, name, parents[-1].path + name)
+                if (remaining or follow) and (target := _link_target(location)):
                     if (links := links + 1) > _MAX_LINKS:
                         raise OSError(errno.ELOOP, "")
-                    ahead.extendleft(reversed(_names(target)))
-                elif not ahead:
+                    remaining.extendleft(reversed(_components(target)))
+                elif not remaining:
                     break
                 else:
-                    if make_folders and ".." not in ahead:
+                    if make_folders and ".." not in remaining:
                         with suppress(FileExistsError):
-                            os.mkdir(name, dir_fd=place.folder)
-                    trail.append(
-                        Place(passed.enter_context(place.opened(os.O_DIRECTORY)), "", f"{place.path}/")
+                            os.mkdir(name, dir_fd=location.folder)
+                    parents.append(
+                        Location(
+                            opened_parents.enter_context(location.opened(os.O_DIRECTORY)),
+                            "",
+                            f"{location.path}/",
+                        )
                     )
             else:
-                place = Place(trail[-1].folder, ".", trail[-1].path.rstrip("/"))
-            kept = os.dup(place.folder)
+                location = Location(parents[-1].folder, ".", parents[-1].path.rstrip("/"))
+            kept = os.dup(location.folder)
         self._open.callback(os.close, kept)
-        return place._replace(folder=kept)
+        return location._replace(folder=kept)
 
-    def read(self, place: Place) -> bytes:
-        self._check_file(place.stat())  # Merely opening a device or a pipe can have effects.
-        with place.opened(os.O_RDONLY) as descriptor:
+    def read(self, location: Location) -> bytes:
+        self._check_file(location.stat())  # Merely opening a device or a pipe can have effects.
+        with location.opened(os.O_RDONLY) as descriptor:
             self._check_file(status := os.fstat(descriptor))
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(status.st_size)
 
     def write(self, path: str, data: bytes) -> None:
-        """Readers see the old bytes or the new, and a failure keeps the old."""
+        """Write a file atomically: readers see the old bytes or the new, and a failure keeps the old."""
         self.check_size(len(data))
         old = None
         with suppress(FileNotFoundError):
-            _check_kind(old := self.find(path).stat())
+            _check_is_regular_file(old := self.find(path).stat())
         if old is None or len(data) > old.st_size:
-            self._check_room(len(data) - (old.st_size if old else 0), is_new=old is None)
-        place = self.find(path, make_folders=True)
-        draft = place._replace(name=f".hal-{secrets.token_hex(8)}")
+            self._check_quota(len(data) - (old.st_size if old else 0), is_new=old is None)
+        location = self.find(path, make_folders=True)
+        temporary = location._replace(name=f".hal-{secrets.token_hex(8)}")
         try:
-            with draft.opened(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+            with temporary.opened(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
                 if old:
                     os.fchmod(descriptor, old.st_mode & 0o777)
                 with open(descriptor, "wb", closefd=False) as file:
                     file.write(data)
                 os.fsync(descriptor)
-            rename(draft, place)
+            rename(temporary, location)
         finally:
             with suppress(FileNotFoundError):
-                os.unlink(draft.name, dir_fd=draft.folder)
+                os.unlink(temporary.name, dir_fd=temporary.folder)
 
-    def children(self, place: Place) -> Iterator[tuple[Place, os.stat_result]]:
-        """In order of name. Each place is good until the next is taken."""
-        with place.opened(os.O_DIRECTORY) as descriptor:
+    def children(self, location: Location) -> Iterator[tuple[Location, os.stat_result]]:
+        """Yield a folder's entries in order of name. Each is valid only until the next is taken."""
+        with location.opened(os.O_DIRECTORY) as descriptor:
             with os.scandir(descriptor) as entries:
                 names = sorted(entry.name for entry in islice(entries, self._limits.max_entries + 1))
             for name in names:
-                child = Place(descriptor, name, f"{place.path}/{name}".lstrip("/"))
+                child = Location(descriptor, name, f"{location.path}/{name}".lstrip("/"))
                 with suppress(FileNotFoundError):
                     yield child, child.stat()
 
-    def walk(self, place: Place, skip: str = "") -> Iterator[tuple[Place, os.stat_result]]:
-        """All below a folder, through no link. What cannot be entered sets `is_partly_walked`."""
-        for child, status in self.children(place):
+    def walk(self, location: Location, skip: str = "") -> Iterator[tuple[Location, os.stat_result]]:
+        """Yield everything below a folder, without following links or entering folders named `skip`.
+
+        A folder that cannot be entered sets `is_partly_walked`.
+        """
+        for child, status in self.children(location):
             yield child, status
             if stat.S_ISDIR(status.st_mode) and child.name != skip:
                 try:
@@ -160,10 +171,10 @@ class Folder:
             raise Refused(f"The file tools take files of up to {limit} bytes. Use smaller files.")
 
     def _check_file(self, status: os.stat_result) -> None:
-        _check_kind(status)
+        _check_is_regular_file(status)
         self.check_size(status.st_size)
 
-    def _check_room(self, growth: int, is_new: bool) -> None:
+    def _check_quota(self, growth: int, is_new: bool) -> None:
         limits = self._limits
         walked = islice(self.walk(self.find(".")), limits.max_entries)
         sizes = [status.st_size if stat.S_ISREG(status.st_mode) else 0 for _, status in walked]
@@ -177,12 +188,12 @@ class Folder:
             )
 
 
-def rename(source: Place, target: Place) -> None:
+def rename(source: Location, target: Location) -> None:
     os.rename(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder)
 
 
-def _names(path: str) -> list[str]:
-    """The steps of a path, where `/` is a step to the top of the workspace."""
+def _components(path: str) -> list[str]:
+    """Split a path into its components. A leading `/` component stands for the top of the workspace."""
     if "\0" in path:
         raise Refused("A path cannot hold U+0000. Remove it.")
     names = [name for name in path.split("/") if name not in ("", ".")]
@@ -193,14 +204,14 @@ def _names(path: str) -> list[str]:
     return ["/", *names[1:]]
 
 
-def _link(place: Place) -> str | None:
+def _link_target(location: Location) -> str | None:
     try:
-        return os.readlink(place.name, dir_fd=place.folder)
+        return os.readlink(location.name, dir_fd=location.folder)
     except OSError:  # It is no link. Anything else that is wrong shows when it is used.
         return None
 
 
-def _check_kind(status: os.stat_result) -> None:
+def _check_is_regular_file(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise Refused("That is a folder. Name a file.")
     if not stat.S_ISREG(status.st_mode):

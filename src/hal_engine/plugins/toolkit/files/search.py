@@ -11,7 +11,7 @@ from itertools import product
 
 import regex
 
-from hal_engine.plugins.toolkit.files.folder import Folder, Place, Refused
+from hal_engine.plugins.toolkit.files.folder import Folder, Location, Refused
 from hal_engine.plugins.toolkit.files.text import lines_of, text_of
 from hal_engine.plugins.toolkit.settings import FileSettings
 
@@ -23,7 +23,7 @@ _RECURSION = re.compile(r"(?<!\\)(?:\\\\)*\(\?(?:[R&]|[+-]?\d|P[>&])")
 
 
 class Search:
-    """One call's search. When it meets a limit, it gives what it has and says so."""
+    """The search of one tool call. When it reaches a limit, it returns what it has found and says so."""
 
     def __init__(self, folder: Folder, limits: FileSettings, redact: Callable[[str], str]) -> None:
         self._folder, self._limits, self._redact = folder, limits, redact
@@ -33,12 +33,12 @@ class Search:
     def list_dir(self, path: str) -> str:
         children = self._bounded(self._folder.children(self._folder.find(path)))
         return self._report(
-            (place.name + _label(status) for place, status in children), "The folder is empty."
+            (location.name + _label(status) for location, status in children), "The folder is empty."
         )
 
     def glob(self, pattern: str, path: str) -> str:
         found = self._matching(self._folder.find(path), pattern)
-        paths = (place.path + "/" * stat.S_ISDIR(status.st_mode) for place, status in found)
+        paths = (location.path + "/" * stat.S_ISDIR(status.st_mode) for location, status in found)
         return self._report(paths, "Nothing matches. To look in every folder, start the pattern with **/.")
 
     def grep(self, pattern: str, path: str, include: str, ignore_case: bool) -> str:
@@ -57,31 +57,31 @@ class Search:
                     end = start + _LINE_CHARS
                     yield f"{name}:{number}: {'…' * (start > 0)}{line[start:end]}{'…' * (end < len(line))}"
 
-    def _texts(self, top: Place, include: str) -> Iterator[tuple[str, str]]:
+    def _texts(self, top: Location, include: str) -> Iterator[tuple[str, str]]:
         if not stat.S_ISDIR(top.stat().st_mode):
             yield top.path, text_of(self._folder.read(top))
             return
         skipped = 0
-        for place, status in self._matching(top, include if "/" in include else f"**/{include}"):
+        for location, status in self._matching(top, include if "/" in include else f"**/{include}"):
             if stat.S_ISREG(status.st_mode):
                 try:
-                    yield place.path, text_of(self._folder.read(place))
+                    yield location.path, text_of(self._folder.read(location))
                 except (Refused, OSError):
                     skipped += 1
         if skipped:
             self._notes.append(f"[Files left out as too large, unreadable or not UTF-8 text: {skipped}.]")
 
-    def _matching(self, top: Place, pattern: str) -> Iterator[tuple[Place, os.stat_result]]:
+    def _matching(self, top: Location, pattern: str) -> Iterator[tuple[Location, os.stat_result]]:
         if pattern.startswith("/") or ".." in pattern.split("/"):
             raise Refused("A pattern cannot start with / or hold '..'. Give the folder to search as path.")
         matches = _glob(pattern)
-        for place, status in self._bounded(self._folder.walk(top, skip=".git")):
-            if matches(place.path.removeprefix(top.path).lstrip("/").split("/")):
-                yield place, status
+        for location, status in self._bounded(self._folder.walk(top, skip=".git")):
+            if matches(location.path.removeprefix(top.path).lstrip("/").split("/")):
+                yield location, status
 
     def _bounded(
-        self, entries: Iterator[tuple[Place, os.stat_result]]
-    ) -> Iterator[tuple[Place, os.stat_result]]:
+        self, entries: Iterator[tuple[Location, os.stat_result]]
+    ) -> Iterator[tuple[Location, os.stat_result]]:
         for seen, entry in enumerate(entries):
             self._seconds_left()
             if seen == self._limits.max_entries:
@@ -129,7 +129,7 @@ def _glob(pattern: str) -> Callable[[list[str]], bool]:
 
 
 def _matches(steps: list[str], names: list[str]) -> bool:
-    """Keeps every way to have got this far, so that no number of `**` makes it backtrack."""
+    """Whether a path's components match a glob's. Partial matches advance together, so none backtracks."""
     reached = {0}
     for step in steps:
         if step == "**":
@@ -140,7 +140,10 @@ def _matches(steps: list[str], names: list[str]) -> bool:
 
 
 def _compile(pattern: str, ignore_case: bool) -> regex.Pattern[str]:
-    """The timeout covers neither compiling, which unrolls repeats, nor the memory that recursion takes."""
+    """Compile a pattern, or refuse one that is too costly.
+
+    The search's timeout covers neither compiling, which unrolls repeats, nor the memory that recursion takes.
+    """
     if "\n" in pattern:
         raise Refused("Lines are searched one by one. Remove the line break from the pattern.")
     bare = "".join(pattern.split())

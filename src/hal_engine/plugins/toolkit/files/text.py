@@ -1,4 +1,4 @@
-"""A file's bytes as a model reads and edits them: UTF-8, with no BOM and with \\n between lines."""
+"""Lets a model read and edit a file as text: UTF-8, with no BOM and with \\n between lines."""
 
 import codecs
 import re
@@ -7,11 +7,11 @@ from itertools import islice
 
 from hal_engine.plugins.toolkit.files.folder import Refused
 
-_ENDING = re.compile(r"\r\n?|\n")
+_LINE_ENDING = re.compile(r"\r\n?|\n")
 
 
 def text_of(data: bytes) -> str:
-    return _plain(_decode(data))
+    return _normalise_newlines(_decode(data))
 
 
 def lines_of(text: str) -> list[str]:
@@ -19,7 +19,7 @@ def lines_of(text: str) -> list[str]:
 
 
 def excerpt(text: str, first: int, last: int | None, limit: int) -> str:
-    """Whole lines up to `limit` characters, and how to get the rest."""
+    """Return whole lines from `first` to `last`, up to `limit` characters, and say how to get the rest."""
     total = text.count("\n") + (not text.endswith("\n"))
     if first > total or (last is not None and last < first):
         raise Refused(
@@ -37,24 +37,24 @@ def excerpt(text: str, first: int, last: int | None, limit: int) -> str:
 
 
 def edit(
-    data: bytes, old: str, new: str, every: bool, check_size: Callable[[int], None]
+    data: bytes, old: str, new: str, replace_all: bool, check_size: Callable[[int], None]
 ) -> tuple[bytes, int]:
-    """The new bytes and the number of replacements. Bytes outside the matches stay as they were."""
-    original, old, new = _decode(data), _plain(old), _plain(new)
-    text = _plain(original)
+    """Return the edited bytes and the number of replacements. Bytes outside the matches stay as they were."""
+    original, old, new = _decode(data), _normalise_newlines(old), _normalise_newlines(new)
+    text = _normalise_newlines(original)
     if (at := text.find(old)) < 0:
         raise Refused(
             "old_text is not in the file. Read the file, and copy the text exactly, with its spaces."
         )
-    if not every and text.find(old, at + 1) >= 0:
+    if not replace_all and text.find(old, at + 1) >= 0:
         raise Refused(
             f"old_text is in the file {max(text.count(old), 2)} times. "
             "Add the lines around it to make it unique, or set replace_all."
         )
     count = text.count(old)
-    check_size(len(text) + count * (len(new) - len(old)))  # Before so much is built.
-    first = _ENDING.search(original)
-    endings, dropped = (match[0] for match in _ENDING.finditer(original)), old.count("\n")
+    check_size(len(text) + count * (len(new) - len(old)))  # Check before the result takes any memory.
+    first = _LINE_ENDING.search(original)
+    endings, dropped = (match[0] for match in _LINE_ENDING.finditer(original)), old.count("\n")
     kept = []
     for piece in text.split(old):
         kept.append(re.sub("\n", lambda _: next(endings), piece))
@@ -63,7 +63,7 @@ def edit(
     return edited.encode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"), count
 
 
-def _plain(text: str) -> str:
+def _normalise_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

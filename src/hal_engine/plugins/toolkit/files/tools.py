@@ -44,8 +44,8 @@ def files_plugin(settings: ToolkitSettings) -> Plugin:
     return Plugin("files", lifespan=Workspaces(settings).lifespan, tools=tools)
 
 
-def _explained(tool: Callable[P, object]) -> Callable[P, object]:
-    """Makes a failure a result. An OSError's own text is left out, because it may name a path of the host."""
+def _errors_as_results(tool: Callable[P, object]) -> Callable[P, object]:
+    """Turn a tool's exceptions into error results, without an OSError's text, which may name a host path."""
 
     @wraps(tool)
     def run(*arguments: P.args, **named: P.kwargs) -> object:
@@ -69,7 +69,7 @@ class _Files:
     def _folder(self, context: ToolContext) -> closing[Folder]:
         return closing(Folder(self._workspaces.path_of(context.user), self._limits))
 
-    @_explained
+    @_errors_as_results
     def read_file(
         self,
         context: ToolContext,
@@ -85,11 +85,11 @@ class _Files:
             end_line: The last line to read.
         """
         with self._folder(context) as folder:
-            # Whole, because the part of a secret that an excerpt holds would not be recognised.
+            # The whole file is redacted, because an excerpt could cut a secret and so hide it from the check.
             text = context.redact(text_of(folder.read(folder.find(path))))
         return excerpt(text, start_line, end_line, self._limits.max_output_chars)
 
-    @_explained
+    @_errors_as_results
     def write_file(self, context: ToolContext, path: _Path, content: str) -> str:
         """Create or replace a text file in the workspace. Missing folders are made."""
         if path.endswith("/"):
@@ -99,7 +99,7 @@ class _Files:
             folder.write(path, data := content.encode())
         return f"Wrote {len(data)} bytes to {path}."
 
-    @_explained
+    @_errors_as_results
     def edit_file(
         self,
         context: ToolContext,
@@ -121,17 +121,19 @@ class _Files:
             folder.write(path, data)
         return f"Replaced {count} {'match' if count == 1 else 'matches'} in {path}."
 
-    @_explained
+    @_errors_as_results
     def delete_file(self, context: ToolContext, path: _Path) -> str:
         """Delete a file, a link or an empty folder in the workspace."""
         with self._folder(context) as folder:
             folder.lock()
-            place = folder.find(path, follow=False)
-            _check_is_named(place.name)
-            (os.rmdir if stat.S_ISDIR(place.stat().st_mode) else os.unlink)(place.name, dir_fd=place.folder)
+            location = folder.find(path, follow=False)
+            _check_is_named(location.name)
+            (os.rmdir if stat.S_ISDIR(location.stat().st_mode) else os.unlink)(
+                location.name, dir_fd=location.folder
+            )
         return f"Deleted {path}."
 
-    @_explained
+    @_errors_as_results
     def move_file(self, context: ToolContext, source: _Path, destination: _Path) -> str:
         """Move or rename a file or folder in the workspace. Nothing is overwritten.
 
@@ -142,7 +144,7 @@ class _Files:
             folder.lock()
             origin = folder.find(source, follow=False)
             _check_is_named(origin.name)
-            origin.stat()  # So that no folders are made for a source that is missing.
+            origin.stat()  # This raises for a missing source, before any folders are made.
             destination += origin.name if destination.endswith("/") else ""
             target = folder.find(destination, follow=False, make_folders=True)
             if target.exists():
@@ -152,13 +154,13 @@ class _Files:
             rename(origin, target)
         return f"Moved {source} to {destination}."
 
-    @_explained
+    @_errors_as_results
     def list_dir(self, context: ToolContext, path: _Path = ".") -> str:
         """List a folder of the workspace."""
         with self._folder(context) as folder:
             return Search(folder, self._limits, context.redact).list_dir(path)
 
-    @_explained
+    @_errors_as_results
     def glob(self, context: ToolContext, pattern: _Pattern, path: _Path = ".") -> str:
         """Find files in the workspace by name.
 
@@ -169,7 +171,7 @@ class _Files:
         with self._folder(context) as folder:
             return Search(folder, self._limits, context.redact).glob(pattern, path)
 
-    @_explained
+    @_errors_as_results
     def grep(
         self,
         context: ToolContext,
@@ -188,12 +190,12 @@ class _Files:
         with self._folder(context) as folder:
             return Search(folder, self._limits, context.redact).grep(pattern, path, include, ignore_case)
 
-    @_explained
+    @_errors_as_results
     def send_file(self, context: ToolContext, path: _Path) -> ToolResult:
         """Give the user a file of the workspace to download. It may be of any type."""
         with self._folder(context) as folder:
-            data = folder.read(place := folder.find(path))
-        return ToolResult(f"Sent {path} ({len(data)} bytes).", files=[(fix_surrogates(place.name), data)])
+            data = folder.read(location := folder.find(path))
+        return ToolResult(f"Sent {path} ({len(data)} bytes).", files=[(fix_surrogates(location.name), data)])
 
 
 def _check_is_named(name: str) -> None:

@@ -1,4 +1,4 @@
-"""What a practised worker checks, for each kind of work that a plan can name."""
+"""The checklists that the model gets, one for each kind of work that a plan can name."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ _BUILT_IN: Mapping[str, Sequence[str]] = {
 
 
 def checklists(settings: PlanSettings) -> dict[str, Sequence[str]]:
-    """The host's lists replace the built-in ones of the same name. An empty one removes its kind."""
+    """Return the checklists by kind. A configured list replaces the built-in one, or removes it if empty."""
     if settings.checklists is False:
         return {}
     return {kind: items for kind, items in {**_BUILT_IN, **settings.checklists}.items() if items}

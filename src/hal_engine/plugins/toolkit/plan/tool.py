@@ -51,7 +51,7 @@ def plan_plugin(settings: ToolkitSettings) -> Plugin:
             lines = ["The plan is finished."]
         else:
             lines = [f"The plan is saved. Phases left: {left} of {len(plan['phases'])}."]
-            # Here too, because a host that sets `prompt.system` gets no section from `remind`.
+            # The result has the checklist too, because `remind` does not run if `prompt.system` is set.
             if plan.get("kind") != before.get("kind") or not _open_phases(before):
                 lines += checklist(plan)
         return ToolResult("\n".join(lines), notes=[Note(_NOTE, plan, shown=True)])
@@ -86,7 +86,7 @@ def _open_phases(plan: JsonObject) -> int:
 
 
 def _revised(before: JsonObject, arguments: JsonObject) -> JsonObject:
-    """Each text is one line, so that none can pass for another section of the prompt."""
+    """Return the plan that a call describes. Each text is one line, so none can pose as a prompt section."""
     goal = one_line(arguments["goal"], _LINE_CHARS)
     phases = [
         {"title": one_line(phase["title"], _LINE_CHARS), "status": phase.get("status", "pending")}

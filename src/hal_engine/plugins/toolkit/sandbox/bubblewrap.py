@@ -53,12 +53,12 @@ class Bubblewrap:
         return [*mounts, "--chdir", "/workspace"]
 
     def _limits(self) -> list[str]:
-        """Set inside the user namespace, where the kernel counts this command's processes alone."""
+        """Return the prlimit command. It runs inside the sandbox, so only this command's processes count."""
         settings = self._settings
         return [
             "/usr/bin/prlimit",
             f"--as={settings.max_memory_bytes}",
-            f"--nproc={settings.max_processes + 1}",  # One is bwrap's.
+            f"--nproc={settings.max_processes + 1}",  # bwrap itself takes one.
             f"--fsize={settings.max_file_bytes}",
             "--core=0",
             "--",

@@ -39,16 +39,16 @@ class Commands:
     def __init__(self, toolkit: ToolkitSettings) -> None:
         self._toolkit, self._settings = toolkit, toolkit.sandbox
         self._sandbox, self._workspaces = _open_sandbox(toolkit), Workspaces(toolkit)
-        self._places = asyncio.Semaphore(self._settings.max_concurrent)
-        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._slots = asyncio.Semaphore(self._settings.max_concurrent)
+        self._slots_by_user: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.longest_seconds = 2 * self._settings.timeout_seconds + _CLEAN_UP_SECONDS
-        """For a call to wait for a place, run, and be cleaned up."""
+        """The longest time that a call may take to wait for a free slot, run, and be cleaned up."""
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Raises ConfigError unless the allowed tools' programs really run in the sandbox."""
+        """Run a trial command at start-up. Raises ConfigError if the allowed tools cannot run here."""
         script = "git --version" if "git" in self._toolkit.allow else "true"
-        said = bytearray()
+        trial_output = bytearray()
         with TemporaryDirectory() as folder:
             # A shared folder changes owner now, before a file tool can put a file of root's in it.
             workspace = Path(folder)
@@ -58,44 +58,46 @@ class Commands:
             trial = SandboxCommand(["bash", "-c", script], _ENVIRONMENT, workspace, False, False)
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
-                    status = await self._sandbox.run(trial, said.extend)
+                    status = await self._sandbox.run(trial, trial_output.extend)
             except OSError as error:
                 raise ConfigError(f"toolkit.sandbox: no command can run here: {error!r}") from error
         if status:
-            cause = one_line(said.decode(errors="replace"), 1_000) or f"exit status {status}"
+            cause = one_line(trial_output.decode(errors="replace"), 1_000) or f"exit status {status}"
             raise ConfigError(f"toolkit.sandbox: no command can run here: {cause}")
         yield
 
     async def run(self, user: User, arguments: Sequence[str], *, read_only: bool = False) -> ToolResult:
-        """A `read_only` command has no network either."""
+        """Run a command in the user's workspace. A `read_only` command has no network either."""
         line, settings = " ".join(arguments), self._settings
         if "\0" in line:
             return refusal("a command cannot hold the character U+0000.")
         if len(line) > MAX_COMMAND_CHARS:
             return refusal(f"a command may have {MAX_COMMAND_CHARS} characters. Split it up.")
-        share = self._shares.setdefault(user.owner, asyncio.Semaphore(settings.max_concurrent_per_user))
+        user_slots = self._slots_by_user.setdefault(
+            user.owner, asyncio.Semaphore(settings.max_concurrent_per_user)
+        )
         async with AsyncExitStack() as held:
             try:
                 async with asyncio.timeout(settings.timeout_seconds):
-                    # In this order, one user's backlog never stands in everyone's queue.
-                    await held.enter_async_context(share)
-                    await held.enter_async_context(self._places)
+                    # The user's own slot comes first, so that one user's backlog never blocks the others.
+                    await held.enter_async_context(user_slots)
+                    await held.enter_async_context(self._slots)
             except TimeoutError:
                 return refusal("too many commands are running. Try again, one at a time.")
             workspace = self._workspaces.path_of(user)
             network = settings.network and not read_only
-            return await self._watch(
+            return await self._run_within_limits(
                 SandboxCommand(arguments, _ENVIRONMENT, workspace, not read_only, network)
             )
 
-    async def _watch(self, command: SandboxCommand) -> ToolResult:
-        seconds, most = self._settings.timeout_seconds, self._settings.max_output_bytes
+    async def _run_within_limits(self, command: SandboxCommand) -> ToolResult:
+        seconds, max_bytes = self._settings.timeout_seconds, self._settings.max_output_bytes
         output, limit = bytearray(), asyncio.timeout(seconds)
 
         def collect(data: bytes) -> None:
-            if len(output) <= most:
+            if len(output) <= max_bytes:
                 output.extend(data)
-                if len(output) > most and not limit.expired():
+                if len(output) > max_bytes and not limit.expired():
                     limit.reschedule(0)
 
         try:
@@ -107,31 +109,34 @@ class Commands:
             problem = (
                 f"Stopped after {seconds:g} seconds. What it changed stays. Do the work in shorter steps."
             )
-        if len(output) > most:
-            problem = f"Stopped after {most} bytes of output. Ask for less, or send the output to a file."
-        text = output[:most].decode(errors="replace")
+        if len(output) > max_bytes:
+            problem = (
+                f"Stopped after {max_bytes} bytes of output. Ask for less, or send the output to a file."
+            )
+        text = output[:max_bytes].decode(errors="replace")
         # The problem goes first, where the cap on a result's length cannot cut it off.
         return ToolResult(f"[{problem}]\n{text}", is_error=True) if problem else ToolResult(text)
 
     def _explain(self, status: int, output: bytearray) -> str:
-        """The kernel tells the command about a limit, not us, so its last words say which one it met."""
+        """Describe a failed exit, and the limit that may have caused it.
+
+        The kernel reports a limit only to the command, so the end of its output is the only evidence.
+        """
         if not status:
             return ""
-        settings, last_words = self._settings, output[-2_000:].lower()
+        settings, tail = self._settings, output[-2_000:].lower()
         signs = {
             f"Memory is limited to {settings.max_memory_bytes} bytes.": (
                 status == 128 + signal.SIGKILL
-                or any(
-                    words in last_words for words in (b"cannot allocate", b"out of memory", b"memoryerror")
-                )
+                or any(words in tail for words in (b"cannot allocate", b"out of memory", b"memoryerror"))
             ),
             f"At most {settings.max_processes} processes and threads may run at once.": (
-                b"temporarily unavailable" in last_words
+                b"temporarily unavailable" in tail
             ),
             f"A file may have {settings.max_file_bytes} bytes.": (
-                status == 128 + signal.SIGXFSZ or b"file too large" in last_words
+                status == 128 + signal.SIGXFSZ or b"file too large" in tail
             ),
-            f"/tmp holds {settings.max_temp_bytes} bytes.": b"no space left" in last_words,
+            f"/tmp holds {settings.max_temp_bytes} bytes.": b"no space left" in tail,
         }
         return " ".join([f"Exit status {status}.", *(hint for hint, seen in signs.items() if seen)])
 

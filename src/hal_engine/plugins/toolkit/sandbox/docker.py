@@ -27,7 +27,7 @@ class Docker:
         name = f"hal-{secrets.token_hex(12)}"
         launch = [self._docker, "run", f"--name={name}", f"--user={await account_for(command.workspace)}"]
         launch += [*_ISOLATION, *self._limits(), *_access(command)]
-        # A container outlives a server that is killed, so it keeps the time itself too.
+        # A container outlives a server that is killed, so it enforces the time limit itself too.
         seconds = math.ceil(self._settings.timeout_seconds) + _REMOVAL_SECONDS
         launch += ["--entrypoint=timeout", str(self._settings.image), "-s", "KILL", str(seconds)]
         try:
@@ -46,7 +46,7 @@ class Docker:
         return [
             f"--memory={settings.max_memory_bytes}",
             f"--memory-swap={settings.max_memory_bytes}",
-            f"--pids-limit={settings.max_processes + 2}",  # Two are init and timeout.
+            f"--pids-limit={settings.max_processes + 2}",  # init and timeout take two.
             f"--ulimit=fsize={settings.max_file_bytes}",
             "--ulimit=core=0",
             f"--tmpfs=/tmp:exec,mode=1777,size={settings.max_temp_bytes}",

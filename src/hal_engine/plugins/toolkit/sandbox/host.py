@@ -35,8 +35,11 @@ async def run_program(
     output: Callable[[bytes], None] = lambda data: None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
-    """The exit status, as a shell gives it. It runs in a new session, whose group a cancellation kills."""
-    # Shielded, because asyncio would kill the first process alone, which may already have a child.
+    """Run a program and return its exit status, as a shell would report it.
+
+    The program gets a process group of its own, and cancelling the call kills the whole group.
+    """
+    # The start is shielded, because asyncio would kill only the first process and not its children.
     starting = asyncio.create_task(
         asyncio.create_subprocess_exec(
             *arguments,
@@ -49,18 +52,18 @@ async def run_program(
         )
     )
     try:
-        status = await _follow(await asyncio.shield(starting), output)
+        status = await _read_until_exit(await asyncio.shield(starting), output)
     except BaseException:
         await asyncio.shield(_kill(starting))
         raise
     return status if status >= 0 else 128 - status
 
 
-async def _follow(process: Process, output: Callable[[bytes], None]) -> int:
+async def _read_until_exit(process: Process, output: Callable[[bytes], None]) -> int:
     assert process.stdout
     while data := await process.stdout.read(65_536):
         output(data)
-        await asyncio.sleep(0)  # A read of what is already buffered lets nobody else run.
+        await asyncio.sleep(0)  # Reading buffered output does not yield to the event loop.
     return await process.wait()
 
 
@@ -70,14 +73,14 @@ async def _kill(starting: Awaitable[Process]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     with suppress(TimeoutError):
         async with asyncio.timeout(5):
-            await _follow(process, lambda data: None)
+            await _read_until_exit(process, lambda data: None)
 
 
 async def account_for(workspace: Path) -> Account:
-    """Who runs a command. If the server is root, that is the workspace's owner, who gets root's files in it.
+    """Return the account that commands run as, which is the server's own unless that is root.
 
-    Never root: even without capabilities it has no process limit, owns the devices, and can leave
-    a set-user-ID program in the workspace.
+    If it is, commands run as the workspace's owner, who is given root's files in it. Even without
+    capabilities, root has no process limit, owns the devices, and can leave a set-user-ID program behind.
     """
     if os.geteuid():
         return Account(os.geteuid(), os.getegid())
@@ -90,7 +93,7 @@ async def account_for(workspace: Path) -> Account:
 
 
 def refuse_folder_of_root(folder: Path) -> None:
-    """`account_for` would give the files away, and those of a shared folder may be the host's own."""
+    """Raise ConfigError for a shared folder that root owns, since `account_for` would give its files away."""
     if os.geteuid() == 0 and folder.is_dir() and folder.stat().st_uid == 0 and any(folder.iterdir()):
         raise ConfigError(
             f"toolkit.root: {folder} belongs to root, and commands never run as root. Run the server as "

@@ -13,12 +13,14 @@ from hal_engine.config.section import Section
 
 @dataclass(frozen=True, slots=True)
 class SandboxCommand:
+    """A command for a `Sandbox` to run."""
+
     arguments: Sequence[str]
-    """A program and its arguments, which no shell may read."""
+    """The program and its arguments. They must not be passed through a shell."""
     environment: Mapping[str, str]
-    """All the variables that it gets."""
+    """All the environment variables that the command gets."""
     workspace: Path
-    """The host's folder in which it starts."""
+    """The folder of the host in which the command starts."""
     writable: bool
     network: bool
 

@@ -28,7 +28,7 @@ def shell_plugin(toolkit: ToolkitSettings) -> Plugin:
         command: Annotated[str, Field(min_length=1, max_length=MAX_COMMAND_CHARS)], context: ToolContext
     ) -> ToolResult:
         try:
-            arguments = ["bash", "-c", "--", command] if allowed is None else _listed(command, allowed)
+            arguments = ["bash", "-c", "--", command] if allowed is None else _split_allowed(command, allowed)
         except ValueError as error:
             return refusal(f"{error}.")
         return await commands.run(context.user, arguments)
@@ -37,8 +37,11 @@ def shell_plugin(toolkit: ToolkitSettings) -> Plugin:
     return Plugin("shell", lifespan=commands.lifespan, tools=tools)
 
 
-def _listed(command: str, allowed: list[str]) -> list[str]:
-    """The words of one allowed command. No shell sees them, so the check for its syntax only explains."""
+def _split_allowed(command: str, allowed: list[str]) -> list[str]:
+    """Split a command into words. Raises ValueError unless it starts with one of the allowed commands.
+
+    No shell sees the words, so the check for shell syntax only serves to give the model a clear error.
+    """
     words = shlex.split(command)
     if _SHELL_SYNTAX.search(_QUOTED.sub("", command.strip())):
         raise ValueError("there is no shell, so give one command, without pipes, redirection or substitution")

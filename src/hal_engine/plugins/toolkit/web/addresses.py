@@ -1,4 +1,4 @@
-"""Decides which addresses a model may reach. No I/O."""
+"""Decides which addresses a model may reach. This module does no I/O."""
 
 import re
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 Address = IPv4Address | IPv6Address
 
-# Outside it lie the mapped, compatible and NAT64 forms of IPv4, and all that is local.
+# This range excludes the mapped, compatible and NAT64 forms of IPv4, and all local addresses.
 _GLOBAL_UNICAST = ip_network("2000::/3")
-# What `is_global` lets through, in some Python releases or in all.
+# These are not public, but `is_global` accepts them in some or all Python releases.
 _SPECIAL = (
     ip_network("168.63.129.16/32"),  # Azure's platform services
     ip_network("192.0.0.0/24"),  # Protocol assignments
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"\d+|0x[\da-f]*", re.IGNORECASE)
 
 
 def is_public(address: Address) -> bool:
-    """False also for an IPv6 address that carries an IPv4 one, wherever that leads."""
+    """Whether an address is on the public internet. An IPv6 address that embeds an IPv4 one never is."""
     if isinstance(address, IPv6Address) and (
         address not in _GLOBAL_UNICAST or address.scope_id or address.packed[8:12] in _ISATAP
     ):
@@ -31,7 +31,7 @@ def is_public(address: Address) -> bool:
 
 
 def literal(host: str) -> Address | None:
-    """The address that a URL's host spells, or None for a name.
+    """Return the IP address that a URL's host spells out, or None if the host is a name.
 
     Raises ValueError for a spelling such as `0x7f.1`, which parsers disagree about.
     """

@@ -1,4 +1,4 @@
-"""Downloads what a model names, from public addresses only."""
+"""Downloads the URL that a model asks for, from public addresses only."""
 
 import re
 import socket
@@ -25,7 +25,7 @@ _ACCEPT = {"Accept": "text/markdown, text/html;q=0.9, */*;q=0.8"}
 @dataclass(frozen=True, slots=True)
 class Download:
     url: str
-    """After any redirects."""
+    """The final URL, after any redirects."""
     content_type: str
     is_html: bool
     body: bytes
@@ -33,11 +33,14 @@ class Download:
 
 
 async def download(address: str, settings: WebSettings) -> Download:
-    """Each hop is resolved once, and connects only to addresses that passed the check. Raises WebError."""
+    """Download a URL, following redirects. Raises WebError.
+
+    Each host is resolved once, and the connection goes only to addresses that passed the check.
+    """
     url = URL()
     for _ in range(settings.max_redirects + 1):
         url = _parse(address, base=url)
-        resolver = _Pinned(await _reachable(url.raw_host or "", settings.allow_private))
+        resolver = _PinnedResolver(await _reachable(url.raw_host or "", settings.allow_private))
         async with (
             client(resolver) as session,
             session.get(url, headers=_ACCEPT, allow_redirects=False) as response,
@@ -69,7 +72,7 @@ async def _reachable(host: str, allow_private: Sequence[str]) -> list[Address]:
     found = [spelled] if spelled else await call(_look_up, host)
     if reachable := [address for address in found if may_reach(host, address, allow_private)]:
         return reachable
-    # One answer for both, so that a model cannot learn which internal names exist.
+    # Both cases get the same error, so that a model cannot learn which internal names exist.
     raise WebError("Refused: the URL, or a redirect from it, names a host that is unknown or not public.")
 
 
@@ -90,8 +93,8 @@ async def _read(response: ClientResponse, limit: int) -> Download:
     return Download(str(response.url), content_type, is_html, *await read_up_to(response, limit))
 
 
-class _Pinned(AbstractResolver):
-    """Answers with the addresses that were checked, whatever DNS says by now."""
+class _PinnedResolver(AbstractResolver):
+    """A resolver that returns the addresses that were checked, whatever DNS says by now."""
 
     def __init__(self, addresses: Sequence[Address]) -> None:
         self._addresses = addresses

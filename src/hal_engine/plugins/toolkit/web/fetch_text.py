@@ -1,6 +1,6 @@
 """A program that turns a download into text. It imports nothing of ours, so that it starts quickly.
 
-It is a process because a thread cannot be stopped, and a stranger's page can make a parser run on, fill the
+It is a process because a thread cannot be stopped, and a stranger's page can make a parser hang, fill the
 memory or crash. Its input is a line of JSON and then the body. Its output is a part of the text, and the
 length of the whole.
 """
@@ -34,7 +34,7 @@ def _main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-        # For when the server dies, and so cannot end this process.
+        # This limit ends the process even if the server has died.
         resource.setrlimit(resource.RLIMIT_CPU, (job["seconds"], job["seconds"]))
     _, text = html_to_unicode(job["content_type"], sys.stdin.buffer.read())
     if job["is_html"]:

@@ -1,4 +1,4 @@
-"""What fetching and searching have in common."""
+"""The HTTP client and the error that fetching and searching share."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,12 +9,12 @@ from aiohttp.abc import AbstractResolver
 
 
 class WebError(Exception):
-    """Its text is ours and is written for the model. It never quotes a server or a library."""
+    """A fetch or a search failed. The message is for the model, and never quotes a server or a library."""
 
 
 @asynccontextmanager
 async def client(resolver: AbstractResolver | None = None) -> AsyncIterator[aiohttp.ClientSession]:
-    """For one request. It has no cookies, and no proxy or credentials from the environment."""
+    """Open a client for one request. It has no cookies, and no proxy or credentials from the environment."""
     try:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(resolver=resolver, use_dns_cache=False),
@@ -35,7 +35,7 @@ async def client(resolver: AbstractResolver | None = None) -> AsyncIterator[aioh
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> tuple[bytes, bool]:
-    """At most `limit` bytes, counted after decompression, and whether there were more."""
+    """Return at most `limit` bytes of the body, counted after decompression, and whether there were more."""
     body = bytearray()
     async for chunk in response.content.iter_chunked(65_536):
         body += chunk

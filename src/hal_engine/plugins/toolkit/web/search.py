@@ -1,4 +1,4 @@
-"""Four search services behind one shape of result."""
+"""Queries one of four search services, and gives their results the same shape."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -30,7 +30,7 @@ class Hit:
 
 
 Search = Callable[[str], Awaitable[list[Hit]]]
-"""Raises WebError."""
+"""A function from a query to its results. It raises WebError if the search fails."""
 
 
 def searcher(settings: WebSettings) -> Search:
@@ -78,7 +78,7 @@ def _duckduckgo(settings: WebSettings) -> Search:
             rows = DDGS(timeout=int(settings.timeout_seconds) + 1).text(
                 query, backend="duckduckgo", max_results=settings.search.max_results
             )
-        except DDGSException:  # Which is also how the library says that nothing was found.
+        except DDGSException:  # The library also raises this when nothing was found.
             raise WebError(
                 "DuckDuckGo found nothing, or did not answer. Try other words, or later."
             ) from None

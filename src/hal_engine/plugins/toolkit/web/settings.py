@@ -62,7 +62,7 @@ class WebSettings(Section):
 
 
 def _name_or_network(text: str) -> str:
-    """In one spelling, in which only a network has a slash."""
+    """Normalise a host name, or turn an address or a network into CIDR notation, which has a slash."""
     with suppress(ValueError):
         return str(ip_network(text))
     if _HOST_NAME.fullmatch(name := text.lower().removesuffix(".")):

@@ -78,7 +78,7 @@ def search_plugin(toolkit: ToolkitSettings) -> Plugin:
 
 
 def _options(settings: WebSettings) -> ToolOptions:
-    # The engine's timeout comes after ours, which gives the model better advice.
+    # The tool's own timeout must come before the engine's, because it gives the model better advice.
     return {"danger": "read", "idempotent": True, "timeout_seconds": settings.timeout_seconds + 5}
 
 
@@ -95,7 +95,7 @@ async def _result(work: Awaitable[str], settings: WebSettings) -> ToolResult:
 
 
 async def _convert(program: str, page: Download, start: int, settings: WebSettings) -> tuple[str, int]:
-    """A part of the page's text, and the length of the whole."""
+    """Convert the page to text. Return the part that begins at `start`, and the length of the whole text."""
     job = {
         "url": page.url,
         "content_type": page.content_type,
