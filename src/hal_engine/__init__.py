@@ -62,6 +62,8 @@ if TYPE_CHECKING:
     from hal_engine.plugins.mcp.settings import McpSettings
     from hal_engine.plugins.memory.facts import Fact
     from hal_engine.plugins.memory.settings import MemorySettings
+    from hal_engine.plugins.quoting import Passage
+    from hal_engine.plugins.retrieval.retriever import Retriever
     from hal_engine.plugins.retrieval.settings import EmbeddingSettings
     from hal_engine.plugins.schedules.schedules import Schedule
     from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings
@@ -81,6 +83,8 @@ else:
         "Host": "host",
         "McpSettings": "plugins.mcp.settings",
         "MemorySettings": "plugins.memory.settings",
+        "Passage": "plugins.quoting",
+        "Retriever": "plugins.retrieval.retriever",
         "RulesSettings": "plugins.knowledge.settings",
         "Sandbox": "plugins.toolkit.sandbox.settings",
         "SandboxCommand": "plugins.toolkit.sandbox.settings",
@@ -139,6 +143,7 @@ __all__ = [
     "OrchestratorSettings",
     "Overlay",
     "Page",
+    "Passage",
     "Plugin",
     "PromptEvent",
     "PromptSettings",
@@ -150,6 +155,7 @@ __all__ = [
     "RedactSettings",
     "Request",
     "ResponseEvent",
+    "Retriever",
     "RulesSettings",
     "Ruling",
     "Sandbox",

@@ -1,4 +1,6 @@
 import asyncio
+import random
+import re
 import sqlite3
 import sys
 import unicodedata
@@ -12,6 +14,7 @@ from blockbuster import blockbuster_ctx
 from hal_engine.core.errors import ConfigError
 from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.retrieval.embedding import fallback as embedding
+from hal_engine.plugins.retrieval.index import sqlite as index_sqlite
 from hal_engine.plugins.retrieval.index import sqlite_vectors as index_sqlite_vectors
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
@@ -356,3 +359,63 @@ async def test_engines_with_different_names_keep_their_collections_apart(index):
         await unnamed.remove("c", ["a"])
         assert (await sources(shop, "otter"), await sources(unnamed, "otter")) == (["a"], ["b"])
         assert await shop.fingerprints("c") == {"a": "v1"}
+
+
+async def test_removal_leaves_no_stray_copy_of_a_row_that_moved_between_pages(file):
+    rng, live, removed = random.Random(2), [], set()
+    async with retriever(file) as found:
+        for n in range(1200):
+            word, collection = f"zq{n:05}qz", f"c{rng.randrange(3)}"
+            await found.put(collection, word, "v1", [Passage(word, f"{word} " * rng.randrange(1, 40))])
+            live.append((collection, word))
+            if n % 100 == 99:
+                rng.shuffle(live)
+                gone, live = live[:70], live[70:]
+                removed |= {word for _, word in gone}
+                for name in "c0", "c1", "c2":
+                    words = [word for collection, word in gone if collection == name]
+                    await found.remove(name, words, rewrite=n == 1199)
+        on_disk = b"".join(path.read_bytes() for path in file.parent.iterdir())
+    words = {word.decode() for word in re.findall(rb"zq\d{5}qz", on_disk)}
+    assert (words & removed, len(words)) == (set(), len(live))
+
+
+async def test_the_keyword_index_survives_thousands_of_removals(file):
+    async with retriever(file) as found:
+        await fill(found, kept="otter " + " ".join(map(str, range(1_000))))  # It fills several pages.
+    with closing(index_sqlite.connect(file)) as db:
+        db.execute("BEGIN")
+        for _ in range(2_500):  # Without the commits and checkpoints of `remove`, which would take seconds.
+            db.execute("INSERT INTO words (rowid, terms) VALUES (99, 'gone')")
+            db.execute("INSERT INTO words (words, rowid, terms) VALUES ('delete', 99, 'gone')")
+            db.execute("UPDATE upkeep SET has_deleted_words = 1")
+            index_sqlite._purge(db)
+        db.execute("COMMIT")
+    async with retriever(file) as found:
+        await fill(found, new="otter otter")
+        assert await sources(found, "otter") == ["new", "kept"]
+
+
+async def test_closing_does_not_wait_for_another_writer_and_the_next_start_purges(file):
+    async with asyncio.timeout(30):  # A writer would wait a minute for the lock.
+        async with retriever(file) as found:
+            await fill(found, edited="qqvvkk")
+            await fill(found, edited="new")
+            other = sqlite3.connect(file, isolation_level=None)
+            other.execute("BEGIN IMMEDIATE")
+    other.close()
+    assert b"qvvkk" in b"".join(path.read_bytes() for path in file.parent.iterdir())
+    async with retriever(file):
+        assert b"qvvkk" not in b"".join(path.read_bytes() for path in file.parent.iterdir())
+
+
+async def test_the_public_retriever_takes_plain_settings_and_names_a_mistake(file, endpoint):
+    found = Retriever(endpoint.settings, file)
+    with pytest.raises(ConfigError, match="async with"):
+        await sources(found, "dog")
+    with pytest.raises(ConfigError, match=r"embedding\.modle"):
+        Retriever({"type": "openai", "modle": "x"})
+    async with found:
+        await fill(found, pets="dog", p="dog")
+        await found.remove("c", "pets")
+        assert await sources(found, "puppy") == ["p"]

@@ -82,7 +82,7 @@ async def replace_sources(
 ) -> None:
     """Make the collection hold exactly these sources. Those that have not changed are not indexed again."""
     indexed = await retriever.fingerprints(collection)
-    await retriever.remove(collection, indexed.keys() - sources.keys())
+    await retriever.remove(collection, indexed.keys() - sources.keys(), rewrite=False)
     for source, passages in sources.items():
         fingerprint = await asyncio.to_thread(digest, passages)
         if indexed.get(source) != fingerprint:

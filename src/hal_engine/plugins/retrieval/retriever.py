@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from hal_engine.config.parse import parse_section
+from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.extras import needs
 from hal_engine.plugins.quoting import Passage
@@ -25,23 +27,29 @@ _RANK_OFFSET = 60
 
 
 class Retriever:
-    """BM25 and vectors fused by reciprocal rank, or BM25 alone without an embedding model.
+    """Searches passages by keywords (BM25) and, with an embedding model, by meaning too.
 
+    A collection holds sources, such as files, and a source holds passages.
     Use it in `async with`, which raises ConfigError if the index or the model cannot be used.
     """
 
     def __init__(
-        self, embedding: EmbeddingSettings | None = None, index: str | Path | None = None, namespace: str = ""
+        self,
+        embedding: EmbeddingSettings | Mapping[str, object] | str | None = None,
+        index: str | Path | None = None,
+        namespace: str = "",
     ) -> None:
         """Retrievers with different namespaces can share an index, and never see each other's collections."""
         self._prefix = f"{namespace}/" if namespace else ""
-        self._index = _open_index(str(index or DEFAULT_INDEX))
+        self._index = _index_at(str(index or DEFAULT_INDEX))
+        self._stack: AsyncExitStack | None = None
         self._embedding: Embedding | None = None
         if embedding:
-            with needs("vectors" if embedding.type == "openai" else "fastembed", "embedding"):
+            settings = parse_section(EmbeddingSettings, embedding, "embedding")
+            with needs("vectors" if settings.type == "openai" else "fastembed", "embedding"):
                 from hal_engine.plugins.retrieval.embedding import fallback as embeddings
 
-                self._embedding = embeddings.Embedding(embedding)
+                self._embedding = embeddings.Embedding(settings)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -52,10 +60,20 @@ class Retriever:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._stack.aclose()
+        stack, self._stack = self._stack, None
+        if stack:
+            await stack.aclose()
+
+    @property
+    def is_open(self) -> bool:
+        return self._stack is not None
 
     async def fingerprints(self, collection: str) -> dict[str, str]:
-        """Of every source. One that the present model has not embedded has "", so that it is put again."""
+        """Return the fingerprint that each source was put with.
+
+        It is "" for a source that the present model has not embedded, so that the caller puts it again.
+        """
+        self._check_open()
         return {
             source: version.fingerprint
             if not self._embedding or version.model == self._embedding.name
@@ -64,7 +82,11 @@ class Retriever:
         }
 
     async def put(self, collection: str, source: str, fingerprint: str, passages: Sequence[Passage]) -> None:
-        """Replace the source, atomically. While the model is down, it is indexed for BM25 alone."""
+        """Add or replace a source, atomically. While the model is down, it is indexed for BM25 alone.
+
+        `fingerprint` is any text that changes when the source does, such as a hash.
+        """
+        self._check_open()
         source = _storable(source)
         clean = [Passage(source, _storable(each.text), _storable(each.heading)) for each in passages]
         texts = [f"{each.heading}\n{each.text}".strip() for each in clean]
@@ -76,16 +98,24 @@ class Retriever:
         rows = [Row(*parts) for parts in zip(clean, words, vectors, strict=True)]
         await self._index.put(self._prefix + collection, source, Version(fingerprint, model), rows)
 
-    async def remove(self, collection: str, sources: Collection[str]) -> None:
-        """Erase the sources' text, terms and vectors. An unknown source is ignored."""
-        if sources:
-            await self._index.remove(self._prefix + collection, [_storable(source) for source in sources])
+    async def remove(self, collection: str, sources: str | Collection[str], *, rewrite: bool = True) -> None:
+        """Erase the sources' text, terms and vectors. An unknown source is ignored.
+
+        With `rewrite`, a SQLite file is then rewritten, so that no stray copy of a row stays in it. That
+        raises HalError if a long read, such as a backup, still needs the old pages.
+        """
+        self._check_open()
+        if names := [_storable(source) for source in ([sources] if isinstance(sources, str) else sources)]:
+            await self._index.remove(self._prefix + collection, names)
+            if rewrite:
+                await self._index.rewrite()
 
     async def search(self, collections: str | Sequence[str], query: str, limit: int) -> list[Passage]:
         """Return the related passages of one collection, or of several ranked as one, the best first.
 
         `query` is plain text of any length.
         """
+        self._check_open()
         names = [
             self._prefix + name for name in ([collections] if isinstance(collections, str) else collections)
         ]
@@ -99,6 +129,10 @@ class Retriever:
         )
         return _fused(rankings)[:limit]
 
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise ConfigError("The retriever is not open. Use it inside `async with`.")
+
     async def _matching(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
         words = query_terms(query)
         return await self._index.matching(collections, words, limit) if words else []
@@ -110,6 +144,7 @@ class Retriever:
 
 
 def _fused(rankings: Sequence[Sequence[Passage]]) -> list[Passage]:
+    """Merge the rankings by reciprocal rank fusion."""
     scores: defaultdict[Passage, float] = defaultdict(float)
     for ranking in rankings:
         for rank, passage in enumerate(dict.fromkeys(ranking), start=1):
@@ -121,7 +156,7 @@ def _storable(text: str) -> str:
     return fix_surrogates(text).replace("\0", " ")
 
 
-def _open_index(address: str) -> Index:
+def _index_at(address: str) -> Index:
     if file := index_file(address):
         return SqliteIndex(file)
     with needs("postgres", "An index in PostgreSQL"):

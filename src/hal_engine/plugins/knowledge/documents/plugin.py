@@ -90,7 +90,7 @@ async def _index(roots: Sequence[Path], reader: "_Reader", retriever: Retriever,
     for name in causes:  # After the bar, which would be drawn over them.
         skipped(files[name], causes[name])
     ready = files.keys() - causes.keys()
-    await retriever.remove(collection, dropped := indexed.keys() - ready)
+    await retriever.remove(collection, dropped := indexed.keys() - ready, rewrite=False)
     logger.log(
         logging.INFO if ready else logging.WARNING,
         "Documents: %d indexed, %d unchanged, %d dropped, %d skipped.",

@@ -23,18 +23,21 @@ class Version:
 class Row:
     passage: Passage
     terms: str
-    """With a space between them."""
+    """The passage's terms, separated by spaces."""
     vector: Vector | None
 
 
 class Index(AbstractAsyncContextManager[object], Protocol):
-    """Several processes may share one. Each write is atomic, and no call looks outside its collection."""
+    """Several processes may share an index. Each write is atomic, and no call reads another collection."""
 
     async def versions(self, collection: str) -> dict[str, Version]: ...
 
     async def put(self, collection: str, source: str, version: Version, rows: Sequence[Row]) -> None: ...
 
     async def remove(self, collection: str, sources: Collection[str]) -> None: ...
+
+    async def rewrite(self) -> None:
+        """Remove what deleted rows have left in the index's files, as far as a client can."""
 
     async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
         """Return passages with any of the terms, the best by BM25 first.
@@ -45,4 +48,4 @@ class Index(AbstractAsyncContextManager[object], Protocol):
     async def nearest(
         self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
     ) -> list[Passage]:
-        """Passages that `model` embedded, whose cosine similarity is at least `floor`, the nearest first."""
+        """Return the passages that `model` embedded with a cosine of at least `floor`, the nearest first."""

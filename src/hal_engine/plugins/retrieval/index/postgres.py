@@ -58,6 +58,9 @@ class PostgresIndex:
         async with self._writing(collection) as db:
             await db.execute(sql.REMOVE, collection, list(sources))
 
+    async def rewrite(self) -> None:
+        """Do nothing. Only VACUUM FULL overwrites dead rows, and it would stop every replica's searches."""
+
     async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
         return [Passage(*row) for row in await self._read(sql.MATCHING, collections, terms, limit)]
 
@@ -91,7 +94,7 @@ class PostgresIndex:
 
     @asynccontextmanager
     async def _writing(self, collection: str) -> AsyncIterator["sql.Connection"]:
-        """A transaction that no other writer of the collection overlaps."""
+        """Open a transaction that no other writer of the collection overlaps."""
         async with self._connection(_WRITE_SECONDS) as db:
             await db.execute(sql.BEGIN)
             await db.execute(sql.LOCK, collection)

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING, Self
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.databases.sqlite import LOCK_TIMEOUT_MS, open_threads, use_wal
+from hal_engine.diagnostics import logger
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.index.contract import Row, Vector, Version
 from hal_engine.plugins.retrieval.index.sqlite_keywords import CREATE_WORD_USES, KeywordSearch, scoped_terms
+from hal_engine.stores.sqlite.compaction import MAX_REWRITTEN_BYTES, compact
 
 if TYPE_CHECKING:
     from hal_engine.plugins.retrieval.index.sqlite_vectors import VectorSearch
 
 _OF_SOURCE = "FROM passages WHERE collection = ? AND source = ?"
+_ADD_WORDS = "INSERT INTO words (rowid, terms) VALUES (?, ?)"
 _LAST_PASSAGE = "max(last_passage, coalesce((SELECT max(id) FROM passages), 0))"
 """The highest id that a passage has ever had. No id is used twice, since searches cache by id."""
 _CLOSING_PURGE_SECONDS = 1
+_MAX_LEVELS = 1_000
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"HALi")
 
@@ -55,7 +59,7 @@ class SqliteIndex:
         self._vectors: VectorSearch | None = None
 
     async def __aenter__(self) -> Self:
-        self._keywords = KeywordSearch()
+        self._keywords, self._rewriting = KeywordSearch(), asyncio.Lock()
         async with AsyncExitStack() as stack:
             threads = open_threads(partial(connect, self._path))
             self._writer, self._reader = await stack.enter_async_context(threads)
@@ -93,9 +97,7 @@ class SqliteIndex:
                     "INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?)",
                     (key, id, source, row.passage.text, row.passage.heading, row.terms),
                 )
-                db.execute(
-                    "INSERT INTO words (rowid, terms) VALUES (?, ?)", (key, scoped_terms(id, row.terms))
-                )
+                db.execute(_ADD_WORDS, (key, scoped_terms(id, row.terms)))
                 if row.vector:
                     db.execute(
                         "INSERT INTO vectors VALUES (?, ?, ?, ?)", (key, id, version.model, row.vector)
@@ -122,6 +124,19 @@ class SqliteIndex:
         await self._reader.run(drop_cached_vectors)
         # A search that began before the write kept the old pages in the write-ahead log. It has ended now.
         await self._writer.run(lambda _: None, erases=True)
+
+    async def rewrite(self) -> None:
+        """When SQLite moves rows between pages, it can leave copies in unused space. VACUUM removes them."""
+        query = "SELECT page_size * page_count FROM pragma_page_size, pragma_page_count"
+        if await self._reader.run(lambda db: db.execute(query).fetchone()[0]) > MAX_REWRITTEN_BYTES:
+            logger.warning(
+                "The index %s is too large to rewrite while it serves, so it may hold stray copies "
+                "of erased text. Run VACUUM on it when you can.",
+                self._path,
+            )
+            return
+        async with self._rewriting:
+            await compact(self._path)
 
     async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
         def read(db: sqlite3.Connection) -> list[Passage]:
@@ -175,12 +190,24 @@ def _delete(db: sqlite3.Connection, collection: int | None, source: str) -> None
 
 def _purge(db: sqlite3.Connection) -> None:
     """FTS5 only marks words as deleted. They stay in the file until it merges its segments."""
-    if db.execute("UPDATE upkeep SET has_deleted_words = 0 WHERE has_deleted_words").rowcount:
+    is_due = db.execute("UPDATE upkeep SET has_deleted_words = 0 WHERE has_deleted_words").rowcount
+    if _levels(db) > _MAX_LEVELS:
+        # In SQLite 3.40 each 'optimize' adds an empty level, and FTS5 takes over 2,000 for corruption.
+        db.execute("INSERT INTO words (words) VALUES ('delete-all')")
+        for key, collection, terms in db.execute("SELECT id, collection, terms FROM passages"):
+            db.execute(_ADD_WORDS, (key, scoped_terms(collection, terms)))
+    elif is_due:
         db.execute("INSERT INTO words (words) VALUES ('optimize')")
 
 
+def _levels(db: sqlite3.Connection) -> int:
+    """Return how many levels of segments FTS5 has: the varint after four bytes of its structure record."""
+    first, second = db.execute("SELECT substr(block, 5, 2) FROM words_data WHERE id = 10").fetchone()[0]
+    return int(first if first < 128 else (first - 128) * 128 + second)
+
+
 def connect(path: Path) -> sqlite3.Connection:
-    """Raises ConfigError for a file that is not an index, and leaves it unchanged."""
+    """Open the index, or create it. Raises ConfigError for a file that is no index, and leaves it as it is."""
     with ExitStack() as on_failure:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
