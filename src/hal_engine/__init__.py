@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from hal_engine.factory import create_hal_engine
     from hal_engine.host import Host
     from hal_engine.plugins.guardrails.settings import GuardrailSettings
+    from hal_engine.plugins.knowledge.documents.library import Document, Documents
     from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
     from hal_engine.plugins.mcp.settings import McpSettings
     from hal_engine.plugins.memory.facts import Fact
@@ -75,6 +76,8 @@ if TYPE_CHECKING:
     from hal_engine.transport.auth.tokens import bearer_token
 else:
     _LOADED_ON_FIRST_USE = {
+        "Document": "plugins.knowledge.documents.library",
+        "Documents": "plugins.knowledge.documents.library",
         "DocumentsSettings": "plugins.knowledge.settings",
         "EmbeddingSettings": "plugins.retrieval.settings",
         "Engine": "engine",
@@ -121,6 +124,8 @@ __all__ = [
     "ConfigError",
     "ConnectionEvent",
     "ContextEvent",
+    "Document",
+    "Documents",
     "DocumentsSettings",
     "Echo",
     "EmbeddingSettings",

@@ -37,6 +37,7 @@ from hal_engine.transport.app import FastAPI, create_app, current_user
 from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner
 
 if TYPE_CHECKING:
+    from hal_engine.plugins.knowledge.documents.library import Documents
     from hal_engine.plugins.memory.facts import Fact, Facts
 
 M = TypeVar("M", bound=BaseModel)
@@ -150,6 +151,13 @@ class Engine:
     def state(self) -> Any:
         """The `state` setting or, while the engine is open, what the `lifespan` setting yielded."""
         return self._orchestrator.runtime.host_state
+
+    @property
+    def documents(self) -> "Documents":
+        """Adds, lists, removes and searches documents. Raises ConfigError unless `documents` is set."""
+        from hal_engine.plugins.knowledge.documents.library import Documents
+
+        return shared(self._host, Documents)
 
     async def create_session(self, user: User, *, metadata: Metadata | None = None) -> Session:
         await self._open()

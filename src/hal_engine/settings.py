@@ -119,7 +119,7 @@ class Arguments(TypedDict, total=False):
     memory: MemorySettings | _Dict | bool
     embedding: EmbeddingSettings | _Dict | str
     index: str | Path
-    documents: DocumentsSettings | _Sources
+    documents: DocumentsSettings | _Sources | bool
     rules: RulesSettings | _Sources
     skills: SkillsSettings | _Sources
     schedules: Sequence[ScheduleSettings | _Dict]

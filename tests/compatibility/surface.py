@@ -19,7 +19,7 @@ from hal_engine.settings import Settings
 from hal_engine.transport import requests
 
 RECORDED = Path(__file__).with_name("surface.txt")
-MADE_BY_THE_ENGINE = {"Engine", "Host", "Logs", "Session", "Turn"}
+MADE_BY_THE_ENGINE = {"Documents", "Engine", "Host", "Logs", "Session", "Turn"}
 PRIVATE = re.compile(r"route (HEAD |\w+ /hal/ui/(api/|plugins/|\{))|argument ToolRegistry tools")
 WITH_EVERY_ROUTE = {
     "auth": {"tokens": [{"token": "t", "user": "u"}]},

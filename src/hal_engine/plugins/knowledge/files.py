@@ -23,15 +23,19 @@ class Unreadable(Exception):
     """Its text is the cause. It holds no path and none of the file's content."""
 
 
-def files_under(root: Path, key: str) -> dict[str, Path]:
-    """Each visible file, by its name relative to `root`. A missing root is a ConfigError about `key`."""
+def files_under(root: Path, key: str, *, warns: bool = True) -> dict[str, Path]:
+    """Return each file that is not hidden, by its name relative to `root`.
+
+    A missing root raises a ConfigError that names the setting `key`. A subfolder that cannot be read is left
+    out, with a warning if `warns`.
+    """
     try:
         if root.is_file():
             return {_name(Path(root.name)): root}
         os.scandir(root).close()
     except OSError as error:
         raise ConfigError(f"{key}: cannot read {root}: {error.strerror}.") from None
-    return {_name(path.relative_to(root)): path for path in _walk(root)}
+    return {_name(path.relative_to(root)): path for path in _walk(root, warns)}
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -60,16 +64,15 @@ def decode(data: bytes, declared: str | None = None) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 
-def skipped(name: object, cause: object) -> None:
+def warn_skipped(name: object, cause: object) -> None:
     logger.warning("Skipped %s: %s.", name, cause)
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def _walk(root: Path, warns: bool) -> Iterator[Path]:
     # A link to a folder above the root would bring in all of the root's neighbours.
     seen = {root.resolve(), *root.resolve().parents}
-    for folder, folders, files in os.walk(
-        root, followlinks=True, onerror=lambda error: skipped(error.filename, error.strerror)
-    ):
+    on_error = (lambda error: warn_skipped(error.filename, error.strerror)) if warns else None
+    for folder, folders, files in os.walk(root, followlinks=True, onerror=on_error):
         visible, folders[:] = [Path(folder, name) for name in folders if not name.startswith(_IGNORED)], []
         for path in sorted(visible, key=lambda path: (path.is_symlink(), path)):
             if path.resolve() not in seen:

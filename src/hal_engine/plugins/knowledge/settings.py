@@ -12,6 +12,8 @@ from hal_engine.config.section import Section
 _TopK = Annotated[int, Field(ge=1, le=100)]
 _MaxChars = Annotated[int, Field(ge=500, le=100_000)]  # What was retrieved has to fit in a note.
 
+_SWITCHES = ("true", "false")
+"""A config file gives these as text, since a path could stand in their place."""
 _GIT_ADDRESS = re.compile(r"(https?|ssh|git|file)://.+|[\w.-]+@[\w.-]+:.+")
 _RULE_PATH = re.compile(r"[!-~]+|(\.{0,2}|~)/.*|.*(/|\.md|\.markdown|\.txt)", re.IGNORECASE)
 
@@ -22,7 +24,7 @@ class DocumentSource(Section):
 
 
 class DocumentsSettings(Section):
-    sources: list[Path | DocumentSource] = Field(min_length=1)
+    sources: list[Path | DocumentSource] = []
     """A source that was given as a plain path stays a `Path`, which programs that read this list rely on."""
     top_k: _TopK = 5
     max_chars: _MaxChars = 8_000
@@ -32,14 +34,19 @@ class DocumentsSettings(Section):
     max_file_bytes: PositiveInt = 50_000_000
     timeout_seconds: float = Field(default=120, gt=0, le=86_400)
     collection: str | None = Field(default=None, min_length=1)
+    watch_seconds: float = Field(default=1, ge=0, le=86_400)
+    max_added_documents: PositiveInt = 10_000
+    max_added_bytes: PositiveInt = 100_000_000
 
     @classmethod
     def _expand(cls, value: object) -> object:
+        if isinstance(value, bool | str) and (word := str(value).lower()) in _SWITCHES:
+            return {} if word == "true" else None
         return _as_sources(value)
 
     @classmethod
     def _names_a_path(cls, text: str) -> bool:
-        return True
+        return text.lower() not in _SWITCHES
 
     @model_validator(mode="after")
     def _chunks_fit(self) -> Self:

@@ -14,7 +14,7 @@ from hal_engine.config.imports import import_file
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.diagnostics import logger
-from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, skipped
+from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, warn_skipped
 from hal_engine.plugins.knowledge.settings import SkillSource
 from hal_engine.plugins.knowledge.skills.checkout import check_out, without_credentials
 from hal_engine.tools.registry import Tool, ToolRegistry
@@ -63,7 +63,7 @@ def _packs(root: Path, source: SkillSource) -> Iterator[Skill]:
             try:
                 yield _pack(path, source)
             except Unreadable as cause:
-                skipped(path, cause)
+                warn_skipped(path, cause)
 
 
 def _pack(path: Path, source: SkillSource) -> Skill:

@@ -207,7 +207,7 @@ def _levels(db: sqlite3.Connection) -> int:
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    """Open the index, or create it. Raises ConfigError for a file that is no index, and leaves it as it is."""
+    """Open or create the index. A file that is something else raises ConfigError, and is not changed."""
     with ExitStack() as on_failure:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,55 @@
+"""Turns a document's bytes into text, and its text into passages."""
+
+import asyncio
+from pathlib import PurePosixPath
+
+from hal_engine.core.errors import HalError
+from hal_engine.host import Host
+from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.knowledge.collection import digest
+from hal_engine.plugins.knowledge.documents.conversion import PLAIN, Converter
+from hal_engine.plugins.knowledge.files import Unreadable
+from hal_engine.plugins.knowledge.settings import DocumentsSettings
+from hal_engine.plugins.quoting import Passage
+
+_READER_VERSION = 1  # Raise it when the same file and settings would give other passages.
+
+
+def suffix_of(name: str) -> str:
+    return PurePosixPath(name).suffix.lower()
+
+
+class Reader:
+    """Reads documents as the settings say. A `suffix`, such as ".pdf", names a document's format."""
+
+    def __init__(self, settings: DocumentsSettings, host: Host) -> None:
+        redact = host.kernel.settings.redact
+        self.settings, self.converter = settings, Converter(settings)
+        self._hide = host.redact
+        self._redaction = (redact.secrets, redact.patterns, redact.key) if redact else None
+
+    def fingerprint(self, content_id: object, suffix: str) -> str:
+        """Return a text that changes with the content, and with any setting that affects its passages."""
+        size, overlap = self.settings.chunk_chars, self.settings.chunk_overlap
+        return digest(content_id, self._has_headings(suffix), size, overlap, self._redaction, _READER_VERSION)
+
+    async def redacted(self, text: str) -> str:
+        """Redact a whole text, before a cut can divide a secret. Raises Unreadable."""
+        try:
+            return await asyncio.to_thread(self._hide, text)
+        except HalError:
+            raise Unreadable("it could not be searched for secrets in time") from None
+
+    async def passages(self, name: str, text: str, suffix: str) -> list[Passage]:
+        """Cut a redacted text into passages. Raises Unreadable if there are none."""
+        size, overlap = self.settings.chunk_chars, self.settings.chunk_overlap
+        passages = await asyncio.to_thread(
+            chunk, name, text, by_heading=self._has_headings(suffix), size=size, overlap=overlap
+        )
+        if not passages:
+            hint = ". A scan needs OCR first" if suffix == ".pdf" else ""
+            raise Unreadable(f"it holds no text{hint}")
+        return passages
+
+    def _has_headings(self, suffix: str) -> bool:
+        return self.settings.chunk_by == "heading" and suffix not in PLAIN
