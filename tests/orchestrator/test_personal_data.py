@@ -137,6 +137,7 @@ async def test_a_person_is_exported_whole_and_then_found_nowhere(store, tmp_path
                 session_store=url,
                 tools=tools,
                 plugins=plugins,
+                name="shop" if store == "sqlite" else None,
                 agents={"clerk": {"description": "Helps."}},
                 toolkit=FILES | {"root": data / "workspaces"},
                 memory={"facts": {"top_k": 1}},

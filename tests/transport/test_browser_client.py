@@ -238,7 +238,7 @@ async def test_a_stop_asked_offline_spares_a_retry_that_another_tab_starts_later
     fail.set()
     await other.until("stream_end")
     await other.send("retry")
-    await other.until("retry_started")
+    await other.until("turn_resumed")
 
     shop.link.lead_to(server)
     await shop.until("client.status === 'open'")
@@ -347,3 +347,15 @@ async def test_children_are_nested_at_any_depth_and_a_rejoin_changes_nothing(sho
     await shop.until("!client.busy")
     assert await shop.texts() == ["Go", "done", "clerk did it"]
     assert await shop.js("client.entries[1].entries[1].entries.at(-1).content") == "Paid"
+
+
+async def test_a_message_keeps_the_context_that_it_was_written_in(shop):
+    server = await shop.serve(["Hello."])
+    await shop.visit()
+    await shop.go_offline()
+    await shop.js(
+        "() => { const open = {order: 'A-17'}; client.send('Hi', {context: open}); open.order = 'B' }"
+    )
+    shop.link.lead_to(server)
+    await shop.until("client.entries.length === 2")
+    assert "A-17" in server.model.requests[0].system
