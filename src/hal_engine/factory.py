@@ -123,7 +123,11 @@ def _agent(kernel: Kernel, own: AgentSettings, plugins: Sequence[Plugin], models
         audience=own.audience,
         required_scopes=kernel.required_scopes,
     )
-    agent.tools()  # Names that clash fail here.
+    for tool in agent.tools().values():  # Names that clash fail here too.
+        if tool.approver and not kernel.has_approvers:
+            raise ConfigError(
+                f"Tool {tool.spec.name} has an approver, which needs the setting staff: {{scope: staff}}."
+            )
     return agent
 
 

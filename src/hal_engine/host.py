@@ -44,6 +44,8 @@ class Kernel:
         """Removes what deleted logs leave in the store's files, if the store can do that."""
         self.required_scopes: Mapping[str, Sequence[str]] = {}
         """Becomes each agent's `required_scopes`."""
+        self.has_approvers = False
+        """Whether anyone can decide on a call that needs an approver."""
 
     def resources(self) -> list[AbstractAsyncContextManager[object]]:
         """The shared objects that must be open while the engine runs."""

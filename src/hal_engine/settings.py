@@ -30,6 +30,7 @@ from hal_engine.plugins.mcp.settings import McpSettings
 from hal_engine.plugins.memory.settings import MemorySettings
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
 from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings, check_schedules
+from hal_engine.plugins.staff.settings import StaffSettings
 from hal_engine.plugins.telemetry.settings import TelemetrySettings
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.tools.registry import ToolRegistry
@@ -43,6 +44,7 @@ FEATURES: Mapping[str, str | None] = {
     "documents": "knowledge.documents.plugin",
     "memory": "memory.plugin",
     "mcp": "mcp.plugin",
+    "staff": "staff.plugin",
     "guardrails": "guardrails.plugin",  # After all that bring tools, since it checks its rules against them.
     "scheduling": "schedules.plugin",
 }
@@ -67,6 +69,7 @@ class Settings(KernelSettings):
     skills: SkillsSettings | None = None
     schedules: list[ScheduleSettings] = []
     scheduling: SchedulingSettings = SchedulingSettings()
+    staff: StaffSettings | Literal[False] = False
 
     @property
     def has_knowledge(self) -> bool:
@@ -124,6 +127,7 @@ class Arguments(TypedDict, total=False):
     skills: SkillsSettings | _Sources
     schedules: Sequence[ScheduleSettings | _Dict]
     scheduling: SchedulingSettings | _Dict
+    staff: StaffSettings | _Dict | bool
 
 
 def parse_settings(values: Mapping[str, object]) -> Settings:

@@ -25,6 +25,7 @@ WITH_EVERY_ROUTE = {
     "auth": {"tokens": [{"token": "t", "user": "u"}]},
     "memory": True,
     "scheduling": {},
+    "staff": True,
     "telemetry": {"metrics": True},
 }
 

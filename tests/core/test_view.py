@@ -46,7 +46,7 @@ def status(value, **fields):
 RECORDS = {
     "a message": (started(), [f.EntryUpsert(0, UserEntry("user", "Say a", TIME, "a"))]),
     "a queued message": (queued("b"), [f.MessageQueued("b")]),
-    "a retry": (r.Retried(0, 0, message("b")), [f.RetryStarted("b", "turn-b")]),
+    "a retry": (r.Retried(0, 0, message("b")), [f.TurnResumed("b", "turn-b")]),
     "a claim": (claimed(), []),
     "a private note": (r.Noted(0, 0, "plan", {"step": 1}), []),
     "a shown note": (r.Noted(0, 0, "plan", {"step": 1}, shown=True), [f.EntryNote(0, "plan", {"step": 1})]),

@@ -2,8 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hal_engine import AssistantMessage, Request, Text, ToolCall, ToolMessage, ToolOutput, UserMessage
+from hal_engine.core.messages import FOLLOW_UP
 from hal_engine.core.text import cap
-from hal_engine.core.window import FOLLOW_UP, fit, latest, request_tokens
+from hal_engine.core.window import fit, latest, request_tokens
 
 texts = st.builds(str.__mul__, st.sampled_from("aé字"), st.integers(1, 900))
 

@@ -39,7 +39,7 @@ async def test_a_retry_goes_on_from_the_stored_result_in_every_tab_and_replaces_
     other = await server.connect(tab.session_id)
     await tab.send("retry", id="again")
     reply = await tab.reply()
-    assert order(reply.frames) == "retry_started U3 U4 D4 C4 end"
+    assert order(reply.frames) == "turn_resumed U3 U4 D4 C4 end"
     assert (reply.frames[-1]["status"], reply.frames[-1]["messageId"], sent) == ("done", "again", ["bo"])
     assert [entry.get("content") for entry in tab.entries] == [
         "Mail Bo",

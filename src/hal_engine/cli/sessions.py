@@ -12,7 +12,7 @@ import typer
 
 from hal_engine.cli import archive
 from hal_engine.cli.copy import Outcome
-from hal_engine.cli.trace import summary, trace
+from hal_engine.cli.export import export_of, summary
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 
@@ -71,7 +71,7 @@ def export(
     id: Annotated[str, typer.Argument(metavar="ID")], config: Config = None, store: Store = None
 ) -> None:
     """Print a session's full trace as JSON."""
-    _print_json(trace(*asyncio.run(archive.read(archive.source_store(config, store), id))))
+    _print_json(export_of(*asyncio.run(archive.read(archive.source_store(config, store), id))))
 
 
 def delete(

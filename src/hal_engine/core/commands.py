@@ -10,7 +10,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.messages import AssistantMessage, UserMessage, Value
 from hal_engine.core.outbox import Report
 from hal_engine.core.state import PERFORMED_KEPT, State
-from hal_engine.core.steps import end_turn, withdraw
+from hal_engine.core.steps import begin, end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
 
@@ -67,13 +67,13 @@ def send(
     _check_writable(state)
     turn = state.turn
     if turn is None and not state.queue:
-        return [r.Started(now, state.entry_count, message)]
+        return [begin(state, now, message)]
     waiting = (turn.parked if child_asks else turn.asked) if turn and not turn.stopping else []
     if waiting and if_busy != "replace":
         return _reply_to_parked(waiting, now, message)
     if if_busy == "reject":
         raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
-    if len(state.queue) >= max_queued:
+    if len(state.queued_messages) >= max_queued:
         raise HalError("BUSY", f"{max_queued} messages are already waiting. Wait for their answers.")
     if if_busy == "replace":
         return [*stop(state, now), r.Queued(now, message)]
@@ -96,6 +96,18 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
         *results,
         r.Queued(now, replace(message, interjects=True, is_answer=is_answer)),
     ]
+
+
+def post(state: State, now: float, post: r.Input, max_queued: int) -> list[r.Record]:
+    """Add a post, or queue it behind a turn. A post whose id is known changes nothing."""
+    if post.id in state.post_ids or receipt(state, post.id):
+        return []
+    _check_writable(state)
+    if not state.turn and not state.queue:
+        return [begin(state, now, post)]
+    if sum(bool(waiting.author) for waiting in state.queue) >= max(max_queued, 1):
+        raise HalError("BUSY", "Too many posts wait for the running turn to end.")
+    return [r.Queued(now, post)]
 
 
 def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]) -> list[r.Record]:
@@ -159,7 +171,15 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
 
 
 def report(state: State, now: float, report: Report) -> list[r.Record]:
-    """A child's answer becomes the result of its call, unless that has one already."""
+    """A child's answer becomes the result of its call, unless that has one already.
+
+    What a child says after a later approval starts a turn instead, in which the model passes it on.
+    """
+    if notice := report.notice:
+        content = (
+            f"[An agent to which you gave a task earlier reports again. Tell the user.]\n{report.content}"
+        )
+        return [] if receipt(state, notice.id) else [r.Queued(now, replace(notice, content=content))]
     status: r.Outcome = "failed" if report.is_error else "done"
     return [
         r.ToolFinished(
@@ -171,7 +191,11 @@ def report(state: State, now: float, report: Report) -> list[r.Record]:
 
 
 def erase(state: State, now: float) -> list[r.Record]:
-    return [*end_turn(state, now, "stopped"), *(_unqueue(m, now) for m in state.queue), r.Erased(now)]
+    return [
+        *end_turn(state, now, "stopped"),
+        *(_unqueue(m, now) for m in state.queued_messages),
+        r.Erased(now),
+    ]
 
 
 def expire(state: State, now: float) -> list[r.Record]:
@@ -195,6 +219,8 @@ def _unqueue(message: r.Input, now: float) -> r.Finished:
 
 
 def _parked(state: State, now: float, call_id: str) -> r.Parked:
+    if any(referral.call_id == call_id for referral in state.referrals):
+        raise HalError("FORBIDDEN", "Only a member of staff can decide on that tool call.")
     for parked in state.turn.asked if state.turn and not state.turn.stopping else ():
         if parked.call_id == call_id and parked.until > now:
             return parked

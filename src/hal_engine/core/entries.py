@@ -31,6 +31,17 @@ class TextEntry(Wire, frozen=True):
     timestamp: str
     is_streaming: bool
     truncated: bool = False
+    author: str = ""
+    """Who wrote it, if the model did not."""
+
+
+class Review(Wire, frozen=True):
+    """Where a call that needs an approver stands. It has `expires_at` while it waits, and then a verdict."""
+
+    expires_at: str | None = None
+    verdict: r.ReviewVerdict | None = None
+    author: str = ""
+    reason: str = ""
 
 
 class ToolEntry(Wire, frozen=True):
@@ -42,6 +53,7 @@ class ToolEntry(Wire, frozen=True):
     status: r.ToolStatus
     files: tuple[Attachment, ...] = ()
     child: r.Child | None = None
+    review: Review | None = None
 
 
 Entry = UserEntry | TextEntry | ToolEntry
@@ -81,6 +93,8 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
                     "user", message.content, iso(at), message.id, message.attachments, message.schedule
                 ),
             )
+        case r.Posted(at, index, post):
+            yield index, TextEntry("assistant", post.content, iso(at), False, author=post.author)
         case r.Shown(_, lines):
             for line in lines:
                 yield line.index, TextEntry(line.role, line.content, iso(line.at), False)
@@ -98,10 +112,31 @@ def entries_of(record: r.Record) -> Iterator[tuple[int, Entry | None]]:
                 yield index, ToolEntry("tool", call.name, call.arguments, timestamp, id, "running")
 
 
-def status_of(record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished) -> r.ToolStatus:
-    if isinstance(record, r.Parked) and not record.child_spec:
-        return "awaiting_answer" if record.question else "awaiting_approval"
-    return record.status if isinstance(record, r.ToolFinished) else "running"
+_STATUS_AFTER: dict[r.ReviewVerdict, r.ToolStatus] = {
+    "allow": "running",
+    "deny": "denied",
+    "expired": "denied",
+    "withdrawn": "interrupted",
+}
+
+
+def status_of(record: r.CallChange) -> r.ToolStatus:
+    match record:
+        case r.Parked(child_spec=None):
+            return "awaiting_answer" if record.question else "awaiting_approval"
+        case r.Referred():
+            return "awaiting_staff"
+        case r.Reviewed():
+            return _STATUS_AFTER[record.verdict]
+        case r.ToolFinished():
+            return record.status
+    return "running"
+
+
+def review_of(record: r.Referred | r.Reviewed) -> Review:
+    if isinstance(record, r.Referred):
+        return Review(expires_at=iso(record.until))
+    return Review(verdict=record.verdict, author=record.author, reason=record.reason)
 
 
 def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
@@ -109,11 +144,15 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
     if isinstance(record, r.Noted):
         if record.shown and isinstance(asked := entries.get(record.index), UserEntry):
             entries[record.index] = replace(asked, notes={**asked.notes, record.name: record.data})
-    elif not isinstance(record, r.Parked | r.Decided | r.ToolStarted | r.ToolFinished):
+    elif not isinstance(record, r.CallChange):
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
         if isinstance(record, r.ToolFinished):
             entry = replace(entry, files=record.files)
         elif isinstance(record, r.Parked) and record.child_spec:
             entry = replace(entry, child=record.child_spec.child)
+        elif isinstance(record, r.Referred):
+            entry = replace(entry, tool_input=record.arguments, review=review_of(record))
+        elif isinstance(record, r.Reviewed):
+            entry = replace(entry, review=review_of(record))
         entries[record.index] = replace(entry, status=status_of(record))

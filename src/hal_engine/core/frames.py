@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import msgspec
 
 from hal_engine.core import records as r
-from hal_engine.core.entries import Entry, Wire, iso
+from hal_engine.core.entries import Entry, Review, Wire, iso
 from hal_engine.core.errors import ErrorCode, HalError
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Attachment, Usage
@@ -53,6 +53,8 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     child: r.Child | None = None
     reason: str | None = None
     """Why an approval is needed, if that is because the call may already have run."""
+    review: Review | None = None
+    """It replaces the entry's `review`. A status without one leaves that as it is."""
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):
@@ -67,11 +69,23 @@ class MessageQueued(_Frame, frozen=True, tag="message_queued"):
     message_id: str
 
 
-class RetryStarted(_Frame, frozen=True, tag="retry_started"):
-    """The failed turn goes on. A `stream_end` with this `message_id` will end it."""
+class TurnResumed(_Frame, frozen=True, tag="turn_resumed"):
+    """A turn begins that adds no user entry. A `stream_end` with this `message_id` will end it."""
 
     message_id: str
     turn_id: str
+
+
+class ChatHeld(_Frame, frozen=True, tag="chat_held"):
+    """A person with this name answers in place of the model. With None, the model answers again."""
+
+    held_by: str | None
+
+
+class ChatTitled(_Frame, frozen=True, tag="chat_titled"):
+    """A model has given the chat a title."""
+
+    title: str
 
 
 class Error(_Frame, frozen=True, tag="error"):
@@ -108,8 +122,9 @@ class Connected(_Frame, frozen=True, tag="connected"):
     queued: Sequence[str]
     entry_count: int | None = None
     last_turn: LastTurn | None = None
-    retry_id: str | None = None
-    """The id of the retry that is running, if one is."""
+    started_id: str | None = None
+    """The `message_id` of the running turn, if that turn has no user entry."""
+    held_by: str | None = None
     agent: str = r.DEFAULT_AGENT
     agents: dict[str, str] = {}
     """The agents that a new session may choose, with their descriptions."""
@@ -161,7 +176,9 @@ TurnFrame = (
     | EntryNote
     | ToolStatus
     | MessageQueued
-    | RetryStarted
+    | TurnResumed
+    | ChatHeld
+    | ChatTitled
     | Error
     | StreamEnd
     | ChildFrame
@@ -170,8 +187,11 @@ TurnFrame = (
 Frame = TurnFrame | Connected | Pong | ConversationList
 
 RESERVED_TYPES = frozenset(
-    frame.__struct_config__.tag for frame in get_args(Frame) if frame is not ClientMessage
+    frame.__struct_config__.tag
+    for frame in get_args(Frame)
+    if frame not in (ClientMessage, TurnResumed, ChatHeld, ChatTitled)
 )
+"""The types that a tool's own frames cannot have. Later types are left out, since a tool may use them."""
 
 
 def encode_frame(frame: Frame) -> str:

@@ -85,6 +85,10 @@ class Attachment(Value, frozen=True, rename="camel"):
     """
 
 
+FOLLOW_UP = "\0follow-up"
+"""The id of a user message that the engine wrote. It means nothing without the exchange before it."""
+
+
 class UserMessage(Value, frozen=True, tag="user"):
     content: str
     id: str = ""

@@ -1,4 +1,4 @@
-"""The items of a session's outbox: what it still has to send to its children and its parent."""
+"""The items of a session's outbox: what it still has to send to its children, its parent and plugins."""
 
 import hashlib
 import uuid
@@ -24,9 +24,11 @@ class Report(Value, frozen=True):
     content: str
     is_error: bool
     usage: Usage
+    notice: r.Input | None = None
+    """Set if the parent's call has had its result, since the child went on later, after an approval."""
 
 
-OutboxItem = StartChild | StopChild | Report
+OutboxItem = StartChild | StopChild | Report | r.Emitted
 
 
 def child_of(call_id: str, agent: str) -> r.Child:
@@ -38,15 +40,22 @@ def child_of(call_id: str, agent: str) -> r.Child:
     return r.Child(str(uuid.UUID(digest[:32])), digest[32:], agent)
 
 
-def report_of(parent: r.Parent, end: r.Finished, answer: str) -> Report:
+def report_of(parent: r.Parent, first: r.Input, end: r.Finished, answer: str) -> Report:
+    """The report of a child's turn, which began with the input `first`."""
+    notice = None
+    if first.is_notice:
+        id = hashlib.sha256(end.turn_id.encode()).hexdigest()[:32]
+        notice = r.Input(
+            id, id, "", first.scopes, granted=first.granted, context=first.context, is_notice=True
+        )
     if end.status == "done":
-        return Report(parent, answer or "(The agent said nothing.)", False, end.usage)
+        return Report(parent, answer or "(The agent said nothing.)", False, end.usage, notice)
     cause = end.failure.message if end.failure else "It was stopped."
-    return Report(parent, f"The agent did not finish. {cause}", True, end.usage)
+    return Report(parent, f"The agent did not finish. {cause}", True, end.usage, notice)
 
 
 def delivered(item: OutboxItem, now: float) -> r.Delivered:
     """The record that takes an item out of the outbox."""
-    return (
-        r.Delivered(now) if isinstance(item, Report) else r.Delivered(now, item.index, item.child_spec.child)
-    )
+    if isinstance(item, StartChild | StopChild):
+        return r.Delivered(now, item.index, item.child_spec.child)
+    return r.Delivered(now)

@@ -20,12 +20,25 @@ DEFAULT_AGENT = "default"
 
 Role = Literal["assistant", "thinking"]
 Outcome = Literal["done", "failed", "denied", "interrupted"]
-ToolStatus = Literal["running", "awaiting_approval", "awaiting_answer"] | Outcome
+ToolStatus = Literal["running", "awaiting_approval", "awaiting_answer", "awaiting_staff"] | Outcome
 Decision = Literal["allow", "deny", "allow_and_remember"]
+ReviewVerdict = Literal["allow", "deny", "expired", "withdrawn"]
+
+
+class ApprovedCall(Value, frozen=True):
+    """A call of an earlier turn that an approver has allowed. Its entry is at `index`."""
+
+    call_id: str
+    index: int
+    tool_name: str
+    arguments: JsonObject
 
 
 class Input(Value, frozen=True):
-    """A user's message, with all that any process needs to answer it."""
+    """A user's message, with all that any process needs to answer it.
+
+    Two other things wait in the same queue, and so are inputs too: a notice, and a post.
+    """
 
     id: str
     turn_id: str
@@ -51,6 +64,14 @@ class Input(Value, frozen=True):
     """JSON from the client, such as the page that is open. It says nothing trustworthy about the user."""
     max_tokens: int | None = None
     """The limit on its turn's tokens, if `budget.tokens_per_turn` is a function of the user."""
+    is_notice: bool = False
+    """The engine wrote it, to tell the model of something that has happened. It gets no entry."""
+    call: ApprovedCall | None = None
+    """For a notice, the call that its turn makes before it asks the model."""
+    author: str = ""
+    """If set, this is a post: text for the user, which starts no turn. Clients are shown this name."""
+    by: str = ""
+    """For a post, the `User.owner` of its writer. Empty if the host's own code wrote it."""
 
 
 class Parent(Value, frozen=True):
@@ -67,6 +88,8 @@ class Parent(Value, frozen=True):
     """The parent's `Snapshot.performed`, which hold for its children too."""
     metadata: JsonObject = {}
     """The parent's metadata, which its children's tools get too."""
+    is_scratch: bool = False
+    """The session at the top serves one request, and is deleted with its children soon after."""
 
 
 class Child(Value, frozen=True, rename="camel"):
@@ -144,6 +167,16 @@ class Snapshot(Value, frozen=True):
     """The latest notes of each plugin, so that two plugins can use one name."""
     marks: tuple[tuple[int, int], ...] = ((0, 0),)
     """Position and message count of each checkpoint that the history reaches back to."""
+    referrals: tuple["Referred", ...] = ()
+    """The calls that wait for an approver."""
+    hold: "Held | None" = None
+    """Set while a person answers in place of the model."""
+    post_ids: tuple[str, ...] = ()
+    """The ids of the latest posts, by which one that is sent again is recognised."""
+    last_started: int = 0
+    """The index of the latest user entry that began a turn."""
+    amendments: dict[int, tuple[int, ...]] = {}
+    """For an entry before `last_started`, the positions of the records that have changed it since."""
 
 
 class _Record(Value, frozen=True, tag_field="kind"):
@@ -199,6 +232,40 @@ class Retried(_Record, frozen=True, tag="retried"):
     """The failed turn's messages that never got past the input hooks."""
     performed: tuple[str, ...] = ()
     """Fingerprints of the failed turn's side effects. Repeating one in this turn needs approval."""
+
+
+class Notified(_Record, frozen=True, tag="notified"):
+    """A notice begins a turn. It adds no entry, and `index` is that of the latest user entry."""
+
+    index: int
+    input: Input
+
+
+class Posted(_Record, frozen=True, tag="posted"):
+    """A post becomes the assistant entry at `index`."""
+
+    index: int
+    input: Input
+
+
+class Held(_Record, frozen=True, tag="held"):
+    """A person takes the session over from the model, or renews their hold. `by` is their `User.owner`."""
+
+    by: str
+    author: str
+    until: float
+
+
+class HandedBack(_Record, frozen=True, tag="handed_back"):
+    """The model answers again. `by` is empty if the hold ran out."""
+
+    by: str = ""
+
+
+class Viewed(_Record, frozen=True, tag="viewed"):
+    """Someone other than the owner read the session. That does not count as an update of it."""
+
+    by: str
 
 
 class Authorized(_Record, frozen=True, tag="authorized"):
@@ -290,6 +357,28 @@ class Decided(_CallRecord, frozen=True, tag="decided"):
     reason: str = ""
 
 
+class Referred(_CallRecord, frozen=True, tag="referred"):
+    """A call waits for a user with the scope `approver`. The model is told so, and the turn goes on."""
+
+    tool_name: str
+    arguments: JsonObject
+    approver: str
+    until: float
+    notice: Input
+    """The input of the turn that will bring the outcome. It has the owner's scopes, and no content yet."""
+    reason: str = ""
+    """What the approver should know, such as that the same call has run before."""
+
+
+class Reviewed(_CallRecord, frozen=True, tag="reviewed"):
+    """A referred call waits no longer. `by` is the approver's `User.owner`, and `author` their name."""
+
+    verdict: ReviewVerdict
+    by: str = ""
+    author: str = ""
+    reason: str = ""
+
+
 class ToolStarted(_CallRecord, frozen=True, tag="tool_started"):
     """The tool is about to run. If no result follows, its outcome is unknown."""
 
@@ -327,6 +416,14 @@ class Noted(_Record, frozen=True, tag="noted"):
     """The plugin that wrote it. Empty for the host's own tools, and in the first release's logs."""
 
 
+class Emitted(_Record, frozen=True, tag="emitted"):
+    """An item for the outbox. It becomes a plugin's log with the one record `data`, which is due at once."""
+
+    log_kind: str
+    log_name: str
+    data: JsonObject
+
+
 class Delivered(_Record, frozen=True, tag="delivered"):
     """The outbox's oldest item was carried out. If it was for a child, `index` is the call's entry."""
 
@@ -352,6 +449,8 @@ class Renamed(_Record, frozen=True, tag="renamed"):
     """The session gets a title."""
 
     title: str
+    by_model: bool = False
+    usage: Usage = Usage()
 
 
 class MetadataSet(_Record, frozen=True, tag="metadata_set"):
@@ -384,6 +483,11 @@ _Known = (
     | Started
     | Joined
     | Retried
+    | Notified
+    | Posted
+    | Held
+    | HandedBack
+    | Viewed
     | Authorized
     | Forked
     | Screened
@@ -394,10 +498,13 @@ _Known = (
     | Judged
     | Parked
     | Decided
+    | Referred
+    | Reviewed
     | ToolStarted
     | ToolFinished
     | Shown
     | Noted
+    | Emitted
     | Delivered
     | StopAsked
     | Finished
@@ -407,14 +514,16 @@ _Known = (
     | Checkpoint
 )
 Record = _Known | Unknown
+CallChange = Parked | Decided | Referred | Reviewed | ToolStarted | ToolFinished
+"""The records that change a tool call's entry."""
 
 _KINDS = frozenset(record.__struct_config__.tag for record in get_args(_Known))
 _DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(_Known)
 
 
 def begins_turn_of(record: Record | None, message_id: str) -> bool:
-    """Whether the model starts to work on this message, or on this retry, with the record."""
-    return isinstance(record, Started | Joined | Retried) and record.input.id == message_id
+    """Whether the model starts to work on this message, retry or notice with the record."""
+    return isinstance(record, Started | Joined | Retried | Notified) and record.input.id == message_id
 
 
 def encode(record: Record) -> bytes:

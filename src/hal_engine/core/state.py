@@ -11,8 +11,10 @@ from hal_engine.core import records as r
 from hal_engine.core.attachments import with_files
 from hal_engine.core.entries import call_id, layout
 from hal_engine.core.messages import (
+    FOLLOW_UP,
     AssistantMessage,
     Message,
+    Text,
     ToolCall,
     ToolMessage,
     ToolOutput,
@@ -27,6 +29,11 @@ LABEL_CHARS = 120
 ENDINGS_KEPT = 100
 INTERRUPTED_KEPT = 100
 PERFORMED_KEPT = 1_000
+PENDING = (
+    "This call has NOT been made yet. It needs the approval of a member of staff, who has been asked. "
+    "Tell the user so, and do not repeat the call. You will be told the outcome."
+)
+"""What the model reads as the result of a call that was referred to an approver."""
 
 
 def fingerprint(tool_name: str, arguments: JsonObject) -> str:
@@ -97,6 +104,11 @@ class TurnState(Value, frozen=True):
         """The user's messages that the turn answers. A retry's own input is not one: it has no content."""
         return (*self.retried, *self.inputs[1:]) if self.retried else self.inputs
 
+    def is_approved(self, call: Call) -> bool:
+        """Whether this is the call that an approver allowed, and for which the turn was started."""
+        approved = self.inputs[0].call
+        return approved is not None and approved.call_id == call.id
+
     @property
     def context(self) -> object:
         """The context of the turn's latest message that has one."""
@@ -151,7 +163,17 @@ class State(r.Snapshot, frozen=True):
     @property
     def is_waiting(self) -> bool:
         """Nothing will happen until a person or a child acts, or their time runs out."""
-        return self.claim is None and not self.outbox and self.turn is not None and bool(self.turn.parked)
+        is_owing = any(not isinstance(item, r.Emitted) for item in self.outbox)
+        return self.claim is None and not is_owing and self.turn is not None and bool(self.turn.parked)
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.parent.is_scratch if self.parent else self.keep_seconds is not None
+
+    @property
+    def queued_messages(self) -> list[r.Input]:
+        """The queue without its notices and posts."""
+        return [each for each in self.queue if not each.is_notice and not each.author]
 
 
 def fold(state: State, records: Iterable[r.Record]) -> State:
@@ -162,7 +184,8 @@ def fold(state: State, records: Iterable[r.Record]) -> State:
 
 
 def apply(state: State, record: r.Record) -> State:
-    return replace(_change(state, record), length=state.length + 1, updated_at=record.at)
+    updated_at = state.updated_at if type(record) is r.Viewed else record.at
+    return replace(_change(state, record), length=state.length + 1, updated_at=updated_at)
 
 
 def _change(state: State, record: r.Record) -> State:
@@ -172,12 +195,29 @@ def _change(state: State, record: r.Record) -> State:
         case r.Released(at):
             return replace(state, claim=None, turn=state.turn and replace(state.turn, released_at=at))
         case r.Started(at, index, message):
-            state = replace(state, turn=_new_turn(state, at, index, message), failed=None)
+            state = replace(state, turn=_new_turn(state, at, index, message), failed=None, last_started=index)
             return _add_input(
                 state if state.entry_count else replace(state, agent=message.agent), index, message
             )
         case r.Retried():
             return _retry(state, record)
+        case r.Notified():
+            return _notify(state, record)
+        case r.Posted(_, index, post):
+            return _post(state, index, post)
+        case r.Held():
+            return replace(state, hold=record)
+        case r.HandedBack():
+            return replace(state, hold=None)
+        case r.Reviewed():
+            pending = tuple(each for each in state.referrals if each.call_id != record.call_id)
+            return replace(_amend(state, record.index), referrals=pending)
+        case r.Noted(_, _, name, data, _, usage, by):
+            notes_by = state.notes_by | {by: state.notes_by.get(by, {}) | {name: data}}
+            turn = state.turn and replace(state.turn, usage=state.turn.usage + usage)
+            return replace(state, notes=state.notes | {name: data}, notes_by=notes_by, turn=turn)
+        case r.Emitted():
+            return replace(state, outbox=(*state.outbox, record))
         case r.Forked(_, performed):
             return replace(state, performed=(*state.performed, *performed)[-PERFORMED_KEPT:])
         case r.Finished():
@@ -209,14 +249,10 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
     match record:
         case r.Replied():
             return _reply(state, turn, record)
-        case r.Parked() | r.Decided() | r.ToolStarted() | r.ToolFinished():
-            return _change_call(state, turn, record)
+        case r.Parked() | r.Decided() | r.Referred() | r.ToolStarted() | r.ToolFinished():
+            return _change_call(_amend(state, record.index), turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
-        case r.Noted(_, _, name, data, _, usage, by):
-            notes_by = state.notes_by | {by: state.notes_by.get(by, {}) | {name: data}}
-            turn = replace(turn, usage=turn.usage + usage)
-            return replace(state, notes=state.notes | {name: data}, notes_by=notes_by, turn=turn)
         case r.StopAsked():
             return replace(state, turn=replace(turn, stopping=True))
         case r.Authorized(_, credentials_id, scopes):
@@ -270,6 +306,44 @@ def _retry(state: State, retry: r.Retried) -> State:
     return replace(state, turn=turn, history=history, failed=None)
 
 
+def _notify(state: State, notified: r.Notified) -> State:
+    """Start a notice's turn. To the model, an approved call looks as if it had just made that call again."""
+    notice = notified.input
+    turn = _new_turn(state, notified.at, notified.index, notice)
+    state = _add_to_history(_dequeue(state, notice), UserMessage(notice.content, FOLLOW_UP))
+    if approved := notice.call:
+        request = ToolCall(approved.tool_name, approved.arguments, f"call_{notice.turn_id[:24]}")
+        call = Call(approved.call_id, approved.index, 1, request, approved.arguments, "approved")
+        turn = replace(turn, calls=(call,), call_count=1, performed=(call.fingerprint,))
+        state = _add_to_history(state, AssistantMessage((request,)))
+    return replace(state, turn=turn, failed=None)
+
+
+def _post(state: State, index: int, post: r.Input) -> State:
+    """The model reads a post in the assistant's role, which no user can forge, after its author's name."""
+    credit = UserMessage(f"[{post.author} wrote the next message to the user. You did not.]", FOLLOW_UP)
+    state = _add_to_history(_add_to_history(state, credit), AssistantMessage((Text(post.content),)))
+    return replace(
+        _dequeue(state, post),
+        entry_count=index + 1,
+        preview=state.preview or one_line(post.content, LABEL_CHARS),
+        post_ids=(*state.post_ids, post.id)[-ENDINGS_KEPT:],
+        failed=None,
+    )
+
+
+def _amend(state: State, index: int) -> State:
+    """If the record that is being applied changes an entry of an earlier turn, remember its position."""
+    if index >= state.last_started:
+        return state
+    positions = (*state.amendments.get(index, ()), state.length)
+    return replace(state, amendments=state.amendments | {index: positions})
+
+
+def _dequeue(state: State, taken: r.Input) -> State:
+    return replace(state, queue=tuple(waiting for waiting in state.queue if waiting.id != taken.id))
+
+
 def _claim(state: State, claim: r.Claimed) -> State:
     turn, reserved = state.turn, state.reserved
     if turn and not state.held_by(claim.number):
@@ -287,8 +361,7 @@ def _claim(state: State, claim: r.Claimed) -> State:
 
 def _add_input(state: State, index: int, message: r.Input) -> State:
     preview = state.preview or one_line(message.content, LABEL_CHARS)
-    queue = tuple(waiting for waiting in state.queue if waiting.id != message.id)
-    state = replace(state, entry_count=index + 1, queue=queue, preview=preview)
+    state = replace(_dequeue(state, message), entry_count=index + 1, preview=preview)
     if message.is_answer:
         return state
     notice = message.schedule and f"[The schedule {message.schedule} sent this. The user may be away.]\n"
@@ -322,9 +395,7 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
     return _add_to_history(state, AssistantMessage(reply.parts)) if said_something else state
 
 
-def _change_call(
-    state: State, turn: TurnState, record: r.Parked | r.Decided | r.ToolStarted | r.ToolFinished
-) -> State:
+def _change_call(state: State, turn: TurnState, record: r.CallChange) -> State:
     call = next(call for call in turn.calls if call.id == record.call_id)
     match record:
         case r.Parked():
@@ -345,6 +416,11 @@ def _change_call(
             )
             if record.verdict == "allow_and_remember" and call.request.name not in state.allowed:
                 state = replace(state, allowed=(*state.allowed, call.request.name))
+        case r.Referred():
+            call = replace(
+                call, status="finished", output=ToolOutput(call.request.id, record.tool_name, PENDING)
+            )
+            state = replace(state, referrals=(*state.referrals, record))
         case r.ToolStarted():
             call = replace(call, status="started", arguments=record.arguments)
         case r.ToolFinished():
@@ -380,7 +456,9 @@ def _finish(state: State, end: r.Finished) -> State:
     )
     if running and state.parent:
         answer = next((m.text for m in reversed(state.history) if isinstance(m, AssistantMessage)), "")
-        state = replace(state, outbox=(*state.outbox, report_of(state.parent, end, answer)))
+        state = replace(
+            state, outbox=(*state.outbox, report_of(state.parent, running.inputs[0], end, answer))
+        )
     history = state.history
     if running and end.failure and end.failure.code == "UPSTREAM_ERROR" and not running.usage.total_tokens:
         # The vendor may have refused a damaged file, which must not fail every later turn too.

@@ -8,6 +8,7 @@ from hal_engine.core import records as r
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Value
 from hal_engine.core.outbox import OutboxItem
+from hal_engine.core.second_person import expired
 from hal_engine.core.state import Call, State, TurnState, fold
 
 CHECKPOINT_EVERY = 200
@@ -81,10 +82,12 @@ Step = Write | Screen | CallModel | RunTools | Deliver | Rest
 def next_step(state: State, limits: Limits, now: float) -> Step:
     if state.outbox:
         return Deliver(state.outbox[0])
+    if overdue := expired(state, now):
+        return Write(overdue)
     turn = state.turn
     if turn is None:
         if state.queue and limits.starts_turns:
-            return Write([r.Started(now, state.entry_count, state.queue[0])])
+            return Write([begin(state, now, state.queue[0])])
         return Rest()
     if limits.screens_input and turn.unscreened and turn.recoveries <= max(limits.max_recoveries, 1):
         return Screen(turn, turn.unscreened[0])  # Even in a stopped turn: later ones send its message too.
@@ -99,16 +102,26 @@ def next_step(state: State, limits: Limits, now: float) -> Step:
         return Write(end_turn(state, now, "failed", NO_AGENT))
     if state.claim and (limit := deadline(turn, limits)) and now >= limit:
         return Write(end_turn(state, now, "failed", OUT_OF_TIME))
-    if expired := [parked for parked in turn.parked if parked.until <= now]:
-        return Write([withdraw(parked, now, "The user did not respond in time.") for parked in expired])
+    if unanswered := [parked for parked in turn.parked if parked.until <= now]:
+        return Write([withdraw(parked, now, "The user did not respond in time.") for parked in unanswered])
+    if runnable := [call for call in turn.calls if call.status not in ("parked", "finished")]:
+        return RunTools(turn, runnable)
+    if state.hold:
+        return Write(end_turn(state, now, "done"))
     if turn.calls:
-        runnable = [call for call in turn.calls if call.status not in ("parked", "finished")]
-        return RunTools(turn, runnable) if runnable else Rest()
+        return Rest()
     if interjection:
         return Write([r.Joined(now, state.entry_count, interjection)])
     if (tokens := token_limit(state, limits)) and turn.usage.total_tokens >= tokens:
         return Write(end_turn(state, now, "failed", OUT_OF_TOKENS))
     return CallModel(turn, turn.rounds >= limits.max_tool_rounds or turn.call_count >= limits.max_tool_calls)
+
+
+def begin(state: State, now: float, taken: r.Input) -> r.Record:
+    """The record with which an idle session takes up a message, a notice or a post."""
+    if taken.is_notice:
+        return r.Notified(now, state.last_started, taken)
+    return (r.Posted if taken.author else r.Started)(now, state.entry_count, taken)
 
 
 def bookkeeping(state: State, limits: Limits, now: float) -> list[r.Record]:
@@ -139,9 +152,10 @@ def wake_at(state: State) -> float | None:
     """When a sweeper should look at the session, if nothing else happens before then."""
     if state.claim:
         return state.claim.until
-    if state.turn and isinstance(next_step(state, _NO_LIMITS, state.updated_at), Rest):
-        return min(parked.until for parked in state.turn.parked)
-    return state.updated_at if state.turn or state.queue or state.outbox else None
+    if not isinstance(next_step(state, _NO_LIMITS, state.updated_at), Rest):
+        return state.updated_at
+    waits = (*(state.turn.parked if state.turn else ()), *state.referrals, state.hold)
+    return min((wait.until for wait in waits if wait), default=None)
 
 
 _NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, sys.maxsize, None, None, False)

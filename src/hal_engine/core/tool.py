@@ -21,6 +21,8 @@ class Ruling:
 
     verdict: Verdict
     reason: str = ""
+    approver: str = ""
+    """With "ask", the scope of the staff who decide, in place of the user."""
 
 
 @dataclass(frozen=True, slots=True)

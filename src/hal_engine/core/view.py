@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hal_engine.core import frames as f
 from hal_engine.core import records as r
-from hal_engine.core.entries import TextEntry, entries_of, iso, status_of
+from hal_engine.core.entries import TextEntry, entries_of, iso, review_of, status_of
 from hal_engine.core.messages import Value
 
 
@@ -74,16 +74,31 @@ class View:
         match record:
             case r.Replied():
                 yield from self._of_reply(record)
-            case r.Started() | r.Joined() | r.Shown():
+            case r.Started() | r.Joined() | r.Posted() | r.Shown():
                 for index, entry in entries_of(record):
                     self._sent.pop(index, None)
                     yield f.EntryUpsert(index, entry) if entry else f.EntrySkip(index)
             case r.Noted(_, index, name, data, shown=True):
                 yield f.EntryNote(index, name, data)
-            case r.Queued(_, message):
+            case r.Queued(_, r.Input(is_notice=False, author="") as message):
                 yield f.MessageQueued(message.id)
-            case r.Retried(_, _, request):
-                yield f.RetryStarted(request.id, request.turn_id)
+            case r.Retried(_, _, request) | r.Notified(_, _, request):
+                yield f.TurnResumed(request.id, request.turn_id)
+            case r.Held():
+                yield f.ChatHeld(record.author)
+            case r.HandedBack():
+                yield f.ChatHeld(None)
+            case r.Renamed(_, title, by_model=True):
+                yield f.ChatTitled(title)
+            case r.Referred() | r.Reviewed():
+                shown = record.arguments if isinstance(record, r.Referred) else None
+                yield f.ToolStatus(
+                    record.index,
+                    record.call_id,
+                    status_of(record),
+                    tool_input=shown,
+                    review=review_of(record),
+                )
             case r.Parked():
                 yield waiting_frame(record)
             case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():

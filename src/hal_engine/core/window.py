@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hal_engine.core.attachments import PDF
 from hal_engine.core.messages import (
+    FOLLOW_UP,
     AssistantMessage,
     Attachment,
     Message,
@@ -18,9 +19,6 @@ from hal_engine.core.messages import (
 )
 from hal_engine.core.provider import Request
 from hal_engine.core.text import cap
-
-FOLLOW_UP = "\0follow-up"
-"""The id of a user message that the engine wrote. It means nothing without the exchange before it."""
 
 _MESSAGE_OVERHEAD = 4
 _SHORTEST_OUTPUT = 200

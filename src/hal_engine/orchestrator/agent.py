@@ -37,15 +37,15 @@ class Agent:
 
     The policy of the guardrails refuses a call to such a tool, and tells the model why.
     """
+    is_child: bool = False
 
     def under(self, ancestor: "Agent") -> "Agent":
         """This agent as a child, which the ancestor's allow list and policies bind as well as its own."""
         policies = [
             Plugin(p.name, policy=p.policy) for p in ancestor.plugins if p.policy and p not in self.plugins
         ]
-        return replace(
-            self, plugins=[*self.plugins, *policies], allow_lists=(*self.allow_lists, *ancestor.allow_lists)
-        )
+        allow_lists = (*self.allow_lists, *ancestor.allow_lists)
+        return replace(self, plugins=[*self.plugins, *policies], allow_lists=allow_lists, is_child=True)
 
     def tools(self) -> dict[str, Tool]:
         """The agent's tools for all audiences. Raises ConfigError if two have one name."""
@@ -58,7 +58,7 @@ class Agent:
                     )
         for patterns in self.allow_lists:
             tools = {name: tool for name, tool in tools.items() if is_among(name, patterns)}
-        return tools
+        return {name: tool for name, tool in tools.items() if tool.for_children} if self.is_child else tools
 
     async def tools_for(self, user: User) -> dict[str, Tool]:
         """The tools that exist for this user. An agent that does not exist for them has none."""

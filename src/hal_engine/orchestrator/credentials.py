@@ -58,9 +58,10 @@ class Credentials:
         if id not in _ids_in(log.state):
             self._callers.pop(id, None)
 
-    def pass_on(self, turn: TurnState, child_turn_id: str) -> None:
+    def pass_on(self, turn: TurnState, turn_id: str) -> None:
+        """Give the turn's caller to a turn that it causes: a child's, or one after an approver's verdict."""
         if caller := self._callers.get(turn.credentials_id):
-            self._callers[child_turn_id] = caller
+            self._callers[turn_id] = caller
 
     def forget(self, owner: str) -> None:
         """Drop the headers and claims of a user who is being erased."""
@@ -73,7 +74,7 @@ class Credentials:
 
 
 def _ids_in(state: State) -> set[str]:
-    queued = {message.turn_id for message in state.queue}
+    queued = {message.turn_id for message in (*state.queue, *(each.notice for each in state.referrals))}
     return queued | {state.turn.credentials_id} if state.turn else queued
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 from msgspec.structs import replace
@@ -30,7 +30,11 @@ from hal_engine.orchestrator.storage.files import purge
 from hal_engine.orchestrator.storage.guarded_store import unavailable
 from hal_engine.orchestrator.storage.kinds import CHILD
 from hal_engine.orchestrator.storage.log import TOMBSTONE_SECONDS, Decide, Storage, not_found
+from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.tasks import cancel_all
+
+MayOpen = Callable[[User], Awaitable[bool]]
+"""Gets a session's owner, and says whether another user may open that session."""
 
 _HAND_BACK_SECONDS = 1
 
@@ -40,6 +44,7 @@ class Orchestrator:
         self.storage, self.store, self.runtime, self.broker = storage, storage.store, runtime, broker
         self.feeds = Feeds(storage, runtime.settings.delta_window_seconds, self._log_changed)
         self.runs: dict[Run, asyncio.Task[None]] = {}
+        self._plugin_logs = cache(partial(Logs, storage))
         self._id = uuid.uuid4().hex[:12]
         self.relay = Relay(broker, self._id, self.feeds) if broker else None
 
@@ -74,12 +79,18 @@ class Orchestrator:
 
     @asynccontextmanager
     async def open(
-        self, user: User, session_id: str, *, refresh: bool = False, limited: bool = True
+        self,
+        user: User,
+        session_id: str,
+        *,
+        refresh: bool = False,
+        limited: bool = True,
+        may_open: MayOpen | None = None,
     ) -> AsyncIterator[Feed]:
         """The only way to an existing session, and so the one place that checks whose it is.
 
         With `limited`, the session counts against what the user may have open. The engine's own work
-        must not count.
+        must not count. With `may_open`, that function decides, and a session that it refuses does not exist.
         """
         if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
             raise not_found()
@@ -90,7 +101,9 @@ class Orchestrator:
                 await feed.log.refresh()
             if feed.log.owner is None or feed.log.state.erased:
                 raise feed.log.gone()
-            if feed.log.owner != user.owner:
+            if may_open and not await may_open(User.from_owner(feed.log.owner)):
+                raise not_found()
+            if not may_open and feed.log.owner != user.owner:
                 raise _forbidden()
             yield feed
 
@@ -213,6 +226,9 @@ class Orchestrator:
         user = User.from_owner(feed.log.owner)
         command: Decide
         match item:
+            case r.Emitted(at, kind, name, data):
+                await self._plugin_logs(kind).append(name, user, [msgspec.json.encode(data)], wake_at=at)
+                return
             case StartChild(_, spec):
                 id, command = spec.child.session_id, lambda state, now: []
                 if turn := feed.log.state.turn:

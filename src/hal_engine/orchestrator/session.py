@@ -164,6 +164,15 @@ class Session:
 
             return await self._begin(feed, request, retry)
 
+    async def post(self, text: str, *, author: str, id: str | None = None) -> None:
+        """Add an assistant entry that `author` wrote. No model is called, but the model reads it later.
+
+        During a turn, the post is stored at once and appears when the turn ends. An `id` is posted only once.
+        """
+        post = checked_post(self._orchestrator.runtime, text, author, id)
+        await self._orchestrator.storage.quota.check(self._caller.user.owner)
+        await self._submit(lambda state, now: commands.post(state, now, post, self._settings.max_queued))
+
     async def stop(self) -> None:
         """Stop the running turn, if there is one. Queued messages still get theirs."""
         await self._submit(commands.stop)
@@ -340,16 +349,35 @@ class Session:
         return Turn(self._orchestrator, self._caller.user, self.id, receipt)
 
     def _checked_text(self, name: str, text: str) -> str:
-        if len(text) > (limit := self._settings.max_message_chars):
-            raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
-        if not text.strip():
-            raise _invalid(f"{name} must not be blank.")
-        return self._redacted(text)
+        return checked_text(self._orchestrator.runtime, name, text)
 
     def _redacted(self, value: T) -> T:
         """Redact a value, or refuse one that cannot be searched, of which the log would keep a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
+
+
+def checked_text(runtime: Runtime, name: str, text: str) -> str:
+    """A person's text, as it is stored. Raises HalError if it is blank or too long."""
+    if len(text) > (limit := runtime.settings.max_message_chars):
+        raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
+    if not text.strip():
+        raise _invalid(f"{name} must not be blank.")
+    return runtime.redactor.hide_json(fix_surrogates(text)) if runtime.redactor else fix_surrogates(text)
+
+
+def checked_post(runtime: Runtime, text: str, author: str, id: str | None) -> r.Input:
+    _check_id(id)
+    name = (
+        isinstance(author, str)
+        and len(author) <= LABEL_CHARS
+        and one_line(fix_surrogates(author), LABEL_CHARS)
+    )
+    if not name:
+        raise _invalid(f"author must have 1 to {LABEL_CHARS} characters.")
+    return r.Input(
+        fix_surrogates(id or uuid.uuid4().hex), "", checked_text(runtime, "content", text), author=name
+    )
 
 
 def checked_json(runtime: Runtime, name: str, value: object) -> Any:

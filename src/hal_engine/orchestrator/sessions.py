@@ -20,10 +20,11 @@ from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
-from hal_engine.orchestrator.orchestrator import Orchestrator
+from hal_engine.orchestrator.orchestrator import MayOpen, Orchestrator
 from hal_engine.orchestrator.session import Session, changed_metadata
 from hal_engine.orchestrator.storage.files import no_such_file
 from hal_engine.orchestrator.storage.kinds import ALIAS, SESSION
+from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.orchestrator.turn import Turn
 
 SCRATCH_SECONDS = 600
@@ -66,6 +67,12 @@ class OpenSession(Session):
         return self._caller.user
 
     @property
+    def owner(self) -> User:
+        """The user whose session this is. That is `user`, unless it was opened with `may_open`."""
+        assert self._feed.log.owner is not None
+        return User.from_owner(self._feed.log.owner)
+
+    @property
     def state(self) -> State:
         return self._feed.log.state
 
@@ -77,6 +84,10 @@ class OpenSession(Session):
     def shown_entry_count(self) -> int:
         """The stored entries, plus those that the model is still writing."""
         return self.state.entry_count + len(self._feed.drafts)
+
+    async def submit(self, command: Decide) -> Sequence[r.Record]:
+        """Append the records of a built-in plugin's command, and run any turn that they call for."""
+        return await self._orchestrator.submit(self._feed, command)
 
     def watcher(self, position: int = 0) -> Watcher:
         """A watcher that, once entered, gives the frames for all that follows this position of the log."""
@@ -128,8 +139,11 @@ class Sessions:
             yield OpenSession(self._orchestrator, caller, feed)
 
     @asynccontextmanager
-    async def open(self, caller: Caller, id: str, *, refresh: bool = True) -> AsyncIterator[OpenSession]:
-        async with self._orchestrator.open(caller.user, id, refresh=refresh) as feed:
+    async def open(
+        self, caller: Caller, id: str, *, refresh: bool = True, may_open: MayOpen | None = None
+    ) -> AsyncIterator[OpenSession]:
+        """With `may_open`, the caller need not be the owner. The methods of `Session` still refuse them."""
+        async with self._orchestrator.open(caller.user, id, refresh=refresh, may_open=may_open) as feed:
             yield OpenSession(self._orchestrator, caller, feed)
 
     async def state_of(self, user: User, id: str) -> State:

@@ -23,7 +23,7 @@ def fingerprints(request: ToolCall, tool: Tool | None) -> set[str]:
 async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index: int = 0) -> tuple[str, ...]:
     """The fingerprints of the side effects that started from this log position and entry index on.
 
-    Children's calls are included.
+    Children's calls are included. So is every call that went to an approver, since it may run at any time.
     """
     tools = runtime.agent_of(feed.log.state).tools()
     found: list[str] = []
@@ -32,7 +32,11 @@ async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index
         for record in page:
             if isinstance(record, r.Replied):
                 requests = dict(layout(record)[1])
-            elif isinstance(record, r.ToolStarted) and record.index >= index:
+            elif isinstance(record, r.Notified) and (call := record.input.call):
+                requests = {call.index: ToolCall(call.tool_name, call.arguments)}
+            elif isinstance(record, r.Referred) or (
+                isinstance(record, r.ToolStarted) and record.index >= index
+            ):
                 tool = tools.get(requests[record.index].name)
                 if tool is None or tool.has_side_effects:
                     found += sorted(fingerprints(requests[record.index], tool))

@@ -7,12 +7,11 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
 from hal_engine.core.errors import ConfigError, ProviderError, cut_short
-from hal_engine.core.messages import AssistantMessage, Text, UserMessage
+from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.text import JsonObject, fix_surrogates, parse_json
-from hal_engine.core.window import FOLLOW_UP
 from hal_engine.tools.problems import describe
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)

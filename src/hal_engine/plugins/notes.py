@@ -1,4 +1,4 @@
-"""Reads a built-in plugin's own notes."""
+"""Reads a built-in plugin's own notes, and names those that more than one plugin knows."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -19,3 +19,11 @@ def read_note(notes: Mapping[str, JsonObject], name: str, shape: type[T]) -> T |
         return msgspec.convert(notes.get(name), shape)
     except msgspec.ValidationError:
         return None
+
+
+STAFF = "staff"
+"""The name of the plugin that writes the two notes below. Webhooks announce them."""
+HANDOFF = "handoff"
+"""The model has asked for a human. Its data is `{reason}`."""
+FEEDBACK = "feedback"
+"""The owner has rated the entry at the note's index. Its data is `{rating, comment}`."""

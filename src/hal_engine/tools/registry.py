@@ -5,9 +5,9 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Annotated, Any, Literal, TypeVar, Unpack, overload
 
-from pydantic import NonNegativeInt, PositiveFloat, SkipValidation, TypeAdapter, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveFloat, SkipValidation, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from hal_engine.audience import AudienceRule, read_audience
@@ -27,6 +27,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every vendor accepts
 
 class ToolOptions(TypedDict, total=False):
     needs_approval: bool | Callback[ToolCallEvent, bool] | None
+    approver: Annotated[str, Field(min_length=1)] | None
     danger: Danger
     idempotent: bool
     timeout_seconds: PositiveFloat | None
@@ -51,7 +52,9 @@ class Tool:
     with_defaults: Callable[[JsonObject], JsonObject]
     """Valid arguments as they were given, plus the defaults of those that were not."""
     needs_approval: bool | Callback[ToolCallEvent, bool] | None = None
-    """None leaves it to `danger`: tools that write or execute ask first."""
+    """With None, a tool asks first if it has an `approver`, or if its `danger` is to write or execute."""
+    approver: str | None = None
+    """The scope of the staff who decide when the tool asks. With None, the user decides."""
     danger: Danger = "none"
     idempotent: bool = False
     timeout_seconds: float | None = None
@@ -61,6 +64,8 @@ class Tool:
     audience: AudienceRule | None = None
     for_user: "Callable[[User], Awaitable[Tool | None]] | None" = None
     """Gives the tool as one user has it. It is for built-in tools that list things with audiences."""
+    for_children: bool = True
+    """False for a built-in tool that makes sense only in a chat with a person."""
 
     @property
     def has_side_effects(self) -> bool:

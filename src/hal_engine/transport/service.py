@@ -65,6 +65,7 @@ class Service:
         agents = await self.sessions.runtime.agents_for(session.user)
         # Nothing is awaited from here to the frame, so that it and the pages show the same moment.
         pages, state = watcher.rejoin(), session.state
+        turn = state.turn
         connected = f.Connected(
             session_id=session.id,
             message=self.settings.connect_message,
@@ -72,9 +73,10 @@ class Service:
             agent=state.agent,
             agents={name: agent.description for name, agent in agents.items() if name != DEFAULT_AGENT},
             resumed=resumed,
-            retry_id=state.turn.inputs[0].id if state.turn and state.turn.retried else None,
-            busy=bool(state.turn or state.queue),
-            queued=[waiting.id for waiting in state.queue],
+            started_id=turn.inputs[0].id if turn and (turn.retried or turn.inputs[0].is_notice) else None,
+            held_by=state.hold.author if state.hold else None,
+            busy=bool(turn or state.queued_messages),
+            queued=[waiting.id for waiting in state.queued_messages],
             entry_count=session.shown_entry_count if resumed else None,
             last_turn=_last_turn(state.endings[-1]) if state.endings else None,
         )

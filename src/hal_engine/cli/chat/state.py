@@ -58,7 +58,7 @@ Frame = (
     | f.EntrySkip
     | f.ToolStatus
     | f.MessageQueued
-    | f.RetryStarted
+    | f.TurnResumed
     | f.Error
     | f.StreamEnd
     | f.Pong
@@ -127,7 +127,7 @@ class Chat:
                 self._queued.add(message_id)
                 if message_id in self.own_statuses:
                     self.notices.append(Notice("Your message waits for the running turn."))
-            case f.RetryStarted():
+            case f.TurnResumed():
                 self._is_running = True
             case f.Error():
                 self.responded.clear()  # The error may be the refusal of one of these responses.

@@ -209,14 +209,19 @@ def _child_frames(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> 
 
 async def entry_pages(log: SessionLog, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
     """Every entry of the log's first `length` records, by index and in order, a few turns at a time."""
+    length = log.state.length if length is None else length
     entries: dict[int, Entry | None] = {}
     async for page in log.pages(0, length):
         final: dict[int, Entry | None] = {}
         for record in page:
-            if isinstance(record, r.Started):  # No later record changes an entry of an earlier turn.
+            if isinstance(record, r.Started):  # From here on, only amendments change the earlier entries.
                 final.update(entries)
                 entries = {}
             transcribe(entries, record)
+        for index in final.keys() & log.state.amendments.keys():
+            for position in log.state.amendments.get(index, ()):
+                if position < length:
+                    transcribe(final, (await log.read(position, position + 1))[0])
         if final:
             yield final
     if entries:

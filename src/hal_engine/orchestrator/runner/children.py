@@ -61,7 +61,16 @@ def delegate(
     child, performed = child_of(call.id, given.agent), (*state.performed, *turn.performed)
     spec = r.ChildSpec(
         child,
-        r.Parent(run.feed.id, call.id, run.feed.log.owner, ancestors, share, performed, state.metadata),
+        r.Parent(
+            run.feed.id,
+            call.id,
+            run.feed.log.owner,
+            ancestors,
+            share,
+            performed,
+            state.metadata,
+            state.is_scratch,
+        ),
         r.Input(
             id=child.turn_id,
             turn_id=child.turn_id,

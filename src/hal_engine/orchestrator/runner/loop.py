@@ -76,7 +76,7 @@ class Runner:
     async def _screen(self, turn: TurnState, message: r.Input) -> None:
         hooks, who = self._run.hooks, self._run.who(turn)
         content, error = message.content, None
-        is_from_user = message in turn.messages  # A retry's own input has no text for the hooks.
+        is_from_user = message in turn.messages and not message.is_notice  # A retry's own input is not one.
         try:
             async with asyncio.timeout(self._run.settings.tool_timeout_seconds):
                 if hooks.before_turn and message.id == turn.inputs[0].id:

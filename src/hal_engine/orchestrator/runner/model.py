@@ -10,13 +10,13 @@ from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
 from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
-from hal_engine.core.messages import AssistantMessage, Text, ToolCall, UserMessage
+from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Text, ToolCall, UserMessage
 from hal_engine.core.prompt import with_context
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.steps import NO_AGENT, CallModel, token_limit
 from hal_engine.core.text import fix_surrogates
-from hal_engine.core.window import FOLLOW_UP, fit, latest
+from hal_engine.core.window import fit, latest
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.storage.files import newest_files
 from hal_engine.tools.results import render_notes
@@ -77,7 +77,9 @@ class ModelCall:
     async def _request(self) -> Request:
         run, first_input = self._run, self._turn.inputs[0]
         messages = latest(run.state.history, run.settings.context.max_messages)
-        asked = next(m.content for m in reversed(messages) if isinstance(m, UserMessage))
+        asked = next(
+            (m.content for m in reversed(messages) if isinstance(m, UserMessage) and m.id != FOLLOW_UP), ""
+        )
         user = self._who[0]
         if not await is_in(run.agent.audience, user):
             raise HalError(NO_AGENT.code, NO_AGENT.message)

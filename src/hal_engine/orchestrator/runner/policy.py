@@ -17,7 +17,8 @@ _BY_STRENGTH: tuple[Verdict, ...] = ("allow", "ask", "deny")
 async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> tuple[str, Ruling]:
     """The strongest ruling, and the name of the plugin that gave it, which is empty for the tool itself.
 
-    A policy that raises, or gives something else than a verdict, denies.
+    A policy that raises, or gives something else than a verdict, denies. If anything names an approver, the
+    ruling has one, so that no other "ask" leaves the decision to the user.
     """
     by = ""
     try:
@@ -31,7 +32,9 @@ async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> 
                 rulings.append((by, given if isinstance(given, Ruling) else Ruling(given)))
         if any(ruling.verdict not in _BY_STRENGTH for _, ruling in rulings):
             raise ContractError('It must return "allow", "ask", "deny", a Ruling or None.')
-        return max(reversed(rulings), key=lambda pair: _BY_STRENGTH.index(pair[1].verdict))
+        by, strongest = max(reversed(rulings), key=lambda pair: _BY_STRENGTH.index(pair[1].verdict))
+        approver = tool.approver or next((ruling.approver for _, ruling in rulings if ruling.approver), "")
+        return by, replace(strongest, approver=approver)
     except Exception as error:
         log_failure(f"A policy for tool {event.name}", error)
         return by, Ruling("deny", "A policy failed.")
@@ -40,4 +43,6 @@ async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> 
 async def _needs_approval(tool: Tool, event: ToolCallEvent) -> bool:
     if callable(tool.needs_approval):
         return await call(tool.needs_approval, event)
-    return tool.danger in ("write", "execute") if tool.needs_approval is None else tool.needs_approval
+    if tool.needs_approval is None:
+        return tool.approver is not None or tool.danger in ("write", "execute")
+    return tool.needs_approval

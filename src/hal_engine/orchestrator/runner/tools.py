@@ -25,6 +25,7 @@ from hal_engine.orchestrator.live.feed import MAX_PROGRESS_CHARS
 from hal_engine.orchestrator.runner.children import Send, delegate, deliver
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.runner.policy import judge
+from hal_engine.orchestrator.runner.referral import refer
 from hal_engine.orchestrator.side_effects import fingerprints
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.tools.registry import Tool
@@ -32,6 +33,9 @@ from hal_engine.tools.results import render, render_json, render_notes
 
 _REASON_CHARS = 1_000
 _ALREADY_RAN = "This call already ran once. Allowing it repeats its effect."
+_ALREADY_REFERRED = (
+    "The same call was requested before, in this chat or an earlier version, and may have run."
+)
 _MAY_HAVE_RUN = "This call was interrupted earlier, and may already have run."
 MAX_FILES = 100
 
@@ -100,7 +104,7 @@ class ToolCallRun:
         self._arguments = call.arguments
         self._judged: list[r.Record] = []
         self._repeats: tuple[str, ...] = ()
-        self._approval_reason = ""
+        self._approval_reason = self._approver = ""
 
     @property
     def _event(self) -> ToolCallEvent:
@@ -126,6 +130,11 @@ class ToolCallRun:
         except Exception as error:
             log_failure(f"A check before tool {call.request.name}", error)
             return await self._finish(_error("The call could not be checked, and was not made."), error=error)
+        if must_ask and self._approver:
+            await self._write(
+                partial(refer, run, call, self._arguments, self._approver, self._approval_reason)
+            )
+            return None
         if must_ask:
             return await self._park(None)
         if await self._write(self._start):
@@ -181,8 +190,11 @@ class ToolCallRun:
         self._judged = [r.Judged(self._run.now(), self._call.id, self._call.index, verdict, by, reason)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
+        self._approver = ruling.approver
+        if self._call.status == "approved" and not self._turn.is_approved(self._call):
+            return verdict == "ask" and bool(self._approver)  # The tool may have gained its approver since.
         if self._call.status != "new":
-            return False  # Approved, or permitted once before a crash.
+            return False  # An approver allowed it, or it was permitted once before a crash.
         # Recovery finds a delegation's child again, but a new call starts one that would redo its work.
         is_harmless = tool.idempotent and tool.spec.name != DELEGATE
         if tool.has_side_effects and (performed := {*state.performed, *self._turn.performed}):
@@ -190,8 +202,9 @@ class ToolCallRun:
         if not is_harmless and self._call.fingerprint in state.interrupted:
             self._approval_reason = _MAY_HAVE_RUN
         elif self._repeats:
-            self._approval_reason = _ALREADY_RAN
-        return bool(self._approval_reason) or (verdict == "ask" and tool.spec.name not in state.allowed)
+            self._approval_reason = _ALREADY_REFERRED if self._approver else _ALREADY_RAN
+        is_remembered = tool.spec.name in state.allowed and not self._approver
+        return bool(self._approval_reason) or (verdict == "ask" and not is_remembered)
 
     def _start(self, state: State, now: float) -> list[r.Record]:
         return (

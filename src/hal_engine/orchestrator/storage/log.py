@@ -26,6 +26,9 @@ Decide = Callable[[State, float], Sequence[r.Record]]
 """Says what to append, given the state and the time. It is asked again if another writer comes first."""
 OnChange = Callable[[State, Sequence[r.Record], bool], None]
 """Gets the state before some records, those records, and whether this process wrote them."""
+Emitter = Callable[["SessionLog", State, Sequence[r.Record]], Iterable[r.Emitted]]
+"""Gets a log, the records that are about to be appended and the state after them. What it returns is
+appended in the same piece, so no crash can lose it."""
 
 TOMBSTONE_SECONDS = 5
 """An erased log lingers this long, so that its watchers in other processes read how it ended."""
@@ -60,6 +63,7 @@ class Storage:
         self.store, self.redactor = GuardedStore(store), redactor
         self.quota = Quota(self.store, max_bytes_per_user)
         self.shares = Shares()
+        self.emitters: list[Emitter] = []
 
 
 class SessionLog:
@@ -168,6 +172,8 @@ class SessionLog:
             if not self.state.length and not isinstance(records[0], r.Created):
                 records = [r.Created(now, r.FORMAT), *records]
             after = fold(self.state, records)
+            if not unfinished and (emitted := self._emitted(after, records)):
+                records, after = [*records, *emitted], fold(after, emitted)
             batch, head = [r.encode(record) for record in records], self._head(after)
             if unfinished:
                 head = replace_field(head, kind=UNFINISHED, wake_at=now + _UNFINISHED_SECONDS)
@@ -178,6 +184,13 @@ class SessionLog:
                 self.charge(sum(map(len, batch)))
                 self._advance(after, records, batch, True)
                 return records
+
+    def _emitted(self, after: State, records: Sequence[r.Record]) -> list[r.Emitted]:
+        """An erased log has no outbox, and the records of a fork tell of nothing new."""
+        emitters = self.storage.emitters
+        if not emitters or after.erased or any(isinstance(record, r.Forked) for record in records):
+            return []
+        return [each for emit in emitters for each in emit(self, after, records)]
 
     async def _append(self, batch: list[bytes], head: Head, patient: bool) -> bool:
         """Append a batch. False means that another writer came first, whose records the state now has."""

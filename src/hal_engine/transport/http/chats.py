@@ -185,7 +185,11 @@ async def watch_chat(chat: OpenChat, last_event_id: Annotated[int | None, Header
 @router.get("/{id}/files/{file_id}", **documented({200: None}))
 async def download(chat: OpenChat, file_id: str) -> Response:
     """Download a file that an entry refers to."""
-    file, pieces = await chat.session.open_file(file_id)
+    return await file_response(chat, chat.session, file_id)
+
+
+async def file_response(request: AuthenticatedRequest, session: OpenSession, file_id: str) -> Response:
+    file, pieces = await session.open_file(file_id)
     headers = {
         "Content-Length": str(file.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
@@ -193,7 +197,7 @@ async def download(chat: OpenChat, file_id: str) -> Response:
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "private, no-store",
     }
-    return await chat.paged(pieces, file.media_type, headers)
+    return await request.paged(pieces, file.media_type, headers)
 
 
 @router.post("/{id}/stop", **documented({202: None}))

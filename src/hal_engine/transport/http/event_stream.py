@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from hal_engine.core import frames as f
 from hal_engine.core.errors import HalError
+from hal_engine.core.user import User
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.request import AuthenticatedRequest
 
@@ -36,7 +37,10 @@ class EventStream(EventSourceResponse):
         request: AuthenticatedRequest,
         events: AsyncGenerator[bytes, None],
         ending: Callable[[HalError], bytes],
+        may_go_on: Callable[[User], bool] = lambda user: True,
     ) -> None:
+        """`may_go_on` gets the user from each later check of the credential, whose scopes may be fewer."""
+        self._may_go_on = may_go_on
         self._gate, self._raw, self._user = request.service.gate, request.raw, request.user
         self._gate.check_connections(self._user)
         self._refusal: HalError | None = None
@@ -82,8 +86,9 @@ class EventStream(EventSourceResponse):
     async def _recheck(self) -> None:
         """Check the credential periodically, and end the stream once a check fails."""
         try:
-            async for _ in self._gate.recheck(self._raw, self._user):
-                pass
+            async for user in self._gate.recheck(self._raw, self._user):
+                if not self._may_go_on(user):
+                    break
             self._refusal = HalError("UNAUTHORIZED", "The credential is no longer valid.")
         except HalError as error:
             self._refusal = error
@@ -91,7 +96,12 @@ class EventStream(EventSourceResponse):
             self._wait.reschedule(0)
 
 
-def event_stream(request: AuthenticatedRequest, session: OpenSession, after: int | None) -> EventStream:
+def event_stream(
+    request: AuthenticatedRequest,
+    session: OpenSession,
+    after: int | None,
+    may_go_on: Callable[[User], bool] = lambda user: True,
+) -> EventStream:
     """Stream a session's frames from the log position `after`.
 
     Without `after`, or with a position that the log never had, the stream starts by replaying the session, as
@@ -114,7 +124,7 @@ def event_stream(request: AuthenticatedRequest, session: OpenSession, after: int
                 if frames:
                     yield _encode(frames, watcher.position if record else None)
 
-    return EventStream(request, events(), _ending)
+    return EventStream(request, events(), _ending, may_go_on)
 
 
 def _ending(error: HalError) -> bytes:

@@ -121,7 +121,7 @@ class Thread:
         """Find the answer that is being written, is about to be, or waits for a person."""
         if session := await self._alias.find():
             state = await self._state(session)
-            for message in state.turn.inputs[-1:] if state.turn else state.queue:
+            for message in state.turn.inputs[-1:] if state.turn else state.queued_messages:
                 if receipt := commands.receipt(state, message.id):
                     return StreamPosition(session.id, receipt)
         return None

@@ -9,10 +9,12 @@
  * @typedef {{role: "user", timestamp: string, content: string, messageId: string,
  *   schedule?: string, attachments?: Attachment[], notes?: Record<string, Record<string, unknown>>}} UserEntry
  * @typedef {{role: "assistant" | "thinking", timestamp: string, content: string, isStreaming: boolean,
- *   truncated?: boolean}} TextEntry
+ *   truncated?: boolean, author?: string}} TextEntry
  * @typedef {{toolCallId: string, status: "running" | "awaiting_approval" | "awaiting_answer" | "done" |
- *   "failed" | "denied" | "interrupted", progress?: string, question?: string, options?: string[],
+ *   "awaiting_staff" | "failed" | "denied" | "interrupted", review?: Review, progress?: string, question?: string, options?: string[],
  *   multiple?: boolean, expiresAt?: string, reason?: string, files?: Attachment[], child?: Child}} ToolState
+ * @typedef {{expiresAt?: string, verdict?: "allow" | "deny" | "expired" | "withdrawn", author?: string,
+ *   reason?: string}} Review
  * @typedef {{sessionId: string, turnId: string, agent: string}} Child
  * @typedef {{role: "tool", timestamp: string, toolName: string, toolInput: Record<string, unknown>,
  *   entries?: (Entry | null)[]} & ToolState} ToolEntry
@@ -25,14 +27,15 @@
  *   turnId?: string, usage?: Record<string, number | boolean>, error?: ErrorFrame}} StreamEnd
  * @typedef {{type: "connected", sessionId: string, examplePrompts: string[], resumed: boolean,
  *   busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">,
- *   retryId?: string, agent?: string, agents?: Record<string, string>}} Connected
+ *   startedId?: string, heldBy?: string, agent?: string, agents?: Record<string, string>}} Connected
  * @typedef {{type: "entry_upsert", index: number, entry: Entry} | {type: "entry_skip", index: number} |
  *   {type: "entry_delta", index: number, delta: string} | {type: "entry_commit", index: number} |
  *   {type: "entry_note", index: number, name: string, data: Record<string, unknown>} |
  *   {type: "child", index: number, agent: string, turnId: string, frame: Frame} |
  *   {type: "tool_status", index: number} & ToolState} EntryFrame
  * @typedef {EntryFrame | Connected | StreamEnd | ErrorFrame | {type: "message_queued", messageId: string} |
- *   {type: "retry_started", messageId: string, turnId: string} |
+ *   {type: "turn_resumed", messageId: string, turnId: string} |
+ *   {type: "chat_held", heldBy: string | null} | {type: "chat_titled", title: string} |
  *   {type: "pong", timestamp: number | string}} Frame
  */
 
@@ -82,6 +85,8 @@ export class HalClient extends EventTarget {
   agent = DEFAULT_AGENT;
   /** @type {Record<string, string>} The others that a new chat may choose, with their descriptions. */
   agents = {};
+  /** @type {string | null} The name of the person who answers in place of the model, if one does. */
+  heldBy = null;
 
   #base;
   #token;
@@ -89,10 +94,10 @@ export class HalClient extends EventTarget {
   #outbox = new Map();
   /** @type {{frame: object, applies: () => boolean}[]} */
   #commands = [];
-  /** @type {string | null} The id of the running retry, or else of the running turn's latest message. */
+  /** @type {string | null} `#startedId`, or else the id of the running turn's latest message. */
   #running = null;
-  /** @type {string | null} The id of the running retry. */
-  #retryId = null;
+  /** @type {string | null} The id of the running turn if it has no user entry, as for a retry. */
+  #startedId = null;
   /** @type {Set<string>} */
   #queued = new Set();
   /** @type {WebSocket | null} */
@@ -157,7 +162,8 @@ export class HalClient extends EventTarget {
     this.sessionId = sessionId;
     this.entries = [];
     this.agent = DEFAULT_AGENT;
-    this.#running = this.#retryId = null;
+    this.heldBy = null;
+    this.#running = this.#startedId = null;
     this.#queued.clear();
     this.#failures = 0;
     this.#dial("connecting");
@@ -442,10 +448,11 @@ export class HalClient extends EventTarget {
     this.examplePrompts = connected.examplePrompts;
     this.agent = connected.agent || DEFAULT_AGENT;
     this.agents = connected.agents ?? {};
+    this.heldBy = connected.heldBy ?? null;
     this.#queued = new Set(connected.queued);
-    this.#retryId = connected.retryId ?? null;
+    this.#startedId = connected.startedId ?? null;
     const isBetweenTurns = latest === connected.lastTurn?.messageId && this.#queued.size > 0;
-    this.#running = this.#retryId ?? (connected.busy && !isBetweenTurns ? latest : null);
+    this.#running = this.#startedId ?? (connected.busy && !isBetweenTurns ? latest : null);
     this.status = "open";
 
     const gone = new HalError("NOT_FOUND", "The server no longer has that chat, so this is a new one.");
@@ -481,7 +488,7 @@ export class HalClient extends EventTarget {
       const entry = (this.entries[frame.index] = applied(this.entries[frame.index], frame));
       if (frame.type === "entry_upsert" && entry?.role === "user") {
         this.agent = this.#outbox.get(entry.messageId)?.choices.agent || this.agent;
-        this.#running = this.#retryId ?? entry.messageId;
+        this.#running = this.#startedId ?? entry.messageId;
         this.#queued.delete(entry.messageId);
         this.#advance(entry.messageId, "shown");
       }
@@ -489,9 +496,11 @@ export class HalClient extends EventTarget {
     } else if (frame.type === "message_queued") {
       this.#queued.add(frame.messageId);
       this.#advance(frame.messageId, "queued");
-    } else if (frame.type === "retry_started") {
-      this.#running = this.#retryId = frame.messageId;
+    } else if (frame.type === "turn_resumed") {
+      this.#running = this.#startedId = frame.messageId;
       this.#advance(frame.messageId, "shown");
+    } else if (frame.type === "chat_held") {
+      this.heldBy = frame.heldBy;
     } else if (frame.type === "stream_end") {
       this.#end(cause ? { ...frame, error: cause } : frame);
     } else if (frame.type === "error" && !(frame.code === "NOT_FOUND" && this.#erasing === this.sessionId)) {
@@ -507,7 +516,7 @@ export class HalClient extends EventTarget {
     const outgoing = this.#outbox.get(end.messageId);
     const mayHaveTurn = end.status === "failed" || outgoing?.stage !== "new";
     if (end.turnId) {
-      if (end.messageId === this.#running) this.#running = this.#retryId = null;
+      if (end.messageId === this.#running) this.#running = this.#startedId = null;
       this.#queued.delete(end.messageId);
     } else if (outgoing && mayHaveTurn && end.error?.code !== "INVALID_MESSAGE") {
       // Not the turn's ending: the store failed during the write, or only a repeat was refused.
@@ -650,9 +659,10 @@ function applied(entry, frame) {
     return { ...entry, entries };
   }
   if (frame.type !== "tool_status") return entry;
-  const { role, timestamp, toolName, toolInput, child, entries } = entry;
+  const { role, timestamp, toolName, toolInput, child, entries, review } = entry;
   const { type, index, ...state } = frame;
-  return { role, timestamp, toolName, toolInput, ...(child && { child }), ...(entries && { entries }), ...state };
+  const kept = { ...(child && { child }), ...(entries && { entries }), ...(review && { review }) };
+  return { role, timestamp, toolName, toolInput, ...kept, ...state };
 }
 
 /**

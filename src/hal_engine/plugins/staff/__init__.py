@@ -1,0 +1,1 @@
+"""Staff: approvals by a supervisor, human takeover, ratings, and the console."""
