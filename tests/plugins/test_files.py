@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 
 from hal_engine import ConfigError, ToolCall, ToolContext, ToolResult, User
-from hal_engine.plugins.toolkit.plugin import setup
+from hal_engine.plugins.toolkit.files.tools import files_plugin
 from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
 
 ALL = get_args(FileTool)
@@ -21,7 +21,7 @@ class Kit:
     def __init__(self, root, **limits):
         self.root = root
         root.mkdir(exist_ok=True)
-        (plugin,) = setup(ToolkitSettings(allow=ALL, root=root, shared=True, files=limits), None)
+        plugin = files_plugin(ToolkitSettings(allow=ALL, root=root, shared=True, files=limits))
         self.tools = {tool.spec.name: tool for tool in plugin.tools}
 
     def __getattr__(self, name):
