@@ -166,6 +166,7 @@ class _Models:
 
 def _runtime(settings: Settings, storage: Storage) -> Runtime:
     turns = settings.orchestrator
+    guests = settings.auth and settings.auth.guests
     turn_tokens = turns.budget.tokens_per_turn
     return Runtime(
         agents={},
@@ -179,7 +180,10 @@ def _runtime(settings: Settings, storage: Storage) -> Runtime:
             turn_tokens=None if callable(turn_tokens) else turn_tokens,
             screens_input=False,
         ),
-        budget=Budget.of(storage, turns.budget),
+        budget=Budget.of(
+            storage, dict(turns.budget) | {"guests.tokens_per_day": guests and guests.tokens_per_day}
+        ),
+        guests_may_attach=bool(guests and guests.attachments),
         host_state=settings.state,
         redactor=storage.redactor,
         credentials=Credentials(turns.wait_timeout_seconds + _DAY),

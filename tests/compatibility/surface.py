@@ -22,7 +22,7 @@ RECORDED = Path(__file__).with_name("surface.txt")
 MADE_BY_THE_ENGINE = {"Documents", "Engine", "Host", "Logs", "Session", "Turn"}
 PRIVATE = re.compile(r"route (HEAD |\w+ /hal/ui/(api/|plugins/|\{))|argument ToolRegistry tools")
 WITH_EVERY_ROUTE = {
-    "auth": {"tokens": [{"token": "t", "user": "u"}]},
+    "auth": {"tokens": [{"token": "t", "user": "u"}], "guests": True},
     "memory": True,
     "scheduling": {},
     "staff": True,

@@ -176,3 +176,11 @@ async def test_an_engine_in_front_of_another_does_not_repeat_its_turn(serve, wai
     async with create_hal_engine(provider=provider | {"retries": 2}) as front:
         result = await (await front.create_session(User("ada"))).run_turn("Pay")
     assert (paid, result.error.code) == ([1], "SERVICE_UNAVAILABLE")
+
+
+async def test_clients_are_told_of_a_retry_once_for_each_model_call(serve):
+    busy = ProviderError("RATE_LIMITED", "Busy.", retryable=True, retry_after=0.06)
+    model = MockProvider([[busy], [busy], "Hello.", "Again."])
+    client = await (await serve(provider={"type": "custom", "use": model})).connect()
+    replies = [await client.ask("Hi") for _ in range(2)]
+    assert [[f["type"] for f in reply.frames].count("model_retrying") for reply in replies] == [1, 0]

@@ -60,6 +60,8 @@ async def test_only_the_open_routes_do_anything_without_a_user(server):
         for method, path in routes(server):
             if method == "WEBSOCKET":
                 assert await handshake(server.url, token, path=filled(path)) == 401
+            elif path == "/guest":
+                assert (await http.post(path)).status_code == 201
             elif path == "/ui/plugins/{name}":
                 assert (await http.request(method, filled(path))).status_code == 404
             elif path in OPEN and method in ("GET", "HEAD"):

@@ -1,10 +1,12 @@
 """The settings that say who a caller is."""
 
 from collections.abc import Awaitable, Callable
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import (
     Field,
+    PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 from starlette.requests import HTTPConnection
@@ -57,6 +59,19 @@ class JwtSettings(Section):
         return self
 
 
+class GuestSettings(Section):
+    """Anonymous visitors, who may come in beside the users of any other method."""
+
+    tenants: list[str] = []
+    """The tenants that a guest may ask to belong to. With none, guests have no tenant."""
+    token_days: PositiveFloat = 30
+    tokens_per_day: PositiveInt = 2_000_000
+    """The model's tokens for all of one tenant's guests together."""
+    new_per_hour: PositiveInt = 60
+    """How many new guests may come from one address."""
+    attachments: bool = False
+
+
 class AuthSettings(Section):
     """The method of authentication. A bare function serves both WebSockets and HTTP."""
 
@@ -64,6 +79,7 @@ class AuthSettings(Section):
     http: Authenticator | None = None
     tokens: list[TokenSettings] = []
     jwt: JwtSettings | None = None
+    guests: GuestSettings | Literal[False] = False
 
     @classmethod
     def _expand(cls, value: object) -> object:
@@ -71,6 +87,7 @@ class AuthSettings(Section):
 
     @model_validator(mode="after")
     def _has_one_method(self) -> Self:
-        if sum(map(bool, (self.ws or self.http, self.tokens, self.jwt))) != 1:
+        methods = sum(map(bool, (self.ws or self.http, self.tokens, self.jwt)))
+        if methods > 1 or not (methods or self.guests):
             raise ValueError("give exactly one of: tokens, jwt, or the callbacks ws and http")
         return self

@@ -36,6 +36,7 @@ class OrchestratorSettings(Section):
 
     max_message_chars: PositiveInt = 100_000
     max_context_bytes: PositiveInt = 64_000
+    max_client_tools: NonNegativeInt = 64
     max_attachments: NonNegativeInt = 10
     max_attachment_bytes: PositiveInt = 5_000_000
     max_tool_rounds: NonNegativeInt = 5

@@ -150,7 +150,7 @@ def stop(state: State, now: float, message_id: str | None = None) -> list[r.Reco
 
 def decide(state: State, now: float, call_id: str, verdict: r.Decision, reason: str) -> list[r.Record]:
     parked = _parked(state, now, call_id)
-    if parked.question:
+    if parked.question or parked.for_client:
         raise HalError("INVALID_MESSAGE", "That tool call waits for an answer, not for a decision.")
     decision = r.Decided(now, call_id, parked.index, verdict, reason)
     if verdict != "deny":
@@ -168,6 +168,23 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
     if len(choices) > 1 and not parked.question.multiple:
         raise HalError("INVALID_MESSAGE", "That question takes one answer.")
     return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices))]
+
+
+def claim(state: State, now: float, call_id: str, tab: str) -> list[r.Record]:
+    """The first client to claim a call runs it. A later claim changes nothing."""
+    waiting = (parked for parked in (state.turn.asked if state.turn else ()) if parked.call_id == call_id)
+    return [r.TabClaimed(now, call_id, p.index, tab) for p in waiting if p.for_client and not p.tab]
+
+
+def waits_for_client(state: State, call_id: str) -> bool:
+    return state.turn is not None and any(p.for_client and p.call_id == call_id for p in state.turn.asked)
+
+
+def client_result(
+    state: State, now: float, call_id: str, content: str, data: object, is_error: bool
+) -> list[r.Record]:
+    index = _parked(state, now, call_id).index
+    return [r.ToolFinished(now, call_id, index, "failed" if is_error else "done", content, data=data)]
 
 
 def report(state: State, now: float, report: Report) -> list[r.Record]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -54,6 +54,7 @@ class ToolEntry(Wire, frozen=True):
     files: tuple[Attachment, ...] = ()
     child: r.Child | None = None
     review: Review | None = None
+    data: Any = None
 
 
 Entry = UserEntry | TextEntry | ToolEntry
@@ -122,6 +123,8 @@ _STATUS_AFTER: dict[r.ReviewVerdict, r.ToolStatus] = {
 
 def status_of(record: r.CallChange) -> r.ToolStatus:
     match record:
+        case r.Parked(for_client=True) | r.TabClaimed():
+            return "awaiting_client"
         case r.Parked(child_spec=None):
             return "awaiting_answer" if record.question else "awaiting_approval"
         case r.Referred():
@@ -148,7 +151,7 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
         if isinstance(record, r.ToolFinished):
-            entry = replace(entry, files=record.files)
+            entry = replace(entry, files=record.files, data=record.data)
         elif isinstance(record, r.Parked) and record.child_spec:
             entry = replace(entry, child=record.child_spec.child)
         elif isinstance(record, r.Referred):

@@ -1,5 +1,6 @@
 """Makes the log of a new session from the start of another."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -9,6 +10,17 @@ from hal_engine.core.entries import entries_of, layout
 from hal_engine.core.messages import Attachment, Part, ToolCall
 from hal_engine.core.state import State, apply
 from hal_engine.core.steps import checkpoint, end_turn, needs_checkpoint
+
+_FAMILY_CHARS = 18
+
+
+def family_of(session_id: str) -> str:
+    """The first half of a session's id, which its forks share. So a list needs no log to group them."""
+    return session_id[:_FAMILY_CHARS]
+
+
+def id_of_fork(session_id: str) -> str:
+    return family_of(session_id) + str(uuid.uuid4())[_FAMILY_CHARS:]
 
 
 class Fork:

@@ -1,13 +1,14 @@
 """What the server sends to clients."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
 from hal_engine.core import records as r
 from hal_engine.core.entries import Entry, Review, Wire, iso
 from hal_engine.core.errors import ErrorCode, HalError
+from hal_engine.core.fork import family_of
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Attachment, Usage
 from hal_engine.core.store import Head
@@ -55,6 +56,9 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     """Why an approval is needed, if that is because the call may already have run."""
     review: Review | None = None
     """It replaces the entry's `review`. A status without one leaves that as it is."""
+    data: Any = None
+    tab: str | None = None
+    """The client that has claimed a call which is `awaiting_client`."""
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):
@@ -74,6 +78,10 @@ class TurnResumed(_Frame, frozen=True, tag="turn_resumed"):
 
     message_id: str
     turn_id: str
+
+
+class ModelRetrying(_Frame, frozen=True, tag="model_retrying"):
+    """The model call has failed before its reply began, and is being made again."""
 
 
 class ChatHeld(_Frame, frozen=True, tag="chat_held"):
@@ -141,12 +149,17 @@ class Conversation(Wire, frozen=True):
     entry_count: int
     preview: str
     title: str
+    family: str
+    """Equal for a chat and its forks, which a list may show as versions of one chat."""
+    waiting: bool = False
+    """Something in the chat waits for a person: the user, an approver, or staff who hold it."""
 
     @classmethod
-    def of(cls, head: Head) -> "Conversation":
-        return cls(
-            head.id, iso(head.created_at), iso(head.updated_at), head.entry_count, head.preview, head.title
-        )
+    def of(cls, head: Head, lease_seconds: float) -> "Conversation":
+        # A running turn falls due within one lease, and only a wait falls due later.
+        waiting = head.wake_at is not None and head.wake_at > head.updated_at + lease_seconds + 1
+        times = iso(head.created_at), iso(head.updated_at)
+        return cls(head.id, *times, head.entry_count, head.preview, head.title, family_of(head.id), waiting)
 
 
 class ConversationList(_Frame, frozen=True, tag="conversation_list"):
@@ -177,6 +190,7 @@ TurnFrame = (
     | ToolStatus
     | MessageQueued
     | TurnResumed
+    | ModelRetrying
     | ChatHeld
     | ChatTitled
     | Error
@@ -189,7 +203,7 @@ Frame = TurnFrame | Connected | Pong | ConversationList
 RESERVED_TYPES = frozenset(
     frame.__struct_config__.tag
     for frame in get_args(Frame)
-    if frame not in (ClientMessage, TurnResumed, ChatHeld, ChatTitled)
+    if frame not in (ClientMessage, TurnResumed, ModelRetrying, ChatHeld, ChatTitled)
 )
 """The types that a tool's own frames cannot have. Later types are left out, since a tool may use them."""
 

@@ -11,6 +11,7 @@ import msgspec
 from hal_engine.core.errors import ErrorCode
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Attachment, FinishReason, Message, Part, Usage, Value
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question, Verdict
 
@@ -20,7 +21,9 @@ DEFAULT_AGENT = "default"
 
 Role = Literal["assistant", "thinking"]
 Outcome = Literal["done", "failed", "denied", "interrupted"]
-ToolStatus = Literal["running", "awaiting_approval", "awaiting_answer", "awaiting_staff"] | Outcome
+ToolStatus = (
+    Literal["running", "awaiting_approval", "awaiting_answer", "awaiting_staff", "awaiting_client"] | Outcome
+)
 Decision = Literal["allow", "deny", "allow_and_remember"]
 ReviewVerdict = Literal["allow", "deny", "expired", "withdrawn"]
 
@@ -64,6 +67,8 @@ class Input(Value, frozen=True):
     """JSON from the client, such as the page that is open. It says nothing trustworthy about the user."""
     max_tokens: int | None = None
     """The limit on its turn's tokens, if `budget.tokens_per_turn` is a function of the user."""
+    client_tools: tuple[ToolSpec, ...] = ()
+    """Tools that the client offers to run in this message's turn."""
     is_notice: bool = False
     """The engine wrote it, to tell the model of something that has happened. It gets no entry."""
     call: ApprovedCall | None = None
@@ -338,7 +343,7 @@ class Judged(_CallRecord, frozen=True, tag="judged"):
 
 
 class Parked(_CallRecord, frozen=True, tag="parked"):
-    """A call waits for the answer to `question`, for the child of `child_spec`, or else for approval."""
+    """A call waits: for the answer to `question`, the child of `child_spec`, a client, or else approval."""
 
     arguments: JsonObject
     until: float
@@ -348,6 +353,16 @@ class Parked(_CallRecord, frozen=True, tag="parked"):
     """Why approval is needed, if that is because the call may already have run."""
     repeats: tuple[str, ...] = ()
     """The fingerprints among `performed` that the call matches. Approval clears them."""
+    for_client: bool = False
+    """The call waits for a client to run it."""
+    tab: str = ""
+    """In the state only: the client that has claimed the call."""
+
+
+class TabClaimed(_CallRecord, frozen=True, tag="tab_claimed"):
+    """One client will run a call that waits for a client, so the others must not."""
+
+    tab: str
 
 
 class Decided(_CallRecord, frozen=True, tag="decided"):
@@ -396,6 +411,8 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     child: Child | None = None
     """The child that reported this, having spent `usage`."""
     usage: Usage = Usage()
+    data: Any = None
+    """JSON for clients, which the model does not read."""
 
 
 class Shown(_Record, frozen=True, tag="shown"):
@@ -497,6 +514,7 @@ _Known = (
     | Replied
     | Judged
     | Parked
+    | TabClaimed
     | Decided
     | Referred
     | Reviewed
@@ -514,7 +532,7 @@ _Known = (
     | Checkpoint
 )
 Record = _Known | Unknown
-CallChange = Parked | Decided | Referred | Reviewed | ToolStarted | ToolFinished
+CallChange = Parked | TabClaimed | Decided | Referred | Reviewed | ToolStarted | ToolFinished
 """The records that change a tool call's entry."""
 
 _KINDS = frozenset(record.__struct_config__.tag for record in get_args(_Known))

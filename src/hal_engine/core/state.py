@@ -23,6 +23,7 @@ from hal_engine.core.messages import (
     Value,
 )
 from hal_engine.core.outbox import OutboxItem, StartChild, StopChild, report_of
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, one_line
 
 LABEL_CHARS = 120
@@ -115,12 +116,17 @@ class TurnState(Value, frozen=True):
         return next((m.context for m in reversed(self.messages) if m.context is not None), None)
 
     @property
+    def client_tools(self) -> tuple[ToolSpec, ...]:
+        """The tools that came with the turn's latest message."""
+        return self.messages[-1].client_tools
+
+    @property
     def parked(self) -> list[r.Parked]:
         return [call.parked for call in self.calls if call.parked]
 
     @property
     def asked(self) -> list[r.Parked]:
-        """The calls that wait for a person."""
+        """The calls that wait for the user, or for their client."""
         return [parked for parked in self.parked if not parked.child_spec]
 
     @property
@@ -249,7 +255,7 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
     match record:
         case r.Replied():
             return _reply(state, turn, record)
-        case r.Parked() | r.Decided() | r.Referred() | r.ToolStarted() | r.ToolFinished():
+        case r.Parked() | r.TabClaimed() | r.Decided() | r.Referred() | r.ToolStarted() | r.ToolFinished():
             return _change_call(_amend(state, record.index), turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
@@ -403,6 +409,8 @@ def _change_call(state: State, turn: TurnState, record: r.CallChange) -> State:
             if record.child_spec:
                 state = replace(state, outbox=(*state.outbox, StartChild(call.index, record.child_spec)))
                 turn = replace(turn, delegations=turn.delegations + 1)
+        case r.TabClaimed() if call.parked:
+            call = replace(call, parked=replace(call.parked, tab=record.tab))
         case r.Decided(verdict="deny"):
             return state  # Its result is the next record.
         case r.Decided():

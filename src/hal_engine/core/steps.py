@@ -103,7 +103,7 @@ def next_step(state: State, limits: Limits, now: float) -> Step:
     if state.claim and (limit := deadline(turn, limits)) and now >= limit:
         return Write(end_turn(state, now, "failed", OUT_OF_TIME))
     if unanswered := [parked for parked in turn.parked if parked.until <= now]:
-        return Write([withdraw(parked, now, "The user did not respond in time.") for parked in unanswered])
+        return Write([_time_out(parked, now) for parked in unanswered])
     if runnable := [call for call in turn.calls if call.status not in ("parked", "finished")]:
         return RunTools(turn, runnable)
     if state.hold:
@@ -178,16 +178,28 @@ def end_turn(
 
 def abandon(call: Call, now: float) -> r.ToolFinished:
     """The result of a call that cannot go on."""
-    if call.status == "started" or (call.parked and call.parked.child_spec):
+    if call.status == "started" or (call.parked and _may_have_begun(call.parked)):
         return r.ToolFinished(now, call.id, call.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, call.id, call.index, "denied", "The turn ended before this call could run.")
 
 
 def withdraw(parked: r.Parked, now: float, why: str) -> r.ToolFinished:
-    """The result of a call that waits no longer. Only a child may have done part of its work."""
-    if parked.child_spec:
+    """The result of a call that waits no longer."""
+    if _may_have_begun(parked):
         return r.ToolFinished(now, parked.call_id, parked.index, "interrupted", UNKNOWN_OUTCOME)
     return r.ToolFinished(now, parked.call_id, parked.index, "denied", why)
+
+
+def _time_out(parked: r.Parked, now: float) -> r.ToolFinished:
+    if parked.for_client and not parked.tab:
+        content = "This tool runs in the user's browser, and no open page ran it in time."
+        return r.ToolFinished(now, parked.call_id, parked.index, "failed", content)
+    return withdraw(parked, now, "The user did not respond in time.")
+
+
+def _may_have_begun(parked: r.Parked) -> bool:
+    """A child, or a client that has claimed the call, may have done part of its work."""
+    return bool(parked.child_spec or parked.tab)
 
 
 def fill_slots(start: int, reserved: int, now: float) -> list[r.Record]:

@@ -78,6 +78,8 @@ class ToolResult:
     """Names and bytes of files for the user to download."""
     notes: Sequence[Note] = ()
     """Stored together with the result."""
+    data: object = None
+    """JSON for clients, such as the content of a card. It stays on the tool's entry. No model reads it."""
 
 
 @dataclass(frozen=True, slots=True)

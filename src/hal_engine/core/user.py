@@ -10,6 +10,7 @@ from hal_engine.core.errors import ContractError
 
 MAX_OWNER_CHARS = 2_000
 """An index of PostgreSQL holds little more."""
+GUEST_PREFIX = "hal-guest-"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class User:
     def owner(self) -> str:
         """Tenant and id as one ASCII key that no other user shares."""
         return json.dumps([self.tenant, self.id], separators=(",", ":"))
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether this is an anonymous visitor, whom `auth.guests` let in."""
+        return self.id.startswith(GUEST_PREFIX)
 
     @classmethod
     def from_owner(cls, owner: str) -> "User":

@@ -99,12 +99,16 @@ class View:
                     tool_input=shown,
                     review=review_of(record),
                 )
+            case r.TabClaimed():
+                yield f.ToolStatus(record.index, record.call_id, "awaiting_client", tab=record.tab)
             case r.Parked():
                 yield waiting_frame(record)
             case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():
                 yield f.ToolStatus(record.index, record.call_id, "running")
             case r.ToolFinished():
-                yield f.ToolStatus(record.index, record.call_id, record.status, files=record.files)
+                yield f.ToolStatus(
+                    record.index, record.call_id, record.status, files=record.files, data=record.data
+                )
                 yield from map(f.ClientMessage, record.client_messages)
             case r.Finished():
                 if record.failure:
@@ -137,7 +141,7 @@ def waiting_frame(parked: r.Parked) -> f.ToolStatus:
     frame = f.ToolStatus(parked.index, parked.call_id, status_of(parked), expires_at=iso(parked.until))
     if question := parked.question:
         return replace(frame, question=question.text, options=question.options, multiple=question.multiple)
-    return replace(frame, tool_input=parked.arguments, reason=parked.reason or None)
+    return replace(frame, tool_input=parked.arguments, reason=parked.reason or None, tab=parked.tab or None)
 
 
 def ending_frames(ending: r.Ending) -> list[f.TurnFrame]:

@@ -10,13 +10,13 @@ from hal_engine.config.prompt import PromptSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent, Hooks
 from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
-from hal_engine.core.provider import Provider
+from hal_engine.core.provider import Provider, ToolSpec
 from hal_engine.core.state import State
 from hal_engine.core.text import JsonObject, clean_json
 from hal_engine.core.tool import Note, is_among
 from hal_engine.core.user import User
 from hal_engine.plugin import Plugin
-from hal_engine.tools.registry import Tool, ToolRegistry
+from hal_engine.tools.registry import Tool, ToolRegistry, client_tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,19 +60,26 @@ class Agent:
             tools = {name: tool for name, tool in tools.items() if is_among(name, patterns)}
         return {name: tool for name, tool in tools.items() if tool.for_children} if self.is_child else tools
 
-    async def tools_for(self, user: User) -> dict[str, Tool]:
-        """The tools that exist for this user. An agent that does not exist for them has none."""
+    async def tools_for(self, user: User, from_client: Sequence[ToolSpec] = ()) -> dict[str, Tool]:
+        """The tools that exist for this user. An agent that does not exist for them has none.
+
+        A tool `from_client` is bound by the allow lists, and never takes the place of one of the server's.
+        """
         tools = self.tools()
-        if not tools or not await is_in(self.audience, user):
+        if not (tools or from_client) or not await is_in(self.audience, user):
             return {}
         visible = await visible_to(user, tools.values(), lambda tool: tool.audience)
         fitted = [await tool.for_user(user) if tool.for_user else tool for tool in visible]
-        return {tool.spec.name: tool for tool in fitted if tool}
+        tools = {tool.spec.name: tool for tool in fitted if tool}
+        for spec in from_client:
+            if all(is_among(spec.name, patterns) for patterns in self.allow_lists):
+                tools.setdefault(spec.name, client_tool(spec))
+        return tools
 
-    async def offered_to(self, user: User) -> dict[str, Tool]:
+    async def offered_to(self, user: User, from_client: Sequence[ToolSpec] = ()) -> dict[str, Tool]:
         """The tools that the model and the user are told of."""
         lacking = [glob for glob, needed in self.required_scopes.items() if not {*needed} <= {*user.scopes}]
-        tools = await self.tools_for(user)
+        tools = await self.tools_for(user, from_client)
         return {name: tool for name, tool in tools.items() if not is_among(name, lacking)}
 
     def plugin_with(self, tool_name: str) -> str:

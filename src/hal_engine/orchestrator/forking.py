@@ -29,4 +29,6 @@ async def copy_session(runtime: Runtime, source: Feed, copy: Feed, index: int) -
     last = fork.finish(performed)
     if metadata := source.log.state.metadata:
         last.append(r.MetadataSet(source.log.storage.now(), metadata))
+    if title := source.log.state.title:
+        last.append(r.Renamed(source.log.storage.now(), title))
     await write(last, unfinished=False)

@@ -44,7 +44,7 @@ class Orchestrator:
         self.storage, self.store, self.runtime, self.broker = storage, storage.store, runtime, broker
         self.feeds = Feeds(storage, runtime.settings.delta_window_seconds, self._log_changed)
         self.runs: dict[Run, asyncio.Task[None]] = {}
-        self._plugin_logs = cache(partial(Logs, storage))
+        self.logs = cache(partial(Logs, storage))
         self._id = uuid.uuid4().hex[:12]
         self.relay = Relay(broker, self._id, self.feeds) if broker else None
 
@@ -57,10 +57,10 @@ class Orchestrator:
         self.runtime.limits = replace(self.runtime.limits, starts_turns=not value)
 
     @contextmanager
-    def fresh(self, user: User) -> Iterator[Feed]:
+    def fresh(self, user: User, session_id: str | None = None) -> Iterator[Feed]:
         """A new session, which is stored only once something is written to it."""
         with (
-            self.feeds.hold(str(uuid.uuid4())) as feed,
+            self.feeds.hold(session_id or str(uuid.uuid4())) as feed,
             working_on(**self.runtime.subject(user.owner, feed.id)),
         ):
             feed.log.assign_to(user.owner)
@@ -227,7 +227,7 @@ class Orchestrator:
         command: Decide
         match item:
             case r.Emitted(at, kind, name, data):
-                await self._plugin_logs(kind).append(name, user, [msgspec.json.encode(data)], wake_at=at)
+                await self.logs(kind).append(name, user, [msgspec.json.encode(data)], wake_at=at)
                 return
             case StartChild(_, spec):
                 id, command = spec.child.session_id, lambda state, now: []

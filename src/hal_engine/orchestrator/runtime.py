@@ -31,6 +31,7 @@ class Runtime:
     redactor: Redactor | None
     credentials: Credentials
     log_error_text: bool = False
+    guests_may_attach: bool = False
 
     def add_agent(self, name: str, agent: Agent) -> None:
         self.agents[name] = agent

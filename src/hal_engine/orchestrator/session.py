@@ -5,7 +5,7 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack, get_args
+from typing import TypedDict, TypeVar, Unpack, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -17,25 +17,37 @@ from hal_engine.config.prompt import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attachment_of
-from hal_engine.core.commands import MAX_ID_CHARS, IfBusy
+from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
+from hal_engine.core.fork import id_of_fork
 from hal_engine.core.messages import Attachment
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.steps import OUT_OF_TOKENS
-from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
+from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, one_line
 from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.checks import (
+    changed_metadata,
+    check_id,
+    checked_client_tools,
+    checked_json,
+    checked_post,
+    checked_text,
+    invalid,
+)
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.forking import copy_session
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import entry_pages
 from hal_engine.orchestrator.orchestrator import Orchestrator
-from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.side_effects import side_effects
 from hal_engine.orchestrator.storage.files import MAX_REQUEST_BYTES, no_such_file
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.orchestrator.turn import Turn, TurnResult
+
+MAX_CHOICES = 100
 
 T = TypeVar("T")
 PromptOverride = PromptSettings | Mapping[str, object]
@@ -50,6 +62,7 @@ class TurnOptions(TypedDict, total=False):
     agent: str | None
     unattended: bool
     context: object
+    client_tools: Sequence[ToolSpec]
 
 
 class Session:
@@ -86,6 +99,7 @@ class Session:
         agent: str | None = None,
         unattended: bool = False,
         context: object = None,
+        client_tools: Sequence[ToolSpec] = (),
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
@@ -93,10 +107,11 @@ class Session:
         Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
         would wait for a person are declined. A session's first message may choose its `agent`.
         `context` is JSON for the model and the tools, such as the page that the user has open.
+        The turn waits for `answer` when the model calls one of `client_tools`.
         """
-        _check_id(id)
+        check_id(id)
         if if_busy is not None and if_busy not in get_args(IfBusy):
-            raise _invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
+            raise invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
         orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
         async with orchestrator.open(user, self.id) as feed:
             name = _agent_name(feed.log.state, agent)
@@ -116,6 +131,7 @@ class Session:
                 attachments=tuple(replace(file, data=b"") for file in files),
                 context=checked_json(orchestrator.runtime, "context", context),
                 max_tokens=await self._max_tokens(),
+                client_tools=checked_client_tools(orchestrator.runtime, client_tools),
             )
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
@@ -139,7 +155,7 @@ class Session:
 
         Like a message, a retry has an `id` and gets one ending. Sending an `id` again gives the same turn.
         """
-        _check_id(id)
+        check_id(id)
         user, turn_id = self._caller.user, uuid.uuid4().hex
         request = r.Input(
             fix_surrogates(id or turn_id),
@@ -180,19 +196,32 @@ class Session:
     async def decide(self, tool_call_id: str, verdict: r.Decision, reason: str = "") -> Turn:
         """Allow or deny a call that waits for approval. Returns its turn, which goes on."""
         if verdict not in get_args(r.Decision):
-            raise _invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
+            raise invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
         reason = reason.strip() and self._checked_text("reason", reason)
         return await self._resume(
             tool_call_id, lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
         )
 
-    async def answer(self, tool_call_id: str, content: str | Sequence[str]) -> Turn:
-        """Answer a question, with a list if it allows several choices. Returns its turn, which goes on."""
-        choices = clean_json([content] if isinstance(content, str) else content)
-        self._checked_text("content", "".join(choices))
-        return await self._resume(
-            tool_call_id, lambda state, now: commands.answer(state, now, tool_call_id, choices)
-        )
+    async def answer(self, tool_call_id: str, content: object, *, is_error: bool = False) -> Turn:
+        """Answer a question, or give the result of a tool that runs on the client. Its turn goes on.
+
+        A question takes text, or a list if it allows several choices. A tool's result may be any JSON.
+        """
+
+        def settle(state: State, now: float) -> list[r.Record]:
+            if commands.waits_for_client(state, tool_call_id):
+                return commands.client_result(
+                    state, now, tool_call_id, *self._client_result(content), is_error
+                )
+            choices = [content] if isinstance(content, str) else content
+            if not isinstance(choices, Sequence) or not all(isinstance(each, str) for each in choices):
+                raise invalid("content must be text, or a list of texts.")
+            if len(choices) > MAX_CHOICES:
+                raise invalid(f"content may have {MAX_CHOICES} choices.")
+            self._checked_text("content", "".join(choices))
+            return commands.answer(state, now, tool_call_id, clean_json(choices))
+
+        return await self._resume(tool_call_id, settle)
 
     async def entries(self) -> list[Entry | None]:
         """The stored entries, by index. None stands for a reply that a tool suppressed."""
@@ -218,16 +247,16 @@ class Session:
         ):
             count = source.log.state.entry_count
             if not 0 <= index <= count:
-                raise _invalid(f"index must be from 0 to {count}.")
+                raise invalid(f"index must be from 0 to {count}.")
             await orchestrator.storage.quota.check(user.owner)
-            with orchestrator.fresh(user) as copy:
+            with orchestrator.fresh(user, id_of_fork(self.id)) as copy:
                 await copy_session(orchestrator.runtime, source, copy, index)
                 return Session(orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
         label = len(title) <= LABEL_CHARS and one_line(self._redacted(title), LABEL_CHARS)
         if not label:
-            raise _invalid(f"title must have 1 to {LABEL_CHARS} characters.")
+            raise invalid(f"title must have 1 to {LABEL_CHARS} characters.")
         await self._submit(lambda state, now: [r.Renamed(now, label)])
 
     async def metadata(self) -> JsonObject:
@@ -256,10 +285,19 @@ class Session:
             raise HalError(OUT_OF_TOKENS.code, OUT_OF_TOKENS.message)
         return None if tokens is None else math.ceil(tokens)
 
+    def _client_result(self, value: object) -> tuple[str, object]:
+        """The result of a client's tool as the model reads it, and as its entry keeps it."""
+        data = checked_json(self._orchestrator.runtime, "content", value, self._settings.max_message_chars)
+        text = data if isinstance(data, str) else msgspec.json.encode(data).decode()
+        is_empty = data is None or not text.strip()
+        return "(no output)" if is_empty else cap(text, self._settings.max_tool_result_chars), data
+
     def _checked_files(self, attachments: Sequence[tuple[str, bytes]]) -> Sequence[Attachment]:
         """Check a message's attachments. This hashes every file, so call it in a thread."""
+        if self._caller.user.is_guest and not self._orchestrator.runtime.guests_may_attach:
+            raise HalError("FORBIDDEN", "Sign in to attach files.")
         if len(attachments) > (limit := self._settings.max_attachments):
-            raise _invalid(f"A message may have {limit} attachments.")
+            raise invalid(f"A message may have {limit} attachments.")
         max_bytes = self._settings.max_attachment_bytes
         files = [attachment_of(self._redacted(name), data, max_bytes) for name, data in attachments]
         if sum(file.size for file in files) > MAX_REQUEST_BYTES:
@@ -335,12 +373,12 @@ class Session:
         """Refuses an agent or a route that the message chose, unless it exists for this user."""
         runtime, user = self._orchestrator.runtime, self._caller.user
         if is_chosen and name not in (visible := await runtime.agents_for(user)):
-            raise _invalid(f"agent must be one of {', '.join(visible)}.")
+            raise invalid(f"agent must be one of {', '.join(visible)}.")
         agent = runtime.agents.get(name) or runtime.agents[DEFAULT_AGENT]
         if route is not None and route not in (
             routes := await visible_to(user, agent.routes, agent.routes.get)
         ):
-            raise _invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
+            raise invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
         return agent
 
     def _turn(self, state: State, message_id: str) -> Turn:
@@ -357,55 +395,11 @@ class Session:
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
 
 
-def checked_text(runtime: Runtime, name: str, text: str) -> str:
-    """A person's text, as it is stored. Raises HalError if it is blank or too long."""
-    if len(text) > (limit := runtime.settings.max_message_chars):
-        raise _invalid(f"{name} has {len(text)} characters, and the limit is {limit}.")
-    if not text.strip():
-        raise _invalid(f"{name} must not be blank.")
-    return runtime.redactor.hide_json(fix_surrogates(text)) if runtime.redactor else fix_surrogates(text)
-
-
-def checked_post(runtime: Runtime, text: str, author: str, id: str | None) -> r.Input:
-    _check_id(id)
-    name = (
-        isinstance(author, str)
-        and len(author) <= LABEL_CHARS
-        and one_line(fix_surrogates(author), LABEL_CHARS)
-    )
-    if not name:
-        raise _invalid(f"author must have 1 to {LABEL_CHARS} characters.")
-    return r.Input(
-        fix_surrogates(id or uuid.uuid4().hex), "", checked_text(runtime, "content", text), author=name
-    )
-
-
-def checked_json(runtime: Runtime, name: str, value: object) -> Any:
-    """A message's context or a session's metadata, as it is stored. Raises HalError if it cannot be."""
-    if value is None:
-        return None
-    try:
-        encoded = msgspec.json.encode(clean_json(value))
-    except (TypeError, ValueError) as error:
-        raise _invalid(f"{name} must be JSON: {error}.") from None
-    if len(encoded) > (limit := runtime.settings.max_context_bytes):
-        raise HalError("TOO_LARGE", f"{name} has {len(encoded)} bytes as JSON, and the limit is {limit}.")
-    decoded = msgspec.json.decode(encoded)
-    return runtime.redactor.hide_json(decoded) if runtime.redactor else decoded
-
-
-def changed_metadata(runtime: Runtime, metadata: JsonObject, changes: Mapping[str, object]) -> JsonObject:
-    if not isinstance(changes, Mapping):
-        raise _invalid("metadata must be a mapping.")
-    merged = {key: value for key, value in {**metadata, **changes}.items() if value is not None}
-    return dict(checked_json(runtime, "metadata", merged))
-
-
 def _agent_name(state: State, wanted: str | None) -> str:
     if wanted is None:
         return state.agent
     if state.entry_count and (wanted or DEFAULT_AGENT) != state.agent:
-        raise _invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
+        raise invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
     return wanted or DEFAULT_AGENT
 
 
@@ -415,7 +409,7 @@ def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
     try:
         return clean_json(agent.prompt_with(clean_json(changes)).model_dump(include=set(changes)))
     except ValueError as error:
-        raise _invalid(str(error)) from None
+        raise invalid(str(error)) from None
 
 
 def _awaits_person(state: State, call_id: str) -> bool:
@@ -425,14 +419,5 @@ def _awaits_person(state: State, call_id: str) -> bool:
 def _if_waiting_for(call_id: str, state: State, now: float) -> list[r.Record]:
     """A command that appends nothing, and refuses unless the session still waits for this delegation."""
     if not (state.turn and any(parked.call_id == call_id for parked in state.turn.parked)):
-        raise _invalid("The turn that made this call has ended.")
+        raise invalid("The turn that made this call has ended.")
     return []
-
-
-def _check_id(id: str | None) -> None:
-    if id is not None and not 0 < len(id) <= MAX_ID_CHARS:
-        raise _invalid(f"id must have 1 to {MAX_ID_CHARS} characters.")
-
-
-def _invalid(message: str) -> HalError:
-    return HalError("INVALID_MESSAGE", message)

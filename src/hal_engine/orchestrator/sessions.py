@@ -11,17 +11,19 @@ from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
+from hal_engine.core.fork import family_of
 from hal_engine.core.messages import Attachment, Message
 from hal_engine.core.state import State
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 from hal_engine.orchestrator.agent import Agent
+from hal_engine.orchestrator.checks import changed_metadata
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
 from hal_engine.orchestrator.orchestrator import MayOpen, Orchestrator
-from hal_engine.orchestrator.session import Session, changed_metadata
+from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.storage.files import no_such_file
 from hal_engine.orchestrator.storage.kinds import ALIAS, SESSION
 from hal_engine.orchestrator.storage.log import Decide
@@ -126,7 +128,7 @@ class Sessions:
             orchestrator.broker,
             orchestrator.storage.now,
         )
-        self.check_ready = orchestrator.check_ready
+        self.check_ready, self.logs = orchestrator.check_ready, orchestrator.logs
 
     def handle(self, caller: Caller, id: str, *, schedule: str = "", granted: Sequence[str] = ()) -> Session:
         """A handle, made without any read. Each of its methods checks that the session is the caller's."""
@@ -168,6 +170,12 @@ class Sessions:
 
     async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
         return await self._store.find(SESSION, user.owner, before, limit)
+
+    async def versions(self, user: User, id: str) -> list[Head]:
+        """The user's chats that were forked from the same one as this, oldest first."""
+        heads = self._store.heads(SESSION, user.owner)
+        related = [head async for head in heads if family_of(head.id) == family_of(id)]
+        return sorted(related, key=lambda head: head.created_at)
 
     async def describe(self, user: User, before: SessionInfo | None, limit: int) -> list[SessionInfo]:
         """One page of the user's chats, each with its metadata, for which its log is loaded."""

@@ -40,6 +40,10 @@ async def side_effects(runtime: Runtime, feed: Feed, *, position: int = 0, index
                 tool = tools.get(requests[record.index].name)
                 if tool is None or tool.has_side_effects:
                     found += sorted(fingerprints(requests[record.index], tool))
+            elif isinstance(record, r.Parked) and record.for_client and record.index >= index:
+                tool = tools.get(requests[record.index].name)  # It is None for one that came with a message.
+                if tool and tool.has_side_effects:
+                    found += sorted(fingerprints(requests[record.index], tool))
             elif isinstance(record, r.Parked) and record.child_spec and record.index >= index:
                 with feed.feeds.hold(record.child_spec.child.session_id) as child:
                     await child.log.refresh()

@@ -188,7 +188,9 @@ def apply_frame(entries: list[JsonObject | None], frame: JsonObject) -> None:
         entry["notes"] = {**entry.get("notes", {}), frame["name"]: frame["data"]}
         return
     if kind == "tool_status":
-        entry.update({key: frame[key] for key in ("status", "files", "child", "review") if key in frame})
+        entry.update(
+            {key: frame[key] for key in ("status", "files", "child", "review", "data") if key in frame}
+        )
         if frame["status"] == "awaiting_staff":
             entry["toolInput"] = frame["toolInput"]
         return

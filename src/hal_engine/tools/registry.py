@@ -21,6 +21,7 @@ from hal_engine.tools.problems import describe
 
 F = TypeVar("F", bound=Callable[..., object])
 Danger = Literal["none", "read", "write", "execute"]
+Place = Literal["server", "client"]
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every vendor accepts.
 
@@ -28,6 +29,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # What every vendor accepts
 class ToolOptions(TypedDict, total=False):
     needs_approval: bool | Callback[ToolCallEvent, bool] | None
     approver: Annotated[str, Field(min_length=1)] | None
+    runs_on: Place
     danger: Danger
     idempotent: bool
     timeout_seconds: PositiveFloat | None
@@ -55,6 +57,7 @@ class Tool:
     """With None, a tool asks first if it has an `approver`, or if its `danger` is to write or execute."""
     approver: str | None = None
     """The scope of the staff who decide when the tool asks. With None, the user decides."""
+    runs_on: Place = "server"
     danger: Danger = "none"
     idempotent: bool = False
     timeout_seconds: float | None = None
@@ -74,6 +77,23 @@ class Tool:
         Only the tool's author can say that it does not.
         """
         return not self.idempotent and self.danger != "read"
+
+
+def client_tool(spec: ToolSpec) -> Tool:
+    """A tool that came with a message. Its schema is the client's, so only the client checks against it."""
+    return Tool(
+        spec,
+        check=lambda arguments: None,
+        bind=lambda arguments, context: dict,
+        interpret=dict,
+        with_defaults=dict,
+        runs_on="client",
+        idempotent=True,
+    )
+
+
+def is_tool_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
 
 
 class ToolRegistry:
@@ -119,14 +139,17 @@ class ToolRegistry:
         name: str,
         description: str,
         input_schema: JsonObject,
-        handler: Callable[[JsonObject, ToolContext[Any]], object],
+        handler: Callable[[JsonObject, ToolContext[Any]], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> None:
-        """Register a tool by its JSON Schema."""
+        """Register a tool by its JSON Schema. One that runs on the client has no handler."""
         from hal_engine.tools.schema import schema_check, with_schema_defaults  # jsonschema is slow to load.
 
+        if (handler is None) != (options.get("runs_on") == "client"):
+            raise ConfigError(f'Tool {name}: give either a handler, or runs_on="client".')
+        function = handler or (lambda arguments, context: None)
         try:
-            inspect.signature(handler).bind("arguments", "context")
+            inspect.signature(function).bind("arguments", "context")
         except TypeError:
             raise ConfigError(f"Tool {name}: the handler must take (arguments, context).") from None
         check = schema_check(input_schema, f"Tool {name}: input_schema")
@@ -135,7 +158,7 @@ class ToolRegistry:
         tool = Tool(
             ToolSpec(name, description, input_schema),
             check,
-            bind=lambda arguments, context: partial(handler, arguments, context),
+            bind=lambda arguments, context: partial(function, arguments, context),
             interpret=dict,
             with_defaults=partial(with_schema_defaults, input_schema, check),
         )
@@ -143,7 +166,7 @@ class ToolRegistry:
 
     def _add(self, tool: Tool, options: ToolOptions) -> None:
         spec = tool.spec
-        if not _NAME.fullmatch(spec.name):
+        if not is_tool_name(spec.name):
             raise ConfigError(
                 f"Tool {spec.name!r}: use up to 64 letters, digits, _ and -, starting with a letter or _."
             )
@@ -156,4 +179,6 @@ class ToolRegistry:
         spec = ToolSpec(spec.name, fix_surrogates(spec.description), clean_json(spec.input_schema))
         audience = read_audience(options.get("audience"), f"Tool {spec.name}: audience")
         checked: dict[str, Any] = {**options, "audience": audience}
+        if options.get("runs_on") == "client":
+            checked["for_children"] = False
         self._tools[spec.name] = replace(tool, spec=spec, **checked)

@@ -12,7 +12,7 @@ from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.messages import checked
 from hal_engine.core.records import Noted
 from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
-from hal_engine.core.text import JsonObject, cap, fix_surrogates, parse_json
+from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, parse_json
 from hal_engine.core.tool import Note, ToolResult
 from hal_engine.diagnostics import log_failure, logger
 
@@ -99,6 +99,24 @@ def render_notes(notes: Sequence[Note], by: str, index: int, now: float) -> list
         except Exception as error:
             log_failure("Writing a note as JSON", error)
     return records
+
+
+def render_data(tool_name: str, data: object) -> tuple[object, str]:
+    """A result's `data` as JSON, or else None and the reason why it cannot be stored."""
+    if data is None:
+        return None, ""
+    try:
+        # A table with gaps has NaN, for which JavaScript also writes null.
+        parsed = clean_json(json.loads(_dumps(data), parse_constant=lambda name: None))
+    except Exception as error:
+        log_failure(f"Writing the data of tool {tool_name} as JSON", error)
+        return None, "it is not JSON"
+    if len(_dumps(parsed)) > MAX_SHOWN_CHARS:
+        logger.error(
+            "The data of tool %s was not stored: it has over %d characters", tool_name, MAX_SHOWN_CHARS
+        )
+        return None, "it is too large"
+    return parsed, ""
 
 
 def render_json(value: Mapping[str, object]) -> JsonObject:

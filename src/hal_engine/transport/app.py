@@ -45,6 +45,12 @@ class Health(Wire, frozen=True):
     timestamp: str
 
 
+class GuestToken(Wire, frozen=True):
+    """The credential of a new anonymous visitor."""
+
+    token: str
+
+
 def create_app(
     service: Service,
     lifespan: Callable[[object], AbstractAsyncContextManager[None]],
@@ -83,6 +89,14 @@ def create_app(
         await service.sessions.check_ready()
         return await health()
 
+    async def admit_guest(request: Request, tenant: str | None = None) -> Response:
+        """Make a new guest. Keep the token, since it is the only way back to the guest's chats."""
+        await service.started()
+        token = await service.gate.admit_guest(request, tenant)
+        return respond(GuestToken(token), 201, {"Cache-Control": "no-store"})
+
+    if service.gate.guests:
+        app.post(f"{base}/guest", tags=["auth"], **documented({201: GuestToken}))(admit_guest)
     app.router.add_websocket_route(f"{base}/ws{{rest:path}}", partial(connect, service))
     app.include_router(chats.router, prefix=base)
     for name, protocol in _PROTOCOLS.items():
@@ -163,4 +177,6 @@ async def _handle_validation_error(request: Request, error: RequestValidationErr
 
 
 async def _handle_exception(request: Request, error: Exception) -> Response:
-    return error_response(server_fault())
+    response = error_response(server_fault())
+    response.headers["Connection"] = "close"  # Uvicorn closes it after an exception.
+    return response

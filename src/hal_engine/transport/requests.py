@@ -6,9 +6,10 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgspec
 
-from hal_engine.core.commands import IfBusy
+from hal_engine.core.commands import MAX_ID_CHARS, IfBusy
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import Decision
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.orchestrator.session import Session
@@ -32,6 +33,14 @@ class Upload(Wire, frozen=True):
     data: bytes
 
 
+class ClientTool(Wire, frozen=True):
+    """A tool that the client offers to run."""
+
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
 class UserMessage(_Request, frozen=True, tag="user_message"):
     """A message from the user."""
 
@@ -41,6 +50,7 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
     attachments: list[Upload] | None = None
     agent: str | None = None
     context: Any = None
+    client_tools: list[ClientTool] | None = None
 
     async def send(self, session: Session, id: str | None) -> Turn:
         """Start the message's turn under `id`, which the caller may have made up for it."""
@@ -52,6 +62,7 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
             attachments=files,
             agent=self.agent,
             context=self.context,
+            client_tools=[ToolSpec(t.name, t.description, t.input_schema) for t in self.client_tools or ()],
         )
 
 
@@ -102,10 +113,18 @@ class Decide(_Request, frozen=True, tag="decision"):
 
 
 class Answer(_Request, frozen=True, tag="answer"):
-    """A person's answer to a question that a tool call has asked."""
+    """A person's answer to a question, or the result of a tool that runs on the client."""
 
     tool_call_id: str
-    content: str | Annotated[list[str], msgspec.Meta(max_length=100)]
+    content: Any
+    is_error: bool = False
+
+
+class Claim(_Request, frozen=True, tag="claim"):
+    """A client's offer to run a call that waits for one. `tab` is any id that tells it from the others."""
+
+    tool_call_id: str
+    tab: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_CHARS)]
 
 
 class Fork(Wire, frozen=True):
@@ -120,7 +139,7 @@ class Rename(Wire, frozen=True):
     title: str
 
 
-ClientFrame = UserMessage | Retry | Ping | ListConversations | Stop | Decide | Answer
+ClientFrame = UserMessage | Retry | Ping | ListConversations | Stop | Decide | Answer | Claim
 
 
 def validate(value: object, shape: type[T] | UnionType) -> T:

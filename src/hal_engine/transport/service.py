@@ -11,6 +11,7 @@ from hal_engine.config.settings import KernelSettings
 from hal_engine.core import frames as f
 from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.core.records import DEFAULT_AGENT, Ending
+from hal_engine.core.store import Head
 from hal_engine.core.user import User
 from hal_engine.diagnostics import logger, set_subject
 from hal_engine.orchestrator.credentials import Caller
@@ -30,7 +31,7 @@ class Service:
 
     def __init__(self, settings: KernelSettings, sessions: Sessions) -> None:
         self.settings, self.sessions = settings.transport, sessions
-        self.gate = Gate(settings, sessions.broker)
+        self.gate = Gate(settings, sessions.broker, sessions.logs)
         self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
         self._start: Callable[[], Awaitable[None]] | None = None
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
@@ -87,7 +88,10 @@ class Service:
     async def conversations(self, user: User, page: ListConversations) -> list[f.Conversation]:
         """Return one page of the user's chats, newest first."""
         before = page.before.key() if page.before else None
-        return [*map(f.Conversation.of, await self.sessions.find(user, before, page.limit or DEFAULT_PAGE))]
+        return self.listed(await self.sessions.find(user, before, page.limit or DEFAULT_PAGE))
+
+    def listed(self, heads: Sequence[Head]) -> list[f.Conversation]:
+        return [f.Conversation.of(head, self.sessions.runtime.settings.lease_seconds) for head in heads]
 
     def announce(self, name: str, event: ConnectionEvent) -> None:
         """Run `on_connect` or `on_disconnect` in the background."""

@@ -15,6 +15,8 @@ from hal_engine.orchestrator.storage.files import Files
 from hal_engine.orchestrator.storage.log import SessionLog, Storage
 
 MAX_PROGRESS_CHARS = 1_000
+MODEL = "model"
+"""The key in `Feed.progress` that is there while a model call is being retried."""
 
 Observer = Callable[["Feed", State, Sequence[r.Record], bool], None]
 """Is called with a feed, its state before some records, those records, and whether this process wrote them.
@@ -53,6 +55,9 @@ class Feed:
         redactor = self.feeds.storage.redactor
         self._progress[call_id] = (redactor.hide_or_withhold(text) if redactor else text)[:MAX_PROGRESS_CHARS]
         self.wake_watchers_soon()
+
+    def show_retrying(self) -> None:
+        self.show_progress(MODEL, "retrying")
 
     def show_relayed(self, claim: int, pieces: Sequence[DraftPiece], progress: dict[str, str]) -> None:
         """Show what a runner in another process sent, as far as it continues what this process has."""
@@ -144,6 +149,8 @@ class Feed:
             running = {
                 call.id for call in (state.turn.calls if state.turn else ()) if call.status == "started"
             }
+            if not any(isinstance(record, r.Replied | r.Finished) for record in records):
+                running.add(MODEL)
             self._progress = {id: text for id, text in self._progress.items() if id in running}
         if not self._drafts:
             self.feeds.window.forget(self._wake_watchers)

@@ -11,7 +11,7 @@ from hal_engine.core import records as r
 from hal_engine.core.entries import Entry, ToolEntry, transcribe
 from hal_engine.core.errors import HalError
 from hal_engine.core.view import View, waiting_frame
-from hal_engine.orchestrator.live.feed import Feed
+from hal_engine.orchestrator.live.feed import MODEL, Feed
 from hal_engine.orchestrator.storage.log import SessionLog
 
 
@@ -194,6 +194,8 @@ class Watcher:
     def _progress_frames(self) -> Sequence[f.TurnFrame]:
         shown, self._progress = self._progress, dict(self._feed.progress)
         turn = self._feed.log.state.turn
+        if MODEL in self._progress and MODEL not in shown and not self._feed.drafts:
+            return [f.ModelRetrying()]
         return [
             f.ToolStatus(call.index, call.id, "running", progress=text)
             for call in (turn.calls if turn else ())

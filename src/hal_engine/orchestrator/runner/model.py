@@ -8,6 +8,7 @@ from hal_engine.audience import is_in
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
+from hal_engine.core.call_report import CallReport
 from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
 from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Text, ToolCall, UserMessage
@@ -83,7 +84,7 @@ class ModelCall:
         user = self._who[0]
         if not await is_in(run.agent.audience, user):
             raise HalError(NO_AGENT.code, NO_AGENT.message)
-        tools = await run.agent.offered_to(user)
+        tools = await run.agent.offered_to(user, self._turn.client_tools)
         async with asyncio.timeout(run.settings.tool_timeout_seconds):
             state = run.state
             earlier = state.message_count - len(state.history)
@@ -151,15 +152,16 @@ class ModelCall:
             request = fit(request, limit)
         reply, feed, is_visible = self._reply, self._run.feed, not self._turn.suppressed
         reply.begin(request)
-        async with self._run.agent.provider.stream(request) as chunks:
-            async for chunk in chunks:
-                if self._first_chunk_at is None:
-                    self._first_chunk_at = self._run.now()
-                reply.add(chunk)
-                if is_visible and reply.drafts:
-                    if len(reply.drafts) > self._shown:
-                        await self._show_new_draft()
-                    feed.wake_watchers_soon()
+        with CallReport(on_retry=feed.show_retrying):
+            async with self._run.agent.provider.stream(request) as chunks:
+                async for chunk in chunks:
+                    if self._first_chunk_at is None:
+                        self._first_chunk_at = self._run.now()
+                    reply.add(chunk)
+                    if is_visible and reply.drafts:
+                        if len(reply.drafts) > self._shown:
+                            await self._show_new_draft()
+                        feed.wake_watchers_soon()
         if reply.reason is None:
             raise cut_short()
 

@@ -29,6 +29,7 @@ def refer(
         route=first.route,
         unattended=turn.inputs[-1].unattended,
         context=turn.context,
+        client_tools=turn.client_tools,
         max_tokens=first.max_tokens,
         is_notice=True,
     )

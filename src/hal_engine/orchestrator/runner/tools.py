@@ -29,7 +29,7 @@ from hal_engine.orchestrator.runner.referral import refer
 from hal_engine.orchestrator.side_effects import fingerprints
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.tools.registry import Tool
-from hal_engine.tools.results import render, render_json, render_notes
+from hal_engine.tools.results import render, render_data, render_json, render_notes
 
 _REASON_CHARS = 1_000
 _ALREADY_RAN = "This call already ran once. Allowing it repeats its effect."
@@ -114,7 +114,7 @@ class ToolCallRun:
     async def advance(self) -> None:
         """Take the call to its result or to a wait. Raises Interrupted if the turn must end first."""
         run, call = self._run, self._call
-        known = (await run.agent.tools_for(self._caller.user)).get(call.request.name)
+        known = (await run.agent.tools_for(self._caller.user, self._turn.client_tools)).get(call.request.name)
         if call.status == "started" and not (known and known.idempotent):
             await run.write(lambda state, now: [abandon(call, now)])
             return None
@@ -137,6 +137,8 @@ class ToolCallRun:
             return None
         if must_ask:
             return await self._park(None)
+        if tool.runs_on == "client":
+            return await self._leave_to_client(tool)
         if await self._write(self._start):
             await self._execute(tool)
 
@@ -145,7 +147,7 @@ class ToolCallRun:
         if self._call.number > run.settings.max_tool_calls:
             raise _Settled(_error("This turn may make no more tool calls. Answer with what you have."))
         if tool is None:
-            offered = await run.agent.offered_to(self._caller.user)
+            offered = await run.agent.offered_to(self._caller.user, self._turn.client_tools)
             raise _Settled(_error(f"There is no tool {request.name!r}. The tools are: {[*offered]}."))
         if request.problem is None and self._call.status == "new" and run.hooks.before_tool_call:
             change = await call(run.hooks.before_tool_call, self._event)
@@ -319,6 +321,17 @@ class ToolCallRun:
 
         await self._write(parked)
 
+    async def _leave_to_client(self, tool: Tool) -> None:
+        if self._turn.inputs[-1].unattended:
+            return await self._finish(_error("This tool runs in the user's browser, and none is open."))
+        self._add_defaults(tool)
+        call, wait = self._call, tool.timeout_seconds or self._run.settings.tool_timeout_seconds
+        await self._write(
+            lambda state, now: [
+                r.Parked(now, call.id, call.index, self._arguments, now + wait, for_client=True)
+            ]
+        )
+
     async def _finish(
         self, result: ToolResult, status: r.Outcome | None = None, error: Exception | None = None
     ) -> None:
@@ -345,6 +358,8 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
     outcome, suppresses = status or ("failed" if result.is_error else "done"), bool(result.suppress_response)
     files, problem = await _store_files(run, result.files) if result.files else ((), "")
     content = rendered.content + (problem and f"\n[The user did not get the files: {problem}.]")
+    data, problem = render_data(call.request.name, result.data)
+    content += problem and f"\n[The user is not shown the result: {problem}.]"
 
     def records(state: State, now: float) -> list[r.Record]:
         assert state.turn is not None
@@ -352,7 +367,9 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
         lines += state.turn.text_blanks if suppresses else ()
         return [
             *render_notes(result.notes, run.agent.plugin_with(call.request.name), state.turn.index, now),
-            r.ToolFinished(now, call.id, call.index, outcome, content, suppresses, rendered.frames, files),
+            r.ToolFinished(
+                now, call.id, call.index, outcome, content, suppresses, rendered.frames, files, data=data
+            ),
             *([r.Shown(now, tuple(lines))] if lines else []),
         ]
 

@@ -7,19 +7,18 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from hal_engine.config.orchestrator import BudgetSettings
 from hal_engine.config.plans import limit_for
 from hal_engine.core.entries import iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
-from hal_engine.core.user import User
+from hal_engine.core.user import GUEST_PREFIX, User
 from hal_engine.orchestrator.storage.guarded_store import GuardedStore
 from hal_engine.orchestrator.storage.kinds import BUDGET
 from hal_engine.orchestrator.storage.log import Storage
@@ -32,14 +31,17 @@ class _Allowance:
     """One of the budget's settings, and the total that it limits."""
 
     key: str
-    holder: Literal["user", "tenant"]
+    holder: Literal["user", "tenant", "guests"]
     period: Literal["day", "month"]
     refusal: str
 
     def owner(self, user: User) -> str | None:
         """Who the total belongs to. A user without a tenant counts toward no tenant's."""
+        if self.holder == "guests":
+            return json.dumps([user.tenant, "all", "guests"]) if user.is_guest else None
         if self.holder == "user":
-            return user.owner
+            # Anyone can become a new guest, so a tenant's guests count as one user.
+            return User(GUEST_PREFIX, user.tenant).owner if user.is_guest else user.owner
         return None if user.tenant is None else json.dumps([user.tenant])
 
     def log_id(self, owner: str, now: float) -> str:
@@ -67,6 +69,12 @@ _ALLOWANCES = (
         "Your organisation has used today's tokens. They are renewed at midnight UTC.",
     ),
     _Allowance(
+        "guests.tokens_per_day",
+        "guests",
+        "day",
+        "The assistant can answer no more visitors today. Sign in, or come back after midnight UTC.",
+    ),
+    _Allowance(
         "tokens_per_user_per_day",
         "user",
         "day",
@@ -77,17 +85,18 @@ _ALLOWANCES = (
 
 
 class Budget:
-    def __init__(self, storage: Storage, settings: BudgetSettings) -> None:
-        self._store, self._now, self._settings = storage.store, storage.now, settings
-        self._allowances = [each for each in _ALLOWANCES if getattr(settings, each.key)]
+    def __init__(self, storage: Storage, limits: Mapping[str, Any]) -> None:
+        """`limits` has each allowance's setting by key: a number, a function of the user, or None."""
+        self._store, self._now, self._limits = storage.store, storage.now, limits
+        self._allowances = [each for each in _ALLOWANCES if limits.get(each.key)]
         self._unwritten = Counter[str]()
         """By log, what has been spent while an earlier write to it was under way."""
         self._writing = WeakValueDictionary[str, asyncio.Lock]()
 
     @classmethod
-    def of(cls, storage: Storage, settings: BudgetSettings) -> "Budget | None":
+    def of(cls, storage: Storage, limits: Mapping[str, Any]) -> "Budget | None":
         """None if the settings limit no total."""
-        budget = cls(storage, settings)
+        budget = cls(storage, limits)
         return budget if budget._allowances else None
 
     async def check(self, user: User) -> None:
@@ -110,9 +119,7 @@ class Budget:
     async def _left(self, user: User) -> AsyncIterator[tuple[_Allowance, float]]:
         for allowance in self._allowances:
             if owner := allowance.owner(user):
-                limit = await limit_for(
-                    user, getattr(self._settings, allowance.key), f"budget.{allowance.key}"
-                )
+                limit = await limit_for(user, self._limits[allowance.key], f"budget.{allowance.key}")
                 if limit is not None:
                     _, spent = await self._read(allowance.log_id(owner, self._now()))
                     yield allowance, limit - spent

@@ -47,7 +47,7 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
 
     @router.post("", **documented({201: KnownSchedule}, NewSchedule))
     async def add_schedule(request: Admitted) -> Response:
-        if not schedules.limits.users_may_add:
+        if not schedules.limits.users_may_add or request.user.is_guest:
             raise HalError("FORBIDDEN", "This server does not let users add schedules.")
         await request.count("messages")
         new = await request.body(NewSchedule)

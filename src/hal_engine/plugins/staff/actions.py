@@ -11,7 +11,7 @@ from hal_engine.core import records as r
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
-from hal_engine.orchestrator.session import checked_post, checked_text
+from hal_engine.orchestrator.checks import checked_post, checked_text
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.plugins.staff.access import Access, actor_of
 from hal_engine.plugins.staff.chat_trace import chat_trace

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from hal_engine.callbacks import notify
+from hal_engine.core.call_report import report_retry
 from hal_engine.core.errors import ProviderError, cut_short
 from hal_engine.core.hooks import Callback, FallbackEvent
 from hal_engine.core.messages import Text, Usage
@@ -81,6 +82,7 @@ class Retried:
                 logger.info(
                     "The model call failed and will be repeated: %s %s", error.code, failure_detail(error)
                 )
+                report_retry()
                 await sleep(backoff if error.retry_after is None else error.retry_after)
         async with stack:
             yield chunks
@@ -110,6 +112,7 @@ class Fallbacks:
                 logger.warning(
                     "%s failed, so %s is next: %s %s", label, event.next, error.code, failure_detail(error)
                 )
+                report_retry()
                 await notify("on_fallback", self._on_fallback, event, _CALLBACK_SECONDS)
         async with stack:
             yield chunks

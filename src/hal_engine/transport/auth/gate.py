@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from starlette.requests import HTTPConnection
 
@@ -17,17 +17,22 @@ from hal_engine.core.errors import ContractError, HalError
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure, working_on
 from hal_engine.orchestrator.credentials import Caller
+from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.transport.auth.authenticators import authenticators
-from hal_engine.transport.auth.tokens import offered_tokens
+from hal_engine.transport.auth.tokens import bearer_token, offered_tokens
 from hal_engine.transport.http.proxy import public_host
 from hal_engine.transport.limits.admission import Admission
-from hal_engine.transport.limits.rates import Rate, Rates
+from hal_engine.transport.limits.rates import Pace, Rate, Rates, sender_of
+
+if TYPE_CHECKING:
+    from hal_engine.transport.auth.guests import Guests
 
 
 class Gate:
     """Authenticates connections, and enforces the limits on rates and open connections."""
 
-    def __init__(self, settings: KernelSettings, broker: Broker | None) -> None:
+    def __init__(self, settings: KernelSettings, broker: Broker | None, logs: Callable[[str], Logs]) -> None:
+        self.guests = _guests(settings, logs)
         self._authenticators = authenticators(settings.auth) if settings.auth else {}
         self._settings, limits = settings.transport, settings.transport.rate_limit or None
         self.admission = Admission(limits)
@@ -54,6 +59,25 @@ class Gate:
             raise HalError(
                 "INVALID_MESSAGE", "The Authorization header and the subprotocols hold different tokens."
             )
+        if self.guests and (token := bearer_token(connection)) and self.guests.knows(token):
+            user = await self.guests.authenticate(connection, token)
+        else:
+            user = await self._ask_authenticator(connection)
+        if user is None or _seconds_left(user) <= 0:
+            raise HalError("UNAUTHORIZED", "A valid credential is needed.")
+        return user
+
+    async def admit_guest(self, connection: HTTPConnection, tenant: str | None) -> str:
+        """Return a new guest's token. Raises HalError if too many guests have come from this address."""
+        assert self.guests is not None
+        self._check_origin(connection)
+        guest, per_hour = self.guests.new(connection, tenant), self.guests.settings.new_per_hour
+        if self._rates:
+            refusal = "Too many visitors have come from your address. Try again later."
+            await self._rates.take("guests", sender_of(guest), Pace(per_hour / 60, per_hour), refusal)
+        return await self.guests.token_of(guest)
+
+    async def _ask_authenticator(self, connection: HTTPConnection) -> User | None:
         authenticator = self._authenticators.get(connection.scope["type"])
         try:
             # The call does not count against the user's threads, because a user whose threads all hang must
@@ -65,8 +89,6 @@ class Gate:
         except Exception as error:
             log_failure("The authenticator", error)
             raise HalError("SERVER_ERROR", "Authentication failed on the server.") from None
-        if user is None or _seconds_left(user) <= 0:
-            raise HalError("UNAUTHORIZED", "A valid credential is needed.")
         return user
 
     async def recheck(self, connection: HTTPConnection, user: User) -> AsyncIterator[User]:
@@ -105,7 +127,7 @@ class Gate:
     def connection(self, user: User, kind: Literal["socket", "stream", "download"]) -> Iterator[None]:
         """Take one of the user's slots for long-lived connections, or raise HalError if none is free."""
         self.check_connections(user)
-        counted = (self._by_user, user.owner), (self._by_tenant, user.tenant), (self._by_kind, kind)
+        counted = (self._by_user, sender_of(user)), (self._by_tenant, user.tenant), (self._by_kind, kind)
         for counts, key in counted:
             counts[key] += 1
         try:
@@ -124,7 +146,7 @@ class Gate:
         """Raise HalError if the user or their tenant has no free slot for another long-lived connection."""
         if not (limits := self._settings.rate_limit):
             return
-        if self._by_user[user.owner] >= (limit := limits.max_connections):
+        if self._by_user[sender_of(user)] >= (limit := limits.max_connections):
             raise HalError("TOO_MANY_REQUESTS", f"A user may hold {limit} connections at once.")
         most = limits.max_connections_per_tenant
         if most and user.tenant is not None and self._by_tenant[user.tenant] >= most:
@@ -141,6 +163,14 @@ class Gate:
         )
         if origin and not (is_same_origin or origin in allowed or "*" in allowed):
             raise HalError("FORBIDDEN", "This origin is not allowed. Add it to transport.cors_origin.")
+
+
+def _guests(settings: KernelSettings, logs: Callable[[str], Logs]) -> "Guests | None":
+    if not (settings.auth and settings.auth.guests):
+        return None
+    from hal_engine.transport.auth.guests import Guests  # PyJWT is slow to load.
+
+    return Guests(settings.auth.guests, logs)
 
 
 _FOREVER_SECONDS = 1e9

@@ -139,6 +139,14 @@ async def get_chat(chat: OpenChat) -> Response:
     return await chat.paged(_chat_json(chat.session), "application/json")
 
 
+@router.get("/{id}/versions", **documented({200: Chats}))
+async def list_versions(chat: OpenChat) -> Response:
+    """The chat, the one that it was forked from and their other forks, oldest first."""
+    return respond(
+        Chats(chat.service.listed(await chat.service.sessions.versions(chat.user, chat.session.id)))
+    )
+
+
 @router.patch("/{id}", **documented({200: requests.Rename}, requests.Rename))
 async def rename_chat(chat: OpenChat) -> Response:
     await chat.session.rename((await chat.body(requests.Rename)).title)
@@ -217,9 +225,9 @@ async def decide(chat: OpenChat) -> Response:
 
 @router.post("/{id}/answers", **documented({202: NewTurn}, requests.Answer))
 async def answer(chat: OpenChat) -> Response:
-    """Answer a question that a tool call has asked."""
+    """Answer a question, or give the result of a tool that runs on the client."""
     given = await chat.body(requests.Answer)
-    return _accepted(await chat.session.answer(given.tool_call_id, given.content))
+    return _accepted(await chat.session.answer(given.tool_call_id, given.content, is_error=given.is_error))
 
 
 @router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))

@@ -12,7 +12,7 @@ from hal_engine.core.user import User
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.transport.http.responses import PagedResponse, read_bytes
 from hal_engine.transport.limits.admission import MAX_INLINE_BYTES, Hold
-from hal_engine.transport.limits.rates import Rate
+from hal_engine.transport.limits.rates import Rate, sender_of
 from hal_engine.transport.requests import validate
 from hal_engine.transport.service import Service
 
@@ -68,7 +68,7 @@ class AuthenticatedRequest:
         """
         if size <= MAX_INLINE_BYTES:
             return function()
-        return await self.service.gate.admission.compute(self.user.owner, function)
+        return await self.service.gate.admission.compute(sender_of(self.user), function)
 
     async def paged(
         self, pieces: AsyncIterator[bytes], media_type: str, headers: Mapping[str, str] | None = None
@@ -98,7 +98,7 @@ async def admitted(
 ) -> AsyncIterator[AuthenticatedRequest]:
     """Authenticate a request and count it against `rate`. Its body's memory is released on exit."""
     caller = await service.admit(raw, rate)
-    with service.gate.admission.hold(caller.user.owner) as hold:
+    with service.gate.admission.hold(sender_of(caller.user)) as hold:
         yield AuthenticatedRequest(service, raw, caller, hold)
 
 

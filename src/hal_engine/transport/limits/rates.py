@@ -36,6 +36,11 @@ class Pace(NamedTuple):
         return Pace(self.per_minute * factor, self.burst * factor)
 
 
+def sender_of(user: User) -> str:
+    """Whose limits a request counts against. Anyone can become a new guest, so guests count by address."""
+    return f"address {user.claims.get('address')}" if user.is_guest else user.owner
+
+
 def fixed_pace(settings: RateLimitSettings) -> Pace:
     """The pace of messages in the settings, with the default in place of a function of the user."""
     per_minute, burst = (
@@ -51,7 +56,7 @@ class Rates:
     def __init__(self, settings: RateLimitSettings, shared: SharedRates | None, engine_name: str) -> None:
         self._settings, self._shared, self._fixed = settings, shared, fixed_pace(settings)
         self._prefix = engine_name and f"{engine_name}/"
-        self._buckets = {name: Buckets() for name in ("messages", "tenant", *_FACTORS)}
+        self._buckets = {name: Buckets() for name in ("messages", "tenant", "guests", *_FACTORS)}
 
     async def count(self, user: User, rate: Rate) -> None:
         """Count one use. Raises HalError if the user or their tenant is over the limit."""
@@ -61,14 +66,14 @@ class Rates:
             pace = Pace(max(pace.per_minute, self._fixed.per_minute), max(pace.burst, self._fixed.burst))
             pace = pace.times(_FACTORS[rate])
         if pace:
-            await self._take(rate, user.owner, pace, f"Too many {rate}. Wait a moment.")
+            await self.take(rate, sender_of(user), pace, f"Too many {rate}. Wait a moment.")
         # The user's own limit comes first, so that a flood from one user cannot use up their tenant's.
         if rate == "messages" and user.tenant is not None:
             key = "messages_per_tenant_per_minute"
             per_minute = await limit_for(user, getattr(self._settings, key), f"rate_limit.{key}")
             if per_minute is not None:
                 refusal = "Your organisation has sent too many messages. Wait a moment."
-                await self._take(
+                await self.take(
                     "tenant", json.dumps(user.tenant), Pace(per_minute, math.ceil(per_minute)), refusal
                 )
 
@@ -79,7 +84,7 @@ class Rates:
         burst = await limit_for(user, self._settings.burst, "rate_limit.burst")
         return None if per_minute is None or burst is None else Pace(per_minute, math.ceil(burst))
 
-    async def _take(self, bucket: str, holder: str, pace: Pace, refusal: str) -> None:
+    async def take(self, bucket: str, holder: str, pace: Pace, refusal: str) -> None:
         if not all(pace):
             raise HalError("FORBIDDEN", "Your plan allows no messages.")
         # The local count comes first. It shields the shared count from a flood, and still works while the

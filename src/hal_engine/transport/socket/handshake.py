@@ -11,6 +11,7 @@ from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.auth.tokens import SUBPROTOCOL
 from hal_engine.transport.http.responses import error_response
 from hal_engine.transport.limits.connections import meter_socket
+from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.socket import Socket
 
@@ -26,7 +27,7 @@ async def connect(service: Service, websocket: WebSocket) -> None:
             await websocket.send_denial_response(error_response(refusal))
             return
         session = rejoined or stack.enter_context(service.sessions.new(caller))
-        is_metered = meter_socket(websocket.scope, service.gate.admission, caller.user.owner)
+        is_metered = meter_socket(websocket.scope, service.gate.admission, sender_of(caller.user))
         await websocket.accept(
             SUBPROTOCOL if SUBPROTOCOL in websocket.scope.get("subprotocols", ()) else None
         )

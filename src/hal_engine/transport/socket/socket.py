@@ -5,13 +5,16 @@ import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from hal_engine.core import commands
 from hal_engine.core import frames as f
 from hal_engine.core.commands import MAX_ID_CHARS
 from hal_engine.core.errors import HalError, OutcomeUnknown
+from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import log_failure
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.session import Session
@@ -19,6 +22,7 @@ from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport import requests
 from hal_engine.transport.limits.admission import Hold
 from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
+from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.endings import Endings
 
@@ -126,14 +130,14 @@ class Socket:
             event.pop("bytes", None)  # Otherwise an idle socket would keep its last binary frame in memory.
             async with self._handling:
                 try:
-                    with self._admission.hold(self._caller.user.owner) as hold:
+                    with self._admission.hold(sender_of(self._caller.user)) as hold:
                         await self._handle(await self._parse(event.pop("text", None), hold))
                 except HalError as refusal:
                     await self._send([f.Error.of(refusal)])
             await asyncio.sleep(0)  # Without this, a backlog of frames would never let another task run.
 
     async def _parse(self, text: str | None, hold: Hold) -> object:
-        if not (self._is_metered or self._admission.count_frames(self._caller.user.owner, 1)):
+        if not (self._is_metered or self._admission.count_frames(sender_of(self._caller.user), 1)):
             raise _Close(1008, TOO_MANY_FRAMES)
         if text is None:
             raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
@@ -167,8 +171,12 @@ class Socket:
                 await self._session.stop()
             case requests.Decide(tool_call_id, verdict, reason):
                 await self._session.decide(tool_call_id, verdict, reason or "")
-            case requests.Answer(tool_call_id, content):
-                await self._session.answer(tool_call_id, content)
+            case requests.Answer(tool_call_id, content, is_error):
+                await self._session.answer(tool_call_id, content, is_error=is_error)
+            case requests.Claim(tool_call_id, tab):
+                await self._open_session.submit(
+                    partial(commands.claim, call_id=tool_call_id, tab=fix_surrogates(tab))
+                )
 
     async def _handle_message(self, value: dict[str, object]) -> None:
         """Start the turn of a message or a retry. Whatever is wrong with it, it gets its `stream_end`."""

@@ -12,6 +12,7 @@ from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.transport.http.request import admitted
 from hal_engine.transport.http.responses import respond
+from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.markdown import Source, render_all
 
@@ -60,7 +61,7 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
             for _ in range(chars // _CHARS_PER_RENDER):
                 await request.count("renders")
             return respond(
-                await service.gate.admission.compute(request.user.owner, lambda: render_all(sources))
+                await service.gate.admission.compute(sender_of(request.user), lambda: render_all(sources))
             )
 
     return router
