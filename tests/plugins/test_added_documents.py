@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.retrieval import tenants
 from hal_engine import ConfigError, HalError, MockProvider, Plugin, Retriever, User, create_hal_engine
 from hal_engine.factory import build_engine
 from hal_engine.settings import load_config, parse_settings
@@ -268,3 +269,8 @@ async def test_edits_in_a_folder_are_picked_up_without_a_restart(monkeypatch):
         Path("one").rename("two")
         await until(lambda: texts(watching), ["otter edited", "otter new", "otter same"])
         assert await texts(frozen) == ["otter one", "otter same"]
+
+
+async def test_the_tenants_benchmark_finds_the_same_passages_as_alone(capsys):
+    assert await tenants.main(2)
+    assert "80 of 80" in capsys.readouterr().out

@@ -16,6 +16,7 @@ from hal_engine.plugins.quoting import Passage, quoted
 from hal_engine.plugins.retrieval.embedding import fallback as embedding
 from hal_engine.plugins.retrieval.index import sqlite as index_sqlite
 from hal_engine.plugins.retrieval.index import sqlite_vectors as index_sqlite_vectors
+from hal_engine.plugins.retrieval.index.postgres_sql import SCANNED_PASSAGES
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
 from hal_engine.settings import load_config
@@ -419,3 +420,11 @@ async def test_the_public_retriever_takes_plain_settings_and_names_a_mistake(fil
         await fill(found, pets="dog", p="dog")
         await found.remove("c", "pets")
         assert await sources(found, "puppy") == ["p"]
+
+
+async def test_a_collection_that_is_too_large_to_scan_ranks_like_a_small_one(index):
+    async with retriever(index) as found:
+        await fill(found, long="customs one two three", short="customs form")
+        for filler in SCANNED_PASSAGES - 2, SCANNED_PASSAGES - 1:
+            await found.put("c", "filler", "v1", [Passage("filler", "nothing much")] * filler)
+            assert await sources(found, "customs") == ["short", "long"]

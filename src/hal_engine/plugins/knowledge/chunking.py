@@ -16,7 +16,7 @@ _STRETCH = re.compile(r".{1,50000}(?:\n|\Z)|.{1,50000}\s|.{1,50000}", re.DOTALL)
 
 
 def chunk(source: str, text: str, *, by_heading: bool, size: int, overlap: int = 0) -> list[Passage]:
-    """Passages of at most `size` characters, cut at the largest break that fits. Blank text has none."""
+    """Cut a text into passages of up to `size` characters, at the largest breaks. A blank one gives none."""
     splitter = TextSplitter(size, overlap=overlap)
     return [
         Passage(source, piece, heading)
@@ -27,13 +27,13 @@ def chunk(source: str, text: str, *, by_heading: bool, size: int, overlap: int =
 
 
 def _sections(markdown: str) -> Iterator[tuple[str, str]]:
-    """Each section's text, after its headings, as in "Repairs > Prices"."""
+    """Yield each section's headings, as in "Repairs > Prices", and its text."""
     if front := FRONT_MATTER.match(markdown):  # Its closing line would make it a heading.
         yield "", front[1]
         markdown = markdown[front.end() :]
     tokens, lines = MarkdownIt().disable("inline").parse(markdown), markdown.split("\n")
     headings = [
-        (int(token.tag[1]), _plain(tokens[index + 1].content), token.map)
+        (int(token.tag[1]), _heading_text(tokens[index + 1].content), token.map)
         for index, token in enumerate(tokens)
         if token.type == "heading_open" and token.level == 0 and token.map
     ]
@@ -50,9 +50,9 @@ def _sections(markdown: str) -> Iterator[tuple[str, str]]:
         start, body_start = end, next_body
 
 
-def _plain(heading: str) -> str:
+def _heading_text(heading: str) -> str:
     parts = MarkdownIt().parseInline(heading[: 10 * _MAX_HEADING_CHARS])[0].children or []
     words = (
-        part.content or " " * part.type.endswith("break") for part in parts if part.type != "html_inline"
+        " " if part.type.endswith("break") else part.content for part in parts if part.type != "html_inline"
     )
     return one_line("".join(words), _MAX_HEADING_CHARS)

@@ -20,7 +20,7 @@ _IGNORED = (".", "~$", "__pycache__")  # Word and Excel keep ~$NAME beside an op
 
 
 class Unreadable(Exception):
-    """Its text is the cause. It holds no path and none of the file's content."""
+    """A file cannot be read. The message gives the cause, without a path or any of the file's content."""
 
 
 def files_under(root: Path, key: str, *, warns: bool = True) -> dict[str, Path]:
@@ -39,7 +39,7 @@ def files_under(root: Path, key: str, *, warns: bool = True) -> dict[str, Path]:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """Raises Unreadable."""
+    """Read a regular file of at most `limit` bytes. Raises Unreadable."""
     try:
         if path.stat().st_size > limit:
             raise Unreadable(f"it is larger than {limit:,} bytes")
@@ -51,12 +51,15 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Raises Unreadable."""
+    """Read and decode a text file. Raises Unreadable."""
     return decode(read_bytes(path, MAX_TEXT_BYTES))
 
 
 def decode(data: bytes, declared: str | None = None) -> str:
-    """By byte-order mark, else as UTF-8, `declared` or Windows-1252. Line ends and spaces become plain."""
+    """Decode by the byte-order mark, or else as UTF-8, `declared` or Windows-1252. Raises Unreadable.
+
+    Line ends become line feeds, and no-break spaces become ordinary ones.
+    """
     encodings = ["utf-8", declared or "utf-8", "windows-1252"]
     text = UnicodeDammit(data, user_encodings=encodings).unicode_markup if data else ""
     if text is None or "\0" in text:

@@ -73,7 +73,7 @@ def _identify(sources: list[RuleSource]) -> str:
 
 
 def _read_standing(settings: RulesSettings) -> list[_StandingRule]:
-    """Raises ConfigError if one audience's rules, together with those for everyone, are too long."""
+    """Read the rules that are always present. Raises ConfigError if one audience would get too many."""
     always = [source for source in settings.sources if source.when == "always"]
     rules = [_StandingRule(text, source.audience) for source in always for text in _texts(source)]
     if settings.project:
@@ -98,7 +98,7 @@ def _joined(rules: Iterable[_StandingRule]) -> str:
 def _passages(
     sources: Sequence[RuleSource], max_chars: int, hide: Callable[[str], str]
 ) -> dict[str, list[Passage]]:
-    """Keyed by content, as a rule has no name that matters. A section stays whole if it can."""
+    """Return each rule's passages by a hash of its text, since a rule has no name."""
     texts = {digest(text)[:12]: text for source in sources for text in map(hide, _texts(source))}
     return {key: chunk(key, text, by_heading=True, size=max_chars // 2) for key, text in texts.items()}
 
@@ -114,7 +114,7 @@ def _texts(source: RuleSource) -> list[str]:
 
 
 def _project_files(project: Path, names: list[str]) -> Iterator[Path]:
-    """From the root of the project's git repository, if it is in one, down to the project."""
+    """Yield the files of these names, from the root of the project's git repository down to the project."""
     if not project.is_dir():
         raise ConfigError(f"rules.project: {project} is not a folder.")
     upward = [project.resolve(), *project.resolve().parents]

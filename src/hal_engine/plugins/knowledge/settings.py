@@ -148,7 +148,7 @@ class SkillsSettings(Section):
 
 
 def _as_sources(value: object) -> object:
-    """One source, or a list of them, stands for a section that has only `sources`."""
+    """Expand one source, or a list of them, into a section that has only `sources`."""
     _refuse_blank(value)
     if isinstance(value, str | Path):
         return {"sources": [value]}
@@ -156,7 +156,7 @@ def _as_sources(value: object) -> object:
 
 
 def _as_source(section: type[Section], value: object, other_key: str) -> object:
-    """Text stands for the source's `path` if it looks like one, and else for its `other_key`."""
+    """Expand a text into the source's `path` if it looks like one, and otherwise into its `other_key`."""
     _refuse_blank(value)
     if isinstance(value, str) and not section._names_a_path(value):
         return {other_key: value}

@@ -1,4 +1,4 @@
-"""The settings of the retriever, and of what it searches."""
+"""The settings `embedding` and `index`."""
 
 import os
 from pathlib import Path
@@ -48,7 +48,7 @@ class EmbeddingSettings(Section):
 
 
 def index_file(index: str) -> Path | None:
-    """The SQLite file that `index` names, or None for PostgreSQL. Raises ConfigError for anything else."""
+    """Return the SQLite file that `index` names, or None for PostgreSQL. Anything else is a ConfigError."""
     if index.startswith(("postgresql://", "postgres://")):
         return None
     path = index.removeprefix(_SQLITE)
@@ -58,7 +58,7 @@ def index_file(index: str) -> Path | None:
 
 
 def index_address(index: str | Path | None, session_store: object, directory: Path = Path()) -> str:
-    """Where the index is: as given, or beside a SQLite session store, or else under `directory`."""
+    """Return the index's address: as given, or beside a SQLite session store, or else under `directory`."""
     if index is None and isinstance(session_store, str) and session_store.startswith(_SQLITE):
         index = f"{session_store.partition('?')[0].removesuffix('.db')}.index.db"
     file = index_file(str(index or DEFAULT_INDEX))

@@ -7,8 +7,9 @@ from hal_engine.plugins.retrieval.settings import index_address
 
 
 def retriever_for(feature: str, host: Host) -> Retriever:
-    """Raises ConfigError if an agent's prompt has no room for what the feature finds:
-    nobody would be told.
+    """Return the engine's retriever.
+
+    Raises ConfigError if an agent has a fixed system prompt, which would leave out what the feature finds.
     """
     settings = host.kernel.settings
     prompts = {f"agents.{name}.prompt": agent.prompt for name, agent in settings.agents.items()}

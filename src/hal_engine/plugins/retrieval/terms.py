@@ -15,12 +15,12 @@ _WORD = r"\p{L}\p{N}\p{M}"
 _RUN = regex.compile(rf"([[{_WORD}]&&[{_UNSPACED}]]+)|([[{_WORD}]--[{_UNSPACED}]]+)", regex.V1)
 _LETTER = regex.compile(r"\X")
 _HAN = regex.compile(r"\p{Han}")
-# Accents, the optional vowels of Hebrew and Arabic, and what cannot be seen. Other marks are spelling.
+# Accents, invisible characters and the optional vowels of Hebrew and Arabic. Other marks change a word.
 _IGNORED = regex.compile(r"[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0652\u0640\p{DI}]")
 _PLAIN = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
 
 # In a small collection BM25 cannot learn that these say nothing, and every question would match.
-_COMMON = frozenset(
+_STOP_WORDS = frozenset(
     """a about am an and any are as at be been but by can could d did do does for from had has have he her
     him his how i if in into is it its ll m me my of on or our please re s she should so t than that the
     their them then there these they this those to us ve was we were what when where which who why will with
@@ -29,13 +29,19 @@ _COMMON = frozenset(
 
 
 def terms(text: str) -> list[str]:
-    """The same whatever the case, accents, Unicode form or English ending. None holds ASCII punctuation."""
+    """Return a text's terms, which hold no ASCII punctuation.
+
+    Case, accents, Unicode forms and English endings make no difference to them.
+    """
     return _stems(list(_words(text)))
 
 
 def query_terms(query: str) -> list[str]:
-    """Each telling term once. Of too many, those at both ends, where a long message has its question."""
-    found = list(dict.fromkeys(_stems([word for word in _words(query) if word not in _COMMON])))
+    """Return each of a query's terms once, without the commonest words.
+
+    If there are too many, those at both ends are kept, since a long message has its question there.
+    """
+    found = list(dict.fromkeys(_stems([word for word in _words(query) if word not in _STOP_WORDS])))
     half = MAX_QUERY_TERMS // 2
     return found[:half] + found[half:][-half:]
 

@@ -26,6 +26,8 @@ _RETRY_SECONDS = 15
 
 
 class AddedIndex:
+    """Indexes the added documents, in one collection for each audience."""
+
     def __init__(self, catalog: Catalog, reader: Reader, retriever: Retriever) -> None:
         self._catalog, self._reader, self._retriever = catalog, reader, retriever
         self._tasks = BackgroundTasks()

@@ -17,7 +17,7 @@ MAX_PDF_CHARS = 10_000_000
 
 
 def _markdown(data: bytes, suffix: str, max_bytes: int) -> str:
-    """Nothing in a word is escaped, since redaction would not know a secret that had gained a backslash."""
+    """Convert a file. Nothing is escaped, because redaction would miss a secret that gained a backslash."""
     stream, info = BytesIO(data), StreamInfo(extension=suffix)
     if suffix == ".pdf":
         # The library counts a character again on each of its passes.
@@ -49,7 +49,7 @@ def _main() -> None:
     for line in sys.stdin.buffer:
         job = json.loads(line)
         if sys.platform != "win32":
-            signal.alarm(job["seconds"])  # For when the server dies, and so cannot end this process.
+            signal.alarm(job["seconds"])  # This ends the process if the server has died and cannot.
         answer = json.dumps(_answer(sys.stdin.buffer.read(job["size"]), job["suffix"], job["max_bytes"]))
         if sys.platform != "win32":
             signal.alarm(0)

@@ -57,7 +57,7 @@ class FolderIndex:
         self._last_scan: dict[str, _File] = {}
 
     async def index_all(self) -> None:
-        """Raises ConfigError if a source is missing."""
+        """Index every file that the index lacks. Raises ConfigError if a source is missing."""
         scan = await asyncio.to_thread(_scan, self._roots, is_starting=True)
         self._roots = [root.absolute() for root in self._roots]  # The working directory may change later.
         if others := scan.other_formats:

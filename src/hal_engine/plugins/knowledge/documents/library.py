@@ -144,7 +144,7 @@ class Documents:
         return Document(head.title, group.audience, version.size, head.updated_at) if head else None
 
     async def _text_of(self, name: str, data: bytes | str) -> str:
-        """Raises Unreadable, or HalError if the document is too large."""
+        """Convert a document to text. Raises Unreadable, or HalError if it is too large."""
         if not isinstance(data, bytes | str):
             raise Unreadable(f"its data must be bytes or str, not {type(data).__name__}")
         if len(data) > (most := self._settings.max_file_bytes):

@@ -25,7 +25,10 @@ _ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT
 
 
 def check_out(address: str, ref: str, cache: Path) -> Path:
-    """The files at `ref`, or if the fetch fails, those last fetched. With neither, raises ConfigError."""
+    """Return the folder that holds the files at `ref`.
+
+    If the fetch fails, that is the folder that was fetched last. If there is none, this raises ConfigError.
+    """
     # Each commit has a folder that never changes, so processes can share the cache without a lock.
     commits = cache.expanduser().absolute() / digest(without_credentials(address), ref)
     try:
@@ -54,7 +57,7 @@ def _fetch(address: str, ref: str, commits: Path) -> Path:
         try:
             files.rename(target)
         except OSError:
-            os.utime(target)  # It is there already, and now the latest.
+            os.utime(target)  # The commit was fetched before. This marks it as the latest.
     return target
 
 

@@ -31,12 +31,12 @@ class Skill:
     instructions: str
     folder: Path
     files: Mapping[str, Path]
-    """All that the model may read, by relative name."""
+    """The files that the model may read, by their names relative to the folder."""
     tools: Sequence[Tool]
     audience: AudienceRule | None
 
     def read(self, name: str) -> str:
-        """Raises Unreadable."""
+        """Return the text of one of the skill's files. Raises Unreadable."""
         path = self.files.get(name.replace("\\", "/").removeprefix("./"))
         if path is None or not _is_inside(path, self.folder):
             raise Unreadable("the skill has no such file")
@@ -44,7 +44,10 @@ class Skill:
 
 
 def read_skills(sources: Sequence[SkillSource], cache: Path) -> dict[str, Skill]:
-    """A pack that cannot be read is named and skipped. A source that gives none raises ConfigError."""
+    """Return the sources' skills by name.
+
+    A pack that cannot be read is skipped with a warning. A source without a usable pack raises ConfigError.
+    """
     skills: dict[str, Skill] = {}
     for source in sources:
         root = source.path or check_out(source.git or "", source.ref, cache) / source.folder

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class EmbeddingError(Exception):
-    """Its text is safe to log: it quotes neither the input nor an endpoint's answer."""
+    """The model failed. The message is safe to log: it quotes neither the input nor an endpoint's answer."""
 
     def __init__(self, cause: str, *, is_outage: bool = False) -> None:
         super().__init__(cause)
@@ -17,7 +17,7 @@ class Model(Protocol):
     batch_size: int
 
     def opened(self) -> AbstractAsyncContextManager[str]:
-        """Gives a name that changes when the model does. Raises ConfigError."""
+        """Load the model, and yield a name that changes when the model does. Raises ConfigError."""
 
     async def embed(self, texts: list[str], retries: int) -> Sequence[object]:
-        """A list of numbers for each text, in order. Raises EmbeddingError."""
+        """Return a list of numbers for each text, in order. Raises EmbeddingError."""

@@ -1,4 +1,4 @@
-"""Turns text into vectors, and gives way to BM25 while the model is failing."""
+"""Turns text into vectors, or into None while the model is failing, so that BM25 answers alone."""
 
 import asyncio
 import time
@@ -23,14 +23,14 @@ class Embedding:
     """After an outage the model is left alone for a while, so that only one caller waits to learn of it."""
 
     name: str
-    """Known once entered. Vectors can be compared only if they were made under the same name."""
+    """The model's name, set on entering. Only vectors that were made under one name can be compared."""
 
     def __init__(self, settings: EmbeddingSettings) -> None:
         self._settings, self._model = settings, _model(settings)
         self.min_similarity = settings.min_similarity
 
     async def __aenter__(self) -> Self:
-        self._queries_from = self._passages_from = 0.0
+        self._queries_resume_at = self._passages_resume_at = 0.0
         self._one_batch = asyncio.Lock()
         async with AsyncExitStack() as stack:
             identity = await stack.enter_async_context(self._model.opened())
@@ -48,14 +48,14 @@ class Embedding:
         await self._stack.aclose()
 
     async def of_query(self, query: str) -> Vector | None:
-        if time.monotonic() < self._queries_from:
+        if time.monotonic() < self._queries_resume_at:
             return None
         text, seconds = self._settings.query_prefix + query, self._settings.query_timeout_seconds
         try:
             return (await self._embed([text], retries=1, seconds=seconds))[0]
         except EmbeddingError as error:
             logger.warning("Searching with BM25 alone, as the embedding model failed: %s.", error)
-            self._queries_from = _next_attempt(error)
+            self._queries_resume_at = _next_attempt(error)
             return None
 
     async def of_passages(self, texts: Sequence[str]) -> list[Vector] | None:
@@ -64,14 +64,14 @@ class Embedding:
         for start in range(0, len(texts), size):
             # Endpoints refuse an empty text.
             batch = [prefix + (text[:MAX_EMBEDDED_CHARS] or ".") for text in texts[start : start + size]]
-            async with self._one_batch:  # So that a query never queues behind more than one.
-                if time.monotonic() < self._passages_from:
+            async with self._one_batch:  # A query then waits behind at most one batch.
+                if time.monotonic() < self._passages_resume_at:
                     return None
                 try:
                     vectors += await self._embed(batch, retries=4, seconds=None)
                 except EmbeddingError as error:
                     logger.warning("Indexing for BM25 alone, as the embedding model failed: %s.", error)
-                    self._passages_from = _next_attempt(error)
+                    self._passages_resume_at = _next_attempt(error)
                     return None
         return vectors
 
@@ -92,7 +92,7 @@ class Embedding:
 
 
 def _next_attempt(error: EmbeddingError) -> float:
-    """A text that the model refuses must not cost other users their search."""
+    """Return when to use the model again. Only an outage pauses it, not one user's refused text."""
     return time.monotonic() + REST_SECONDS if error.is_outage else 0
 
 

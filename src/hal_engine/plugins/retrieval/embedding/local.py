@@ -19,7 +19,7 @@ _WEIGHTS = ("onnx/model.onnx", "model.onnx")
 
 
 class LocalModel:
-    """Runs on one thread of its own, a text at a time: a CPU gains little from batches, and queries wait."""
+    """Embeds one text at a time, in a thread. A CPU gains little from batches, and they delay queries."""
 
     batch_size = 1
 

@@ -49,16 +49,24 @@ WITH given AS (
 INSERT INTO hal_index_vectors SELECT id, $1, $4, data::vector FROM given WHERE data IS NOT NULL
 """
 
+SCANNED_PASSAGES = 1_000
+"""A search of up to this many passages reads them all. The index of terms would read every tenant's uses."""
+
 # PostgreSQL's own ranking ignores how rare a term is, so this is BM25 with k1 = 1.2 and b = 0.75.
 # The score is rounded to float4, so that the order in which a plan adds its parts cannot break a tie.
-MATCHING = """
+MATCHING = f"""
 WITH whole AS (
     SELECT sum(passages)::float8 AS size, sum(length)::float8 / nullif(sum(passages), 0) AS mean_length
     FROM hal_index_sources WHERE collection = ANY($1::text[])
+), candidates AS (
+    SELECT id, length, terms FROM hal_index_passages
+    WHERE collection = ANY($1) AND (SELECT size FROM whole) <= {SCANNED_PASSAGES}
+    UNION ALL
+    SELECT id, length, terms FROM hal_index_passages
+    WHERE collection = ANY($1) AND (SELECT size FROM whole) > {SCANNED_PASSAGES} AND terms ?| $2::text[]
 ), hits AS MATERIALIZED (
     SELECT id, length, term, (terms -> term)::float8 AS uses
-    FROM hal_index_passages, unnest($2::text[]) term
-    WHERE collection = ANY($1) AND terms ?| $2 AND terms -> term IS NOT NULL
+    FROM candidates, unnest($2::text[]) term WHERE terms -> term IS NOT NULL
 ), rarity AS MATERIALIZED (
     SELECT term, ln((size + 1) / (count(*) + 0.5)) AS weight, mean_length
     FROM hits, whole GROUP BY term, size, mean_length
