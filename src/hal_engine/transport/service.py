@@ -33,6 +33,8 @@ class Service:
         self.settings, self.sessions = settings.transport, sessions
         self.gate = Gate(settings, sessions.broker, sessions.logs)
         self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
+        self.has_staff = False
+        """The staff plugin sets it, and the chat page then offers ratings."""
         self._start: Callable[[], Awaitable[None]] | None = None
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
         self._background = BackgroundTasks()

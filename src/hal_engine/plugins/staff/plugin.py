@@ -1,6 +1,7 @@
 """Sets up the staff plugin."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends
@@ -20,7 +21,7 @@ from hal_engine.tools.registry import ToolRegistry
 
 def setup(settings: StaffSettings, host: Host) -> Plugin:
     access = Access(settings, host.kernel.sessions)
-    host.kernel.has_approvers = True
+    host.kernel.has_approvers = host.kernel.service.has_staff = True
 
     for_staff = APIRouter(prefix="/staff", tags=["staff"], dependencies=[Depends(access.require_staff)])
     for_staff.include_router(action_routes(access))
@@ -35,6 +36,7 @@ def setup(settings: StaffSettings, host: Host) -> Plugin:
     return Plugin(
         STAFF,
         routes=routes,
+        view=Path(__file__).with_name("view.js"),
         tools=_hand_off_tool() if settings.hand_off else None,
         policy=policy if settings.approvers else None,
     )

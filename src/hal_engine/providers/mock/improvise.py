@@ -3,8 +3,18 @@
 import json
 import re
 
-from hal_engine.core.messages import Part, Text, Thinking, ToolCall, ToolMessage, UserMessage
+from hal_engine.core.messages import (
+    FOLLOW_UP,
+    Part,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolMessage,
+    ToolOutput,
+    UserMessage,
+)
 from hal_engine.core.provider import Request, ToolSpec
+from hal_engine.core.state import PENDING
 from hal_engine.core.text import JsonObject, one_line
 from hal_engine.core.tool import DELEGATE
 from hal_engine.providers.mock.sample import sample
@@ -45,12 +55,11 @@ def improvise(request: Request) -> list[Part]:
         return [Text(json.dumps(sample(request.output_schema)))]
     last = request.messages[-1]
     if isinstance(last, ToolMessage):
-        results = [
-            f"`{out.name}` {'failed' if out.is_error else 'says'}: {one_line(out.content, _MAX_ECHO_CHARS)}"
-            for out in last.outputs
-        ]
-        return [Text("\n\n".join(results))]
+        return [Text("\n\n".join(map(_report, last.outputs)))]
     message = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)
+    if isinstance(last, UserMessage) and last.id == FOLLOW_UP:
+        # A notice that a call was denied names its tool, which must not be called again.
+        return [Text(f"I was told: {message}")]
     if message.startswith("Summarise: "):
         return [Text(one_line(re.sub(r"^\S+|</?\w+>", "", message), _SUMMARY_CHARS))]
     if not request.must_answer and (calls := _delegations(request.tools, message)):
@@ -60,6 +69,12 @@ def improvise(request: Request) -> list[Part]:
     if "markdown" in message.lower():
         return [Thinking("A table and some code will show it."), Text(_SHOWCASE)]
     return [Thinking("No tool fits this, so I will repeat it."), Text(f"You said: {message}\n\n{_ADVICE}")]
+
+
+def _report(output: ToolOutput) -> str:
+    if output.content == PENDING:
+        return f"I have asked a member of staff to approve `{output.name}`, and will tell you the outcome."
+    return f"`{output.name}` {'failed' if output.is_error else 'says'}: {one_line(output.content, _MAX_ECHO_CHARS)}"
 
 
 def _delegations(tools: tuple[ToolSpec, ...], message: str) -> list[ToolCall]:

@@ -33,6 +33,7 @@ class _Info(Wire, frozen=True):
     """What the page needs to know about the server when it loads."""
 
     mock: bool
+    staff: bool
     max_attachments: int
     max_attachment_bytes: int
     max_frame_bytes: int
@@ -49,7 +50,14 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
         limits = service.sessions.runtime.settings
         frame_bytes = service.settings.max_frame_bytes
         return respond(
-            _Info(service.is_mock, limits.max_attachments, limits.max_attachment_bytes, frame_bytes, [*views])
+            _Info(
+                service.is_mock,
+                service.has_staff,
+                limits.max_attachments,
+                limits.max_attachment_bytes,
+                frame_bytes,
+                [*views],
+            )
         )
 
     @router.post("/markdown")

@@ -1,10 +1,10 @@
 /** What outlives a reload: the token, in the browser's storage, and the open chat, in the fragment. */
 
+/** Each page has its own, so that a customer and a member of staff can be signed in side by side. */
 const TOKEN_KEY = `hal-token:${new URL(".", location.href).pathname}`;
 
-/** @param {string} name */
-function fromFragment(name) {
-  return new URLSearchParams(location.hash.slice(1)).get(name);
+export function fragment() {
+  return new URLSearchParams(location.hash.slice(1));
 }
 
 /** A browser may forbid storage, and then the token lasts as long as the page. */
@@ -33,16 +33,23 @@ export function onTokenChange(action) {
 
 /** Takes `#token=` out of the address bar and out of this step of the history. */
 export function takeToken() {
-  const token = fromFragment("token");
-  if (token !== null) history.replaceState(null, "", addressOf(chatInAddress()));
+  const fields = fragment();
+  const token = fields.get("token");
+  fields.delete("token");
+  if (token !== null) history.replaceState(null, "", addressWith(fields));
   return token;
 }
 
 export function chatInAddress() {
-  return fromFragment("chat") || null;
+  return fragment().get("chat") || null;
 }
 
 /** @param {string | null} chat */
 export function addressOf(chat) {
-  return location.pathname + location.search + (chat ? `#${new URLSearchParams({ chat })}` : "");
+  return addressWith(new URLSearchParams(chat ? { chat } : {}));
+}
+
+/** @param {URLSearchParams} fields */
+function addressWith(fields) {
+  return location.pathname + location.search + (String(fields) && `#${fields}`);
 }

@@ -1,6 +1,6 @@
 /** The open chat: its entries, what is on its way, and how the last turn ended. */
 
-/** @import { ErrorFrame, Frame, HalClient, StreamEnd } from "./hal-client.js" */
+/** @import { Entry, ErrorFrame, Frame, HalClient, StreamEnd, TextEntry } from "./hal-client.js" */
 /** @import { Host } from "./entries.js" */
 import { showAgents } from "./agents.js";
 import { announce, clone, find, setText } from "./dom.js";
@@ -8,6 +8,7 @@ import { EntryList } from "./entries.js";
 import { Markdown } from "./markdown.js";
 import { PluginViews } from "./notes.js";
 import { dismiss, explain, report } from "./notice.js";
+import { Ratings } from "./ratings.js";
 
 /**
  * @typedef {{send: (content: string) => void, retry: () => void,
@@ -20,6 +21,7 @@ const MAX_ANNOUNCED_CHARS = 2_000;
 export class Conversation {
   /** @type {string[]} Offered after the tools' own. */
   moreExamples = [];
+  ratings;
   #client;
   #actions;
   #entries;
@@ -34,18 +36,22 @@ export class Conversation {
     const markdown = new Markdown(client);
     this.#client = client;
     this.#actions = actions;
+    this.ratings = new Ratings(client);
     /** @type {Host} */
     const host = {
       pluginViews: this.#pluginViews,
       render: (prose) => markdown.render(prose),
       file: (id) => client.file(id),
-      decide: (id, verdict, reason) => client.decide(id, verdict, reason),
-      answer: (id, content) => client.answer(id, content),
+      owner: client,
       nest: (element, sessionId) =>
         new EntryList(element, { ...host, isChild: true, file: (id) => client.file(id, sessionId) }),
       report,
     };
-    this.#entries = new EntryList(find(document, "#entries"), { ...host, askAgain: actions.askAgain });
+    this.#entries = new EntryList(find(document, "#entries"), {
+      ...host,
+      askAgain: actions.askAgain,
+      rating: (index) => this.ratings.control(index),
+    });
     find(document, "#ending button").onclick = () => {
       if (this.#ending?.status === "failed") actions.retry();
       else actions.askAgain(client.entries.length - 1);
@@ -61,23 +67,31 @@ export class Conversation {
   receive(frame) {
     if (frame.type === "connected") this.#ending = frame.lastTurn;
     if (frame.type === "error") this.#error = frame;
+    if (frame.type === "entry_upsert" && isPost(frame.entry)) {
+      announce(`${frame.entry.author}: ${frame.entry.content.slice(0, MAX_ANNOUNCED_CHARS)}`);
+    }
+    if (frame.type === "chat_held" && !frame.heldBy) announce("The assistant answers again.");
     if (frame.type !== "stream_end" || !frame.turnId) return;
     this.#ending = { ...frame, error: frame.status === "failed" ? this.#error : undefined };
     const last = this.#client.entries.at(-1);
-    if (frame.status === "done" && last?.role === "assistant") announce(last.content.slice(0, MAX_ANNOUNCED_CHARS));
+    if (frame.status === "done" && last?.role === "assistant" && !last.author && !this.#client.heldBy) {
+      announce(last.content.slice(0, MAX_ANNOUNCED_CHARS));
+    }
   }
 
   showEntries() {
-    const { entries, busy } = this.#client;
+    const { entries, busy, heldBy } = this.#client;
     this.#entries.show(entries);
     const isEvident = find(document, "#entries").querySelector(
-      ':scope > :is([aria-busy="true"], [data-status="running"], [data-status^="awaiting"])',
+      ':scope > :is([aria-busy="true"], [data-status="running"], [data-status^="awaiting"]:not([data-status="awaiting_staff"]))',
     );
-    find(document, "#working").hidden = !busy || isEvident !== null;
+    find(document, "#working").hidden = !busy || heldBy !== null || isEvident !== null;
   }
 
   show() {
-    const { entries, pending, status } = this.#client;
+    const { entries, pending, status, heldBy } = this.#client;
+    find(document, "#held").hidden = !heldBy;
+    setText(find(document, "#held bdi"), heldBy ?? "");
     this.showEntries();
     this.#showEnding();
     showAgents(this.#client);
@@ -95,8 +109,10 @@ export class Conversation {
   }
 
   #showEnding() {
-    const { busy, entries } = this.#client;
-    const ending = busy || !entries.length ? undefined : this.#ending;
+    const { busy, entries, heldBy } = this.#client;
+    // A takeover stops the model, and once a person answers there is nothing to try again.
+    const isWithPerson = heldBy !== null || isPost(entries.at(-1));
+    const ending = busy || !entries.length || isWithPerson ? undefined : this.#ending;
     const element = find(document, "#ending");
     const text = ending?.error ? explain(ending.error) : ending?.status === "stopped" ? "Stopped." : "";
     // A failed turn's error came as a notice first.
@@ -116,4 +132,9 @@ export class Conversation {
       ),
     );
   }
+}
+
+/** @param {Entry | null | undefined} entry @returns {entry is TextEntry & {author: string}} */
+function isPost(entry) {
+  return entry?.role === "assistant" && Boolean(entry.author);
 }

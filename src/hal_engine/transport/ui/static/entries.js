@@ -14,11 +14,18 @@ import { toolView } from "./tool.js";
  * @property {(prose: Prose) => void} render
  * @property {(id: string) => Promise<Blob>} file
  * @property {(error: unknown) => void} report
- * @property {(toolCallId: string, verdict: Verdict, reason?: string) => void} decide
- * @property {(toolCallId: string, content: string | string[]) => void} answer
+ * @property {Owner} [owner] Absent for someone who only reads the chat.
  * @property {(element: HTMLElement, sessionId: string) => EntryList} nest A list for a child's entries.
  * @property {boolean} [isChild] Its user entry is the task that it was given.
  * @property {(index: number, content?: string) => void} [askAgain] Ask again for the message at or before `index`.
+ * @property {(index: number) => {thumbs: HTMLElement, comment: HTMLElement}} [rating] An answer's rating control.
+ * @property {(entry: UserEntry | TextEntry) => string} [byline] Who wrote an entry, in place of the usual words.
+ */
+
+/**
+ * @typedef {object} Owner What only the chat's owner can do.
+ * @property {(toolCallId: string, verdict: Verdict, reason?: string) => void} decide
+ * @property {(toolCallId: string, content: string | string[]) => void} answer
  */
 
 /**
@@ -47,8 +54,12 @@ export class EntryList {
     this.#host = host;
   }
 
-  /** Touches only the entries that are not the same objects as last time. @param {(Entry | null)[]} entries */
-  show(entries) {
+  /**
+   * Touches only the entries that are not the same objects as last time.
+   * @param {(Entry | null)[]} entries
+   * @param {Map<number, HTMLElement[]>} [extras] Elements to put after the entry at each index.
+   */
+  show(entries, extras) {
     this.#shown = Array.from(entries, (entry, index) => {
       if (!entry || !(entry.role in VIEWS) || isBlank(entry)) return null;
       const before = this.#shown[index];
@@ -60,7 +71,10 @@ export class EntryList {
       view.update(entry);
       return { entry, view };
     });
-    setChildren(this.#element, this.#shown.flatMap((shown) => (shown ? [shown.view.element] : [])));
+    setChildren(
+      this.#element,
+      this.#shown.flatMap((shown, index) => [...(shown ? [shown.view.element] : []), ...(extras?.get(index) ?? [])]),
+    );
     this.#showNotes();
   }
 
@@ -70,7 +84,7 @@ export class EntryList {
     for (const shown of this.#shown) shown?.view.refreshNotes?.();
   }
 
-  /** A turn's notes are on its user entry. Only its last answer shows any, and only once that has finished. */
+  /** A turn's notes are on its user entry. Only the model's last answer shows any, once that has finished. */
   #showNotes() {
     const views = this.#host.pluginViews.all;
     /** @type {HTMLElement | undefined} */
@@ -80,7 +94,7 @@ export class EntryList {
       if (!shown?.view.noteViews) continue;
       const { entry, view } = shown;
       const container = shown.view.noteViews;
-      if (entry.role === "assistant") {
+      if (entry.role === "assistant" && !entry.author) {
         if (isLastAnswer && !entry.isStreaming) underAnswer = container;
         else if (container.firstChild) container.replaceChildren();
         isLastAnswer = false;
@@ -130,10 +144,11 @@ function userView(host, index) {
   return {
     element,
     noteViews: find(element, ".note-views"),
-    update({ content, attachments = [], schedule }) {
-      element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : "You";
+    update(entry) {
+      const { content, attachments = [], schedule } = entry;
+      element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : host.owner ? "You" : "Customer";
       edit.hidden = !host.askAgain || Boolean(schedule);
-      setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : "");
+      setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : (host.byline?.(entry) ?? ""));
       setText(bubble, content);
       showFiles(find(element, ".files"), host, attachments);
     },
@@ -144,16 +159,25 @@ function userView(host, index) {
 function assistantView(host, index) {
   const element = clone("assistant");
   const prose = new Prose(find(element, ".prose"));
-  const [again, cutShort] = [find(element, ".again"), find(element, ":scope > .note")];
+  const [again, cutShort] = [find(element, ".again"), find(element, ".cut-short")];
   let text = "";
   copyOnClick(find(element, ".copy"), () => text);
-  again.hidden = !host.askAgain;
   again.onclick = () => host.askAgain?.(index);
+  const rating = host.rating?.(index);
+  if (rating) {
+    again.before(rating.thumbs);
+    element.append(rating.comment);
+  }
   return {
     element,
     noteViews: find(element, ".note-views"),
-    update({ content, isStreaming, truncated }) {
+    update(entry) {
+      const { content, isStreaming, truncated, author } = entry;
       text = content;
+      element.ariaLabel = author || "Assistant";
+      element.classList.toggle("post", Boolean(author));
+      setText(find(element, ".sender"), host.byline?.(entry) ?? author ?? "");
+      again.hidden = !host.askAgain || Boolean(author);
       element.ariaBusy = String(isStreaming);
       cutShort.hidden = !truncated;
       prose.set(content, isStreaming);

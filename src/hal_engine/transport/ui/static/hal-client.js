@@ -5,14 +5,17 @@
  * @typedef {string | null | undefined} Token
  * @typedef {"queue" | "reject" | "interject" | "replace"} IfBusy
  * @typedef {"allow" | "deny" | "allow_and_remember"} Verdict
+ * @typedef {"up" | "down"} Rating
+ * @typedef {{index: number, rating: Rating | null, comment?: string}} Feedback
  * @typedef {{id: string, name: string, mediaType: string, size: number}} Attachment
  * @typedef {{role: "user", timestamp: string, content: string, messageId: string,
  *   schedule?: string, attachments?: Attachment[], notes?: Record<string, Record<string, unknown>>}} UserEntry
  * @typedef {{role: "assistant" | "thinking", timestamp: string, content: string, isStreaming: boolean,
  *   truncated?: boolean, author?: string}} TextEntry
  * @typedef {{toolCallId: string, status: "running" | "awaiting_approval" | "awaiting_answer" | "done" |
- *   "awaiting_staff" | "failed" | "denied" | "interrupted", review?: Review, progress?: string, question?: string, options?: string[],
- *   multiple?: boolean, expiresAt?: string, reason?: string, files?: Attachment[], child?: Child}} ToolState
+ *   "awaiting_staff" | "failed" | "denied" | "interrupted", review?: Review, progress?: string,
+ *   question?: string, options?: string[], multiple?: boolean, expiresAt?: string, reason?: string,
+ *   files?: Attachment[], child?: Child}} ToolState
  * @typedef {{expiresAt?: string, verdict?: "allow" | "deny" | "expired" | "withdrawn", author?: string,
  *   reason?: string}} Review
  * @typedef {{sessionId: string, turnId: string, agent: string}} Child
@@ -267,6 +270,20 @@ export class HalClient extends EventTarget {
   }
 
   /**
+   * Rate the answer at `index`, or with null take its rating back. The server must have staff on.
+   * @param {number} index @param {Rating | null} rating @param {string} [comment] @returns {Promise<Feedback>}
+   */
+  async rate(index, rating, comment) {
+    const path = `${chatPath(this.sessionId)}/feedback`;
+    return (await this.request(path, json("POST", { index, rating, comment }))).json();
+  }
+
+  /** @returns {Promise<Feedback[]>} The latest rating of each rated answer in the open chat. */
+  async ratings() {
+    return (await (await this.request(`${chatPath(this.sessionId)}/feedback`)).json()).feedback;
+  }
+
+  /**
    * An attachment or a tool's file. A child's belong to the child's own session.
    * @param {string} fileId @param {string | null} [sessionId] @returns {Promise<Blob>}
    */
@@ -436,8 +453,7 @@ export class HalClient extends EventTarget {
     const before = this.entries;
     /** @type {(Entry | null)[]} */
     const entries = [];
-    for (const frame of frames.filter(isEntryFrame))
-      entries[frame.index] = applied(entries[frame.index], frame);
+    for (const frame of frames) applyFrame(entries, frame);
     this.entries = entries.map((entry, index) =>
       fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
     );
@@ -628,6 +644,14 @@ export class HalClient extends EventTarget {
   #emit(type, detail) {
     this.dispatchEvent(new CustomEvent(type, { detail }));
   }
+}
+
+/**
+ * Bring a list of entries up to date with a frame, as from an event stream. Other frames change nothing.
+ * @param {(Entry | null)[]} entries @param {Frame} frame
+ */
+export function applyFrame(entries, frame) {
+  if (isEntryFrame(frame)) entries[frame.index] = applied(entries[frame.index], frame);
 }
 
 /** @param {Frame} frame @returns {frame is EntryFrame} */

@@ -8,6 +8,7 @@ import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { find, findAs, setText } from "./dom.js";
 import { HalClient } from "./hal-client.js";
+import { addSharedMarkup } from "./markup.js";
 import { dismiss, report } from "./notice.js";
 import { follow } from "./scroll.js";
 
@@ -18,6 +19,10 @@ const STATUSES = {
   unauthorized: "Signed out",
   closed: "Offline",
 };
+/** The mock calls the tool that a message names, and takes the argument from between the quotes. */
+const HANDOFF_EXAMPLE = 'Hand me over to a human: "My parcel arrived broken"';
+
+addSharedMarkup(document.body);
 
 let token = takeToken() || storedToken();
 /** The chat that the address names. A new one has none until its first message. */
@@ -130,8 +135,9 @@ async function loadInfo() {
   composer.limits = info;
   conversation.loadViews(info.views);
   find(document, "#mock").hidden = !info.mock;
-  conversation.moreExamples = info.mock ? ["Show me some Markdown"] : [];
+  conversation.moreExamples = info.mock ? [...(info.staff ? [HANDOFF_EXAMPLE] : []), "Show me some Markdown"] : [];
   conversation.show();
+  if (info.staff) await conversation.ratings.load();
 }
 
 /** @param {Frame} frame */
@@ -143,7 +149,7 @@ function receive(frame) {
     loadInfo().catch(() => {}); // Asked again at the next connection.
   }
   const isFirstMessage = frame.type === "entry_upsert" && client.entries.length === 1;
-  if (frame.type === "connected" || frame.type === "stream_end" || isFirstMessage) chats.refresh();
+  if (["connected", "stream_end", "chat_titled"].includes(frame.type) || isFirstMessage) chats.refresh();
 }
 
 /** @param {Event} event */

@@ -1,15 +1,16 @@
 /** A tool call's card, with the approval or the question that it waits for. */
 
-/** @import { ToolEntry, Verdict } from "./hal-client.js" */
-/** @import { Host, View } from "./entries.js" */
+/** @import { Review, ToolEntry, Verdict } from "./hal-client.js" */
+/** @import { Host, Owner, View } from "./entries.js" */
 import { childView } from "./child.js";
 import { announce, clone, find, findAs, setText } from "./dom.js";
 import { showFiles } from "./files.js";
 
-const STATUSES = {
+export const STATUSES = {
   running: "Running",
   awaiting_approval: "Needs approval",
   awaiting_answer: "Needs an answer",
+  awaiting_staff: "Waiting for staff",
   done: "Done",
   failed: "Failed",
   denied: "Denied",
@@ -28,10 +29,12 @@ export function toolView(host) {
       const { status, toolName, toolInput } = entry;
       element.dataset.status = status;
       setText(find(element, ".name"), toolName);
-      setText(find(element, ".status"), STATUSES[status] ?? status);
+      const label = entry.review?.verdict === "expired" ? "Expired" : (STATUSES[status] ?? status);
+      setText(find(element, ".status"), label);
       setText(progress, entry.progress ?? "");
       progress.hidden = !entry.progress;
-      find(element, "dl").replaceChildren(...Object.entries(toolInput).flatMap(argument));
+      showReview(find(element, ".review"), host, entry.review);
+      find(element, "dl").replaceChildren(...argumentRows(toolInput));
       showFiles(find(element, ".files"), host, entry.files ?? []);
       child.update(entry);
 
@@ -41,16 +44,37 @@ export function toolView(host) {
       prompt.dataset.expiresAt = entry.expiresAt ?? "";
       if (prompt.contains(document.activeElement)) find(element, "summary").focus({ preventScroll: true });
       prompt.replaceChildren();
+      if (!host.owner) return;
       if (awaited === "awaiting_approval") {
         findAs(element, "details", HTMLDetailsElement).open = true;
-        prompt.append(approval(host, entry));
+        prompt.append(approval(host.owner, entry));
         announce(`${toolName} needs your approval. ${entry.reason ?? ""}`.trim());
       } else if (awaited === "awaiting_answer") {
-        prompt.append(question(host, entry));
+        prompt.append(question(host.owner, entry));
         announce(`The assistant asks: ${entry.question}`);
       }
     },
   };
+}
+
+/** Says where a call that needs staff stands. @param {HTMLElement} element @param {Host} host @param {Review} [review] */
+function showReview(element, host, review) {
+  const { verdict, author, reason = "" } = review ?? {};
+  const text = {
+    pending: "A member of staff has been asked to approve this. You can go on chatting meanwhile.",
+    allow: `Allowed by ${author}.`,
+    deny: `Denied by ${author}.`,
+    expired: "Nobody decided in time, so this was not done.",
+    withdrawn: "This request stays with the original chat.",
+  }[verdict ?? "pending"];
+  element.hidden = !review || (!verdict && !host.owner);
+  setText(find(element, "span"), review ? text : "");
+  setText(find(element, "q"), reason);
+}
+
+/** The terms and descriptions of a `dl` that lists a call's arguments. @param {Record<string, unknown>} toolInput */
+export function argumentRows(toolInput) {
+  return Object.entries(toolInput).flatMap(argument);
 }
 
 /** @param {[string, unknown]} argument */
@@ -63,26 +87,26 @@ function argument([name, value]) {
 }
 
 /** Characters that reorder text would let a call look like another when it is approved. @param {string} text */
-function visible(text) {
+export function visible(text) {
   return text.replace(/\p{Bidi_Control}/gu, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-/** @param {Host} host @param {ToolEntry} entry */
-function approval(host, { toolCallId, reason: warning = "" }) {
+/** @param {Owner} owner @param {ToolEntry} entry */
+function approval(owner, { toolCallId, reason: warning = "" }) {
   const form = clone("approval", { ".warning": visible(warning) });
   const reason = findAs(form, "input", HTMLInputElement);
   form.onsubmit = (event) => event.preventDefault();
   for (const button of form.querySelectorAll("button")) {
     const verdict = /** @type {Verdict} */ (button.value);
     button.onclick = ({ detail: clicks }) => {
-      if (clicks <= 1) host.decide(toolCallId, verdict, verdict === "deny" ? reason.value.trim() : undefined);
+      if (clicks <= 1) owner.decide(toolCallId, verdict, verdict === "deny" ? reason.value.trim() : undefined);
     };
   }
   return form;
 }
 
-/** @param {Host} host @param {ToolEntry} entry */
-function question(host, { toolCallId, question = "", options = [], multiple }) {
+/** @param {Owner} owner @param {ToolEntry} entry */
+function question(owner, { toolCallId, question = "", options = [], multiple }) {
   const form = clone("question", { legend: question });
   const own = findAs(form, ".own", HTMLInputElement);
   const boxes = options.map((value) => {
@@ -96,7 +120,7 @@ function question(host, { toolCallId, question = "", options = [], multiple }) {
   form.onsubmit = (event) => {
     event.preventDefault();
     const given = [...boxes.filter((box) => box.checked), own].map(({ value }) => value.trim()).filter(Boolean);
-    if (given.length) host.answer(toolCallId, multiple ? given : given[0]);
+    if (given.length) owner.answer(toolCallId, multiple ? given : given[0]);
     else own.focus();
   };
   return form;
