@@ -120,7 +120,7 @@ from hal_engine import create_hal_engine
 
 engine = create_hal_engine(auth=lambda connection: None)
 agent = engine._orchestrator.runtime.agents["default"]
-assert [plugin.name for plugin in agent.plugins] == ["schedules"]
+assert [plugin.name for plugin in agent.plugins] == ["scheduling", "schedules"]
 assert type(agent.provider).__name__ == "Fitted"
 ours = "hal_engine.plugins.telemetry.plugin", "hal_engine.plugins.telemetry.metrics"
 assert not [name for name in sys.modules if name.startswith((*ours, "prometheus", "opentelemetry.sdk"))]

@@ -179,6 +179,7 @@ async def test_a_command_that_is_cancelled_while_it_starts_leaves_no_process(tmp
     need("bwrap")
     name, script = sleepers()
     commands = Commands(ToolkitSettings(root=tmp_path))
+    Workspaces(ToolkitSettings(root=tmp_path)).create(User("ada"))
     for moment in range(100):
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(moment / 5000):

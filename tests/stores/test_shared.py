@@ -162,7 +162,8 @@ async def test_a_bad_url_gets_a_remedy_and_is_not_quoted(scheme, rest, remedy):
 
 @pytest.mark.parametrize(("extra", "package"), [("redis", "redis.asyncio"), ("postgres", "asyncpg")])
 def test_a_missing_driver_is_reported_with_its_extra(extra, package, monkeypatch):
-    monkeypatch.delitem(sys.modules, f"hal_engine.stores.{extra}", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"hal_engine.stores.{extra}")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigError, match=rf"hal-engine\[{extra}\]"):
         open_store(f"{extra}://127.0.0.1")
