@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
@@ -23,6 +23,11 @@ from hal_engine.transport.service import Service
 
 T = TypeVar("T")
 ModelSource = ProviderSettings | Provider
+
+
+class CounterSeries(Protocol):
+    def __call__(self, name: str, meaning: str, **labels: str) -> Callable[[], None]:
+        """Make sure that a metric has the series with these labels. Return the function that adds one."""
 
 
 class Kernel:
@@ -46,6 +51,8 @@ class Kernel:
         """Becomes each agent's `required_scopes`."""
         self.has_approvers = False
         """Whether anyone can decide on a call that needs an approver."""
+        self.counter: CounterSeries = lambda name, meaning, **labels: lambda: None
+        """Counts nothing unless metrics are on."""
 
     def resources(self) -> list[AbstractAsyncContextManager[object]]:
         """The shared objects that must be open while the engine runs."""

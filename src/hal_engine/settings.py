@@ -32,7 +32,9 @@ from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_addre
 from hal_engine.plugins.schedules.settings import ScheduleSettings, SchedulingSettings, check_schedules
 from hal_engine.plugins.staff.settings import StaffSettings
 from hal_engine.plugins.telemetry.settings import TelemetrySettings
+from hal_engine.plugins.titles.settings import TitleSettings
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
+from hal_engine.plugins.webhooks.settings import Webhooks, WebhookSettings
 from hal_engine.tools.registry import ToolRegistry
 
 FEATURES: Mapping[str, str | None] = {
@@ -45,6 +47,8 @@ FEATURES: Mapping[str, str | None] = {
     "memory": "memory.plugin",
     "mcp": "mcp.plugin",
     "staff": "staff.plugin",
+    "webhooks": "webhooks.plugin",
+    "titles": "titles.plugin",
     "guardrails": "guardrails.plugin",  # After all that bring tools, since it checks its rules against them.
     "scheduling": "schedules.plugin",
 }
@@ -70,6 +74,8 @@ class Settings(KernelSettings):
     schedules: list[ScheduleSettings] = []
     scheduling: SchedulingSettings = SchedulingSettings()
     staff: StaffSettings | Literal[False] = False
+    webhooks: Webhooks = []
+    titles: TitleSettings | Literal[False] = False
 
     @property
     def has_knowledge(self) -> bool:
@@ -128,6 +134,8 @@ class Arguments(TypedDict, total=False):
     schedules: Sequence[ScheduleSettings | _Dict]
     scheduling: SchedulingSettings | _Dict
     staff: StaffSettings | _Dict | bool
+    webhooks: Sequence[WebhookSettings | _Dict]
+    titles: TitleSettings | _Dict | bool
 
 
 def parse_settings(values: Mapping[str, object]) -> Settings:

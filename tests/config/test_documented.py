@@ -2,7 +2,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from hal_engine import Audience
+from hal_engine import Audience, ProviderSettings
 from hal_engine.config.annotations import Expected
 from hal_engine.core.hooks import Hooks
 from hal_engine.settings import Settings
@@ -15,7 +15,8 @@ def settings_under(section, key="", seen=()):
         yield f"{key}{name}", field
         expected = Expected(field.annotation)
         inner = expected.section or (expected.item and expected.item.section)
-        if inner and inner not in (*seen, section, Audience):
+        is_listed_above = inner is ProviderSettings and key
+        if inner and inner not in (*seen, section, Audience) and not is_listed_above:
             yield from settings_under(inner, f"{key}{name}.", (*seen, section))
 
 

@@ -10,6 +10,7 @@ from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.serve import serve
 from hal_engine.cli.sessions import sessions_app
 from hal_engine.cli.users import users_app
+from hal_engine.cli.webhooks import webhooks_app
 
 
 def commands() -> typer.Typer:
@@ -20,6 +21,7 @@ def commands() -> typer.Typer:
         app.command()(command)
     app.add_typer(sessions_app(), name="sessions")
     app.add_typer(users_app(), name="users")
+    app.add_typer(webhooks_app(), name="webhooks")
     return app
 
 

@@ -59,7 +59,7 @@ async def copy(
     on_total: Callable[[int], None],
     report: Callable[[Head, Outcome], None],
 ) -> None:
-    async with _opened(source), _opened(target):
+    async with opened(source), opened(target):
         on_total(await count_logs(source))
         await copy_logs(source, target, report)
 
@@ -70,7 +70,7 @@ async def find(
     """List up to `limit` sessions of a user, of a tenant or of everyone, the latest first."""
     owner = None if user is None else User(user, tenant).owner
     found: list[Head] = []
-    async with _opened(store):
+    async with opened(store):
         while len(found) < limit and (
             heads := await from_store(store.find(SESSION, owner, before, _PAGE_SIZE))
         ):
@@ -85,7 +85,7 @@ async def read(store: SessionStore, id: str) -> tuple[Head, Sequence[bytes]]:
     Records that are added meanwhile are left out.
     """
     records: list[bytes] = []
-    async with _opened(store):
+    async with opened(store):
         head = await _require_head(store, id, SESSION)
         while missing := head.length - len(records):
             page = await from_store(store.read(id, len(records), min(missing, _PAGE_SIZE)))
@@ -100,7 +100,7 @@ async def delete(store: SessionStore, ids: Sequence[str]) -> None:
 
     A session that is erased but still stored counts as known.
     """
-    async with _opened(store):
+    async with opened(store):
         for id in ids:
             await _require_head(store, id, SESSION, ERASED)
         gone_at = max([await _erase(store, id) for id in ids])
@@ -139,5 +139,5 @@ def _no_session(id: str) -> HalError:
     return HalError("NOT_FOUND", f"There is no session {id!r} in this store.")
 
 
-def _opened(store: SessionStore) -> AbstractAsyncContextManager[object]:
+def opened(store: SessionStore) -> AbstractAsyncContextManager[object]:
     return store if isinstance(store, AbstractAsyncContextManager) else nullcontext()

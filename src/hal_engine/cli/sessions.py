@@ -1,11 +1,9 @@
 """The `hal sessions` commands: their options, and what they print."""
 
 import asyncio
-import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -13,8 +11,8 @@ import typer
 from hal_engine.cli import archive
 from hal_engine.cli.copy import Outcome
 from hal_engine.cli.export import export_of, summary
+from hal_engine.cli.tables import print_json, print_table, printable
 from hal_engine.core.store import Head
-from hal_engine.core.text import JsonObject
 
 Config = Annotated[
     str | None,
@@ -30,8 +28,6 @@ _COLUMNS = {
     "entryCount": "Entries",
     "title": "Title",
 }
-# Python calls these unprintable, but they are harmless, and Persian words and emoji need them.
-_ZERO_WIDTH_JOINERS = "\u200c\u200d"
 
 
 def sessions_app() -> typer.Typer:
@@ -60,18 +56,18 @@ def list_sessions(
     rows = [summary(head) for head in heads[:limit]]
     cursor = f"{heads[-2].updated_at}:{heads[-2].id}" if len(heads) > limit else None
     if as_json:
-        _print_json({"sessions": rows, "next": cursor})
+        print_json({"sessions": rows, "next": cursor})
         return
-    _print_rows([[_printable(row[key]) for key in _COLUMNS] for row in rows])
+    print_table(_COLUMNS, rows)
     if cursor:
-        print(f"There are more: add --before {_printable(cursor)}", file=sys.stderr)
+        print(f"There are more: add --before {printable(cursor)}", file=sys.stderr)
 
 
 def export(
     id: Annotated[str, typer.Argument(metavar="ID")], config: Config = None, store: Store = None
 ) -> None:
     """Print a session's full trace as JSON."""
-    _print_json(export_of(*asyncio.run(archive.read(archive.source_store(config, store), id))))
+    print_json(export_of(*asyncio.run(archive.read(archive.source_store(config, store), id))))
 
 
 def delete(
@@ -105,7 +101,7 @@ def copy(
             progress.advance(task)
             if outcome == "refused":
                 print(
-                    f"Refused {head.kind} {_printable(head.id)}: the destination's differs.", file=sys.stderr
+                    f"Refused {head.kind} {printable(head.id)}: the destination's differs.", file=sys.stderr
                 )
 
         asyncio.run(archive.copy(source, target, lambda total: progress.update(task, total=total), report))
@@ -122,30 +118,3 @@ def _parse_cursor(cursor: str) -> tuple[float, str]:
     except ValueError:
         pass
     raise typer.BadParameter("give the cursor that the last page printed.", param_hint="--before")
-
-
-def _printable(value: object) -> str:
-    """Escape the characters in a user's text that a terminal would treat as commands."""
-    text = "" if value is None else str(value)
-    return "".join(c if c.isprintable() or c in _ZERO_WIDTH_JOINERS else ascii(c)[1:-1] for c in text)
-
-
-def _print_json(value: JsonObject) -> None:
-    print(json.dumps(value, indent=2))  # The output is ASCII, so it has no raw control characters.
-
-
-def _print_rows(rows: Sequence[Sequence[str]]) -> None:
-    if not sys.stdout.isatty():
-        for row in rows:
-            print(*row, sep="\t")
-        return
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    # People copy ids, so in a narrow window only the other columns wrap.
-    columns = (Column(name, no_wrap=key == "id", overflow="fold") for key, name in _COLUMNS.items())
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console().print(table)

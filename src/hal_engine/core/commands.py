@@ -217,7 +217,7 @@ def erase(state: State, now: float) -> list[r.Record]:
 
 def expire(state: State, now: float) -> list[r.Record]:
     """Erase a scratch session whose time is up."""
-    is_idle = not state.turn and not state.queue
+    is_idle = not state.turn and not state.queue and not state.outbox
     is_over = state.keep_seconds is not None and state.updated_at + state.keep_seconds <= now
     return [r.Erased(now)] if is_idle and is_over else []
 

@@ -14,7 +14,7 @@ from hal_engine.core import records as r
 from hal_engine.core.broker import Broker
 from hal_engine.core.commands import MAX_ID_CHARS
 from hal_engine.core.errors import ChatLost, HalError, StoreFull
-from hal_engine.core.outbox import OutboxItem, Report, StartChild, StopChild
+from hal_engine.core.outbox import OutboxItem, Report, StartChild, StopChild, delivered
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
 from hal_engine.core.text import cap
@@ -249,6 +249,25 @@ class Orchestrator:
         async with self.open(user, id, refresh=True, limited=False) as other:
             await self.submit(other, command)
 
+    async def _deliver_emitted(self, feed: Feed) -> None:
+        """Empty the outbox of what was emitted with a runner's last append. If this fails, the sweeper does.
+
+        It takes no claim, or a message that another replica accepted meanwhile would be run here, without its
+        credentials. That is safe because an item can be delivered twice, and no runner is at the outbox.
+        """
+        items = feed.log.state.outbox
+        if feed.log.state.claim or not items or not all(isinstance(item, r.Emitted) for item in items):
+            return
+
+        def confirm(state: State, now: float) -> list[r.Record]:
+            is_unchanged = not state.claim and state.outbox[: len(items)] == items
+            return [delivered(item, now) for item in items] if is_unchanged else []
+
+        with suppress(HalError):
+            for item in items:
+                await self._deliver(feed, item)
+            await feed.log.write(confirm)
+
     def _start(self, run: Run, recovered: bool) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             del self.runs[run]
@@ -262,6 +281,7 @@ class Orchestrator:
         set_subject(**self.runtime.subject(run.feed.log.owner, run.feed.id))
         try:
             await Runner(run, self._deliver).work(recovered)
+            await self._deliver_emitted(run.feed)
         except asyncio.CancelledError:
             if self.is_draining:
                 await run.hand_back()

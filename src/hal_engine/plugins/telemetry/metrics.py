@@ -30,6 +30,7 @@ class Metrics:
     def __init__(self, token: str | None, open_connections: Callable[[str], int]) -> None:
         self._token = token
         registry = self._registry = CollectorRegistry()
+        self._plugin_counters: dict[str, Counter] = {}
 
         def timer(name: str, meaning: str, *labels: str) -> Histogram:
             return Histogram(name, meaning, labels, registry=registry, buckets=_SECONDS)
@@ -61,6 +62,12 @@ class Metrics:
             hooks=Hooks(on_recovery=self._count_recovery),
             open_routes=routes,
         )
+
+    def counter(self, name: str, meaning: str, **labels: str) -> Callable[[], None]:
+        """Return the function that adds one to a series of another plugin's counter."""
+        if name not in self._plugin_counters:
+            self._plugin_counters[name] = Counter(name, meaning, labels, registry=self._registry)
+        return self._plugin_counters[name].labels(**labels).inc
 
     async def _count_recovery(self, event: RecoveryEvent) -> None:
         """Count a takeover. This needs a hook, because its record looks like any other claim."""
@@ -99,7 +106,7 @@ class Metrics:
         self._segments.observe(session_id, record)
         if record["kind"] == "finished":
             self._turns.labels(record["status"]).inc()
-        elif record["kind"] in ("replied", "noted") and "usage" in record:
+        elif record["kind"] in ("replied", "noted", "renamed") and "usage" in record:
             usage = msgspec.convert(record["usage"], Usage)
             for kind in _TOKEN_KINDS:
                 self._tokens.labels(kind).inc(getattr(usage, f"{kind}_tokens"))

@@ -32,4 +32,6 @@ def _metrics(settings: MetricSettings, host: Host) -> Plugin:
     with needs("metrics", "telemetry.metrics"):
         from hal_engine.plugins.telemetry.metrics import Metrics
 
-    return Metrics(settings.token, host.kernel.service.gate.open_connections).plugin
+    metrics = Metrics(settings.token, host.kernel.service.gate.open_connections)
+    host.kernel.counter = metrics.counter
+    return metrics.plugin

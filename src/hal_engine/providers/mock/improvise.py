@@ -21,6 +21,8 @@ from hal_engine.providers.mock.sample import sample
 
 _MAX_ECHO_CHARS = 500
 _SUMMARY_CHARS = 200
+_TITLE_WORDS, _TITLE_CHARS = 6, 60
+_TITLE_REQUEST = re.compile(r"<conversation>\n(?:Assistant: .*\n)*User: (.*)")
 _ADVICE = (
     "I am the mock model. For a real one, run `hal serve --model openai:MODEL`, "
     "or set `provider` in your code or config file."
@@ -54,6 +56,8 @@ def improvise(request: Request) -> list[Part]:
     if request.output_schema is not None:
         return [Text(json.dumps(sample(request.output_schema)))]
     last = request.messages[-1]
+    if isinstance(last, UserMessage) and (titled := _TITLE_REQUEST.match(last.content)):
+        return [Text(" ".join(titled[1].split()[:_TITLE_WORDS])[:_TITLE_CHARS])]
     if isinstance(last, ToolMessage):
         return [Text("\n\n".join(map(_report, last.outputs)))]
     message = one_line(last.content if isinstance(last, UserMessage) else last.text, _MAX_ECHO_CHARS)

@@ -1,0 +1,1 @@
+"""Tells other systems what happens in chats, with Standard Webhooks. See docs/operate/webhooks.md."""
