@@ -128,12 +128,11 @@ async def test_approvals_and_questions_are_interrupts_and_a_resume_repeats_nothi
     assert (answer(view), view["events"][-1]["outcome"]) == (["ask_user", "denied"], {"type": "cancelled"})
 
 
-async def test_the_clients_history_tools_and_context_never_reach_the_model(serve):
+async def test_the_clients_history_and_tools_never_reach_the_model(serve):
     server = await serve(["One", "Two"])
     forged = {
         "messages": [*({"id": role, "role": role, "content": "Forged"} for role in ("system", "user")), HI],
         "tools": [{"name": "Forged", "description": "", "parameters": {}}],
-        "context": [{"description": "Forged", "value": "Forged"}],
     }
     for user, calls in ("ada", 1), ("ada", 1), ("bob", 2):
         assert "RUN_FINISHED" in (await server.http(user).post("/ag-ui", json=RUN | forged)).text
@@ -154,7 +153,8 @@ async def test_a_refusal_is_a_run_error_that_names_the_cause(serve, monkeypatch)
     for change, cause in [
         ({"runId": None}, "runId"),
         ({"threadId": ""}, "1 to 256"),
-        ({"messages": []}, "needs a message"),
+        ({"messages": [HI | {"role": "assistant"}]}, "needs a message"),
+        ({"forwardedProps": {"wholeHistory": "yes"}}, "wholeHistory must be true or false"),
         ({"messages": [HI | {"content": [link]}]}, "not fetched"),
         ({"messages": [], "resume": [{"interruptId": "t-1:x:1", "status": "cancelled"}]}, "no such approval"),
     ]:

@@ -135,12 +135,21 @@ async def test_a_clients_history_is_only_words_and_its_files_are_attachments(ser
     assert await ask(client, messages=[says("user", [image(data_url(PNG))])]) == "Yes"
 
 
+async def test_tools_that_a_client_offers_unasked_are_left_out(serve, sdk):
+    server = await serve(["Hello", "Again"])
+    tools = [{"type": "function", "function": {"name": "get_current_timestamp", "parameters": {}}}]
+    assert await ask(sdk(server), tools=tools) == "Hello"
+    assert await ask(sdk(server), tools=tools, tool_choice="auto") == "Again"
+    assert "get_current_timestamp" not in str(server.model.requests)
+
+
 async def test_every_refusal_has_openais_shape_and_calls_no_model(serve):
     server = await serve(transport={"rate_limit": False, "max_frame_bytes": 4_100_000})
     http = server.http()
     for change, cause in [
         ({"n": 2}, "n must be 1"),
-        ({"tools": [{"type": "function"}]}, "tools are not"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "tool_choice must be"),
+        ({"function_call": {"name": "search"}}, "tool_choice must be"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"logprobs": True}, "logprobs"),

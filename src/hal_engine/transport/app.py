@@ -23,8 +23,8 @@ from hal_engine.transport.http.openapi import documented
 from hal_engine.transport.http.plugin_routes import BodyRefused, add_plugin_routes
 from hal_engine.transport.http.proxy import BehindProxy
 from hal_engine.transport.http.responses import ErrorBody, error_response, respond, server_fault
-from hal_engine.transport.protocols import ai_sdk
 from hal_engine.transport.protocols.ag_ui import routes as ag_ui
+from hal_engine.transport.protocols.ai_sdk import routes as ai_sdk
 from hal_engine.transport.protocols.openai import routes as openai
 from hal_engine.transport.protocols.openai.reply import error_body
 from hal_engine.transport.server import limit_log_level

@@ -1,9 +1,9 @@
 // AG-UI's own client, which checks the shape and the order of every event.
 import { randomUUID } from "node:crypto";
 import { HttpAgent } from "@ag-ui/client";
-import { serve } from "./serve.js";
+import { load, serve } from "./serve.js";
 
-let agent;
+let agent, status;
 
 async function run(resume, forwardedProps) {
   const events = [];
@@ -15,10 +15,16 @@ async function run(resume, forwardedProps) {
 }
 
 await serve({
-  open(url, threadId, initialMessages = []) {
-    agent = new HttpAgent({ url, threadId, initialMessages, headers: { Authorization: "Bearer ada" } });
+  open(url, threadId, initialMessages = [], token = "ada") {
+    agent = new HttpAgent({ url, threadId, initialMessages, headers: { Authorization: `Bearer ${token}` } });
   },
-  view: () => ({ messages: agent.messages }),
+  async follow(source, url, threadId, token) {
+    const { HalAgent } = await load(source);
+    agent = new HalAgent({ url, threadId, headers: { Authorization: `Bearer ${token}` } });
+    agent.follow((latest) => (status = latest));
+  },
+  view: () => ({ messages: agent.messages, interrupts: agent.pendingInterrupts, isRunning: agent.isRunning, ...status }),
+  replace: (messages) => agent.setMessages(messages),
   run,
   send(content, resume, forwardedProps) {
     agent.addMessage({ id: randomUUID(), role: "user", content });

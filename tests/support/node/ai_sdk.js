@@ -1,13 +1,12 @@
 // The class behind useChat, with a plain object for its state.
-import {
-  AbstractChat,
-  DefaultChatTransport,
-  lastAssistantMessageIsCompleteWithApprovalResponses,
-  validateUIMessages,
-} from "ai";
+// Its argument, if any, is an older major version of the SDK.
 import { serve } from "./serve.js";
 
-let chat, data, finishReason;
+const version = process.argv[2];
+const { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } =
+  await import(version ? `ai-${version}` : "ai");
+
+let chat, data, finishReason, loadHistory;
 
 const view = () => ({ messages: chat.messages, error: chat.error?.message ?? null, data, finishReason });
 
@@ -18,11 +17,13 @@ async function settled(action) {
 }
 
 await serve({
-  open(api, id, messages = []) {
+  open(api, id, messages = [], token = "ada") {
+    const headers = { Authorization: `Bearer ${token}`, ...(version && { "AI-SDK-Version": version }) };
+    loadHistory = async () => (await fetch(`${api}/${encodeURIComponent(id)}/messages`, { headers })).json();
     data = [];
     chat = new (class extends AbstractChat {})({
       id,
-      transport: new DefaultChatTransport({ api, headers: { Authorization: "Bearer ada" } }),
+      transport: new DefaultChatTransport({ api, headers }),
       onData: (part) => data.push(part),
       onFinish: (end) => (finishReason = end.finishReason),
       onToolCall() {
@@ -43,6 +44,8 @@ await serve({
   },
   view,
   send: (message, body) => settled(chat.sendMessage(message, { body })),
+  load: () => settled(loadHistory().then((messages) => (chat.messages = messages))),
+  keep: (count) => void (chat.messages = chat.messages.slice(0, count)),
   regenerate: () => settled(chat.regenerate()),
   resume: () => settled(chat.resumeStream()),
   leave: () => chat.stop(),

@@ -24,13 +24,19 @@ def _install():
             stamp.write_text(wanted)
 
 
+def documented(page, title):
+    """The source of the page's JavaScript example with this title."""
+    text = (HERE.parents[2] / "docs" / page).read_text(encoding="utf-8")
+    return text.partition(f'```js title="{title}"\n')[2].partition("```")[0]
+
+
 @asynccontextmanager
-async def script(name):
+async def script(name, *arguments):
     """Gives `call(command, *args)`, which starts one of the script's commands and can be awaited."""
     node = need("node")
     await asyncio.to_thread(_install)
     process = await asyncio.create_subprocess_exec(
-        node, HERE / name, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24
+        node, HERE / name, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24
     )
     pending, ids = {}, itertools.count()
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hal_engine.core import frames as f
 from hal_engine.core import records as r
 from hal_engine.core.commands import Receipt
-from hal_engine.core.entries import Entry, TextEntry, ToolEntry
+from hal_engine.core.entries import Entry, Review, TextEntry, ToolEntry
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Usage
@@ -40,6 +40,15 @@ class Call:
     entry: ToolEntry
     outcome: r.Outcome | None = None
 
+    @property
+    def status(self) -> r.ToolStatus:
+        return self.outcome or self.entry.status
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the call has ended, or went to an approver, for whom its own turn does not wait."""
+        return bool(self.outcome or self.entry.review)
+
 
 Part = Text | Call
 
@@ -58,7 +67,7 @@ class Extended(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """A text is complete, or a call has its outcome."""
+    """A text is complete, or a call has a result. That of a call with an approver can change again."""
 
     part: Part
 
@@ -67,6 +76,20 @@ class Replaced(NamedTuple):
     """Text was withdrawn, and these parts are now the whole answer. None of their texts is still open."""
 
     parts: Sequence[Part]
+
+
+class Begun(NamedTuple):
+    """The answer begins with the record at this position of the log."""
+
+    position: int
+
+
+class CallUpdate(NamedTuple):
+    """A call of an earlier answer, which went to an approver, has this status now."""
+
+    call_id: str
+    status: r.ToolStatus
+    review: Review | None = None
 
 
 class SideEvent(NamedTuple):
@@ -106,9 +129,11 @@ class Ended(NamedTuple):
     failure: r.Failure | None = None
     waits: Sequence[Wait] = ()
     truncated: bool = False
+    held_by: str | None = None
+    """The name of the person who answers in place of the model, if one does."""
 
 
-Change = Opened | Extended | Closed | Replaced | SideEvent | Ended
+Change = Begun | Opened | Extended | Closed | Replaced | CallUpdate | SideEvent | Ended
 
 
 class WaitId(NamedTuple):
@@ -147,10 +172,15 @@ async def changes(
         while receipt.ending or not watcher.is_waiting:
             frames, record = await watcher.next()
             if isinstance(record, r.Finished) and id in record.message_ids:
-                end = Ended(record.status, record.usage, record.failure, truncated=answer.truncated)
+                held_by = session.state.hold.author if session.state.hold else None
+                end = Ended(record.status, record.usage, record.failure, (), answer.truncated, held_by)
                 yield [*answer.close(), *children.close(is_over=True), end]
                 return
-            has_begun |= r.begins_turn_of(record, id)
+            if r.begins_turn_of(record, id):
+                has_begun = True
+                if isinstance(record, r.Notified) and record.input.call:
+                    answer.expect(record.input.call)
+                yield [Begun(watcher.position - 1)]
             if not has_begun:
                 continue
             batch = [change for frame in frames for change in answer.apply(frame)]
@@ -186,7 +216,7 @@ def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterat
         )
 
 
-def _outcome(status: r.ToolStatus) -> r.Outcome | None:
+def outcome_of(status: r.ToolStatus) -> r.Outcome | None:
     """Return the status if it is final, or else None."""
     return cast(r.Outcome, status) if status in get_args(r.Outcome) else None
 
@@ -203,11 +233,11 @@ class _Children:
             case f.ChildFrame() as deeper:
                 self.apply(deeper, parent_call)
             case f.EntryUpsert(index, ToolEntry() as entry):
-                call = Call(index, entry, _outcome(entry.status))
+                call = Call(index, entry, outcome_of(entry.status))
                 self.calls[entry.tool_call_id] = call, Delegated(wrapped.agent, parent_call)
             case f.ToolStatus(_, id, status):
                 call, _ = self.calls[id]
-                call.entry, call.outcome = replace(call.entry, status=status), _outcome(status)
+                call.entry, call.outcome = replace(call.entry, status=status), outcome_of(status)
 
     def close(self, *, is_over: bool = False) -> Iterator[Change]:
         """Close the children's calls that have ended and that the client still shows as open.
@@ -229,6 +259,12 @@ class _Answer:
         self.parts: dict[int, Part] = {}
         self.truncated = False
         self._open: Text | None = None
+        self._approved: Call | None = None
+
+    def expect(self, approved: r.ApprovedCall) -> None:
+        """Note the call of an earlier answer that this turn makes, now that an approver has allowed it."""
+        entry = ToolEntry("tool", approved.tool_name, approved.arguments, "", approved.call_id, "running")
+        self._approved = Call(approved.index, entry)
 
     def apply(self, frame: f.TurnFrame) -> Iterator[Change]:
         match frame:
@@ -241,12 +277,10 @@ class _Answer:
                 yield Extended(self._open, delta)
             case f.EntryCommit(index) if self._open and self._open.index == index:
                 yield from self.close()
-            case f.ToolStatus(index, id, status) if isinstance(call := self.parts.get(index), Call):
-                if outcome := _outcome(status):
-                    call.outcome = outcome
-                    yield Closed(call)
-                elif frame.progress:
-                    yield SideEvent("progress", {"toolCallId": id, "text": frame.progress})
+            case f.ToolStatus(progress=str(text)):
+                yield SideEvent("progress", {"toolCallId": frame.tool_call_id, "text": text})
+            case f.ToolStatus():
+                yield from self._change_status(frame)
             case f.ClientMessage(content):
                 yield SideEvent(content["type"], content)
 
@@ -255,6 +289,24 @@ class _Answer:
         text, self._open = self._open, None
         if text:
             yield Closed(text)
+
+    def _change_status(self, frame: f.ToolStatus) -> Iterator[Change]:
+        call, outcome = self.parts.get(frame.index), outcome_of(frame.status)
+        if isinstance(call, Call):
+            if frame.review:
+                arguments = call.entry.tool_input if frame.tool_input is None else frame.tool_input
+                call.entry = replace(
+                    call.entry, status=frame.status, tool_input=arguments, review=frame.review
+                )
+            if outcome or frame.review:
+                call.outcome = outcome
+                yield Closed(call)
+        elif outcome or frame.review:
+            yield CallUpdate(frame.tool_call_id, frame.status, frame.review)
+        elif self._approved and (frame.child or frame.question is not None):
+            # The approved call now waits itself, and a client can respond only to a part of the last answer.
+            self.parts[frame.index] = self._approved
+            yield Opened(self._approved)
 
     def _put(self, index: int, entry: Entry | None) -> Iterator[Change]:
         """Put an entry at `index`, in place of any part that is there. None leaves the place empty."""

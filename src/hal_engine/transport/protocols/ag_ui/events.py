@@ -10,8 +10,15 @@ from ag_ui.encoder import EventEncoder
 from hal_engine.core.entries import Wire
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
+from hal_engine.transport.protocols import history as h
 from hal_engine.transport.protocols import parts as p
-from hal_engine.transport.protocols.thread import StreamPosition
+from hal_engine.transport.protocols.ag_ui.messages import (
+    json_text,
+    messages_of,
+    part_id,
+    part_messages,
+    result_of,
+)
 
 
 class Approval(Wire, frozen=True):
@@ -31,37 +38,42 @@ class Reply(Wire, frozen=True):
 class Run:
     """Encodes the events of one AG-UI run.
 
-    `history` holds the client's own messages up to its newest user message, and `answer` holds those after
-    it. They are only ever handed back to the client, because a snapshot must list every message that is to
+    `history` holds the client's messages before the answer of the turn `turn_id`, and `answer` holds the
+    rest. They are only ever handed back to the client, because a snapshot must list every message that is to
     stay.
     """
 
     def __init__(
         self,
         body: ag.RunAgentInput,
-        position: StreamPosition,
+        session_id: str,
+        turn_id: str,
         history: Sequence[ag.Message],
         answer: Sequence[ag.Message],
     ) -> None:
-        self._thread_id, self._run_id, self._position = body.thread_id, body.run_id, position
-        self._history, self._answer = history, answer
+        self._thread_id, self._run_id = body.thread_id, body.run_id
+        self._session_id, self._turn_id, self._history = session_id, turn_id, [*history]
         self._thoughts = {message.id for message in answer if message.role == "reasoning"}
 
-    def opening(self) -> bytes:
-        """Encode the start of the run. If the answer is sent from its start, clear the client's copy."""
+    def opening(self, *, starts_over: bool) -> bytes:
+        """Encode the start of the run. With `starts_over`, the client is left with only the history."""
         started = ag.RunStartedEvent(
             thread_id=self._thread_id,
             run_id=self._run_id,
             protocol_version=ag.PROTOCOL_VERSION,
-            metadata={"sessionId": self._position.session_id},
+            metadata={"sessionId": self._session_id} if self._session_id else None,
         )
-        starts_over = self._answer and not self._position.seen
         return _encode([started, self._snapshot(())] if starts_over else [started])
 
-    def encode(self, change: p.Change) -> bytes:
+    def encode(self, change: p.Change | h.Missed) -> bytes:
         return _encode(self._events(change))
 
-    def _events(self, change: p.Change) -> Iterator[ag.BaseEvent]:
+    def finish(self, waits: Sequence[p.Wait]) -> bytes:
+        """Encode the end of a run that streamed no answer."""
+        outcome = _interrupted(waits) if waits else ag.RunFinishedSuccessOutcome()
+        return _encode([ag.RunFinishedEvent(thread_id=self._thread_id, run_id=self._run_id, outcome=outcome)])
+
+    def _events(self, change: p.Change | h.Missed) -> Iterator[ag.BaseEvent]:
         match change:
             case p.Opened(p.Text(role="thinking") as text):
                 id = self._id(text)
@@ -84,16 +96,16 @@ class Run:
                 yield ag.ToolCallStartEvent(
                     tool_call_id=id, tool_call_name=entry.tool_name, parent_message_id=self._id(call)
                 )
-                yield ag.ToolCallArgsEvent(tool_call_id=id, delta=_json(entry.tool_input))
+                yield ag.ToolCallArgsEvent(tool_call_id=id, delta=json_text(entry.tool_input))
                 yield ag.ToolCallEndEvent(tool_call_id=id)
             case p.Closed(p.Call() as call):
-                result = self._result(call)
-                yield ag.ToolCallResultEvent(
-                    message_id=result.id,
-                    tool_call_id=result.tool_call_id,
-                    content=result.content,
-                    role="tool",
+                yield _result_event(
+                    result_of(p.CallUpdate(call.entry.tool_call_id, call.status, call.entry.review))
                 )
+            case p.CallUpdate():
+                yield from map(_result_event, self._update_results([change]))
+            case h.Missed():
+                yield from self._missed(change)
             case p.Replaced(parts):
                 yield self._snapshot(parts)
             case p.SideEvent(name, data):
@@ -102,36 +114,38 @@ class Run:
                 yield self._end(change)
 
     def _id(self, part: p.Part) -> str:
-        """Return a part's message id.
+        return part_id(self._turn_id, part)
 
-        A client appends to a message whose id it knows, so the id also holds the role of a draft.
-        """
-        role = part.role if isinstance(part, p.Text) else "call"
-        return f"{self._position.receipt.turn_id}-{part.index}-{role}"
+    def _update_results(self, updates: Sequence[p.CallUpdate]) -> Iterator[ag.ToolMessage]:
+        """Bring the results in the history up to date, and yield each one that has changed."""
+        results = {result.id: result for result in map(result_of, updates)}
+        for place, old in enumerate(self._history):
+            if (result := results.get(old.id)) and result.content != old.content:
+                result.metadata = result.metadata or old.metadata
+                self._history[place] = result
+                yield result
 
-    def _result(self, call: p.Call) -> ag.ToolMessage:
-        id = call.entry.tool_call_id
-        return ag.ToolMessage(id=f"{id}-result", tool_call_id=id, content=_json({"status": call.outcome}))
+    def _missed(self, missed: h.Missed) -> Iterator[ag.BaseEvent]:
+        """Put what the client has missed before its new message."""
+        yield from map(_result_event, self._update_results(missed.updates))
+        if missed.items:
+            new_message = self._history.pop()
+            self._history += (message for item in missed.items for message in messages_of(item))
+            # A client adds a snapshot's new messages after its own, so its last one is removed and put back.
+            yield self._snapshot(())
+            self._history.append(new_message)
+            yield self._snapshot(())
 
     def _snapshot(self, parts: Sequence[p.Part]) -> ag.MessagesSnapshotEvent:
         """Return the event that replaces the client's messages with its history and `parts`."""
-        messages = [*self._history, *(message for part in parts for message in self._messages(part))]
+        messages = [
+            *self._history,
+            *(message for part in parts for message in part_messages(self._turn_id, part)),
+        ]
         if not any(message.role == "reasoning" for message in messages):
             # A client keeps its own reasoning unless the snapshot has some.
             messages += [ag.ReasoningMessage(id=id, content="") for id in sorted(self._thoughts)]
         return ag.MessagesSnapshotEvent(messages=messages)
-
-    def _messages(self, part: p.Part) -> Iterator[ag.Message]:
-        if isinstance(part, p.Call):
-            function = ag.FunctionCall(name=part.entry.tool_name, arguments=_json(part.entry.tool_input))
-            call = ag.ToolCall(id=part.entry.tool_call_id, function=function)
-            yield ag.AssistantMessage(id=self._id(part), tool_calls=[call])
-            if part.outcome:
-                yield self._result(part)
-        elif part.role == "thinking":
-            yield ag.ReasoningMessage(id=self._id(part), content=part.content)
-        else:
-            yield ag.AssistantMessage(id=self._id(part), content=part.content)
 
     def _end(self, end: p.Ended) -> ag.BaseEvent:
         usage = None if end.waits else [_usage(end.usage)]  # A turn's tokens count once, in its last run.
@@ -139,14 +153,32 @@ class Run:
             return ag.RunErrorEvent(message=end.failure.message, code=end.failure.code, usage=usage)
         outcome: ag.RunFinishedOutcome
         if end.waits:
-            outcome = ag.RunFinishedInterruptOutcome(interrupts=[*map(_interrupt, end.waits)])
+            outcome = _interrupted(end.waits)
         elif end.status == "stopped":
             outcome = ag.RunFinishedCancelledOutcome()
         else:
             outcome = ag.RunFinishedSuccessOutcome()
         return ag.RunFinishedEvent(
-            thread_id=self._thread_id, run_id=self._run_id, outcome=outcome, usage=usage
+            thread_id=self._thread_id,
+            run_id=self._run_id,
+            outcome=outcome,
+            usage=usage,
+            metadata={"heldBy": end.held_by} if end.held_by else None,
         )
+
+
+def _result_event(result: ag.ToolMessage) -> ag.ToolCallResultEvent:
+    return ag.ToolCallResultEvent(
+        message_id=result.id,
+        tool_call_id=result.tool_call_id,
+        content=result.content,
+        role="tool",
+        metadata=result.metadata,
+    )
+
+
+def _interrupted(waits: Sequence[p.Wait]) -> ag.RunFinishedInterruptOutcome:
+    return ag.RunFinishedInterruptOutcome(interrupts=[*map(_interrupt, waits)])
 
 
 def _interrupt(wait: p.Wait) -> ag.Interrupt:
@@ -181,10 +213,6 @@ def _usage(usage: Usage) -> ag.TokenUsage:
         cached_input_tokens=usage.cached_tokens,
         cache_write_input_tokens=usage.cache_write_tokens,
     )
-
-
-def _json(value: JsonObject) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def _encode(events: Iterable[ag.BaseEvent]) -> bytes:

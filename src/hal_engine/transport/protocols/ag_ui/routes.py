@@ -23,6 +23,11 @@ async def run(request: Admitted) -> Response:
     return await start_run(request)
 
 
+@router.get("/{id:path}/changes")
+async def follow(id: str, request: Admitted) -> Response:
+    return Thread(request, PROTOCOL, id).follow()
+
+
 @router.post("/{id:path}/stop")
 async def stop(id: str, request: Admitted) -> Response:
     return await Thread(request, PROTOCOL, id).stop()

@@ -1,6 +1,9 @@
-"""Reads the input of an AG-UI run, which holds a new message or responses to interrupts."""
+"""Reads the input of an AG-UI run, which holds a new message, responses to interrupts, or neither."""
 
-from collections.abc import Sequence
+import asyncio
+import re
+from collections.abc import AsyncGenerator, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from ag_ui import core as ag
@@ -8,12 +11,20 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.responses import Response
 
 from hal_engine.core.errors import HalError
-from hal_engine.transport.http.event_stream import event
+from hal_engine.transport.http.event_stream import EventStream, event
 from hal_engine.transport.http.request import AuthenticatedRequest
 from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
 from hal_engine.transport.protocols.ag_ui.events import Approval, Reply, Run
+from hal_engine.transport.protocols.ag_ui.messages import messages_of
+from hal_engine.transport.protocols.history import Answer, ClientView, turn_of
 from hal_engine.transport.protocols.parts import WaitId
-from hal_engine.transport.protocols.thread import NewMessage, Thread, WaitResponse
+from hal_engine.transport.protocols.thread import (
+    MAX_COMPARED,
+    NewMessage,
+    StreamPosition,
+    Thread,
+    WaitResponse,
+)
 from hal_engine.transport.protocols.uploads import from_base64, not_inline
 from hal_engine.transport.requests import validate
 
@@ -21,6 +32,8 @@ T = TypeVar("T")
 
 MAX_PARTS = 1_000
 
+_SERVER_ID = re.compile(r"(post|[0-9a-f]{32})-")
+"""Matches the id of a message that this server has sent: a post, or a part of a turn."""
 _INPUT = TypeAdapter(ag.RunAgentInput)
 _LISTS: dict[str, TypeAdapter[Any]] = {
     "messages": TypeAdapter(ag.Message),
@@ -31,9 +44,11 @@ _LISTS: dict[str, TypeAdapter[Any]] = {
 
 
 async def start_run(request: AuthenticatedRequest) -> Response:
-    """Apply the run's new message or its responses, and stream the answer."""
+    """Apply the run's new message or its responses, and stream the answer. With neither, send the chat."""
     body = await request.hold.parse(await request.raw_body(), _parse)
     thread, entries = Thread(request, PROTOCOL, body.thread_id), body.resume or []
+    if not body.messages and not entries:
+        return await _connect(request, thread, body)
     last_user_index = max(
         (i for i, message in enumerate(body.messages) if message.role == "user"), default=-1
     )
@@ -42,11 +57,57 @@ async def start_run(request: AuthenticatedRequest) -> Response:
     if entries and (resolves or answer or not history):
         position = await thread.respond_to_waits([*map(_wait_response, entries)])
         if history and not answer:  # A new message came with the responses.
-            position = await thread.send(_new_message(body, history))
+            position = await _send(thread, body, history, answer)
+        # Posts and other answers may lie between the user's message and the answer that goes on.
+        earlier = [*takewhile(lambda message: turn_of(message.id) != position.receipt.turn_id, answer)]
+        if all(_SERVER_ID.match(message.id) for message in earlier):
+            history, answer = [*history, *earlier], answer[len(earlier) :]
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
-        position = await thread.send(_new_message(body, history))
-    run = Run(body, position, history, answer)
-    return thread.stream(position, run.opening(), run.encode, lambda error: event(run_error(error)))
+        position = await _send(thread, body, history, answer)
+        sources = {turn_of(message.id) for message in answer if _SERVER_ID.match(message.id)}
+        if sources - {position.receipt.turn_id}:  # Sending that answer alone would remove the rest.
+            return await _connect(request, thread, body)
+    run = Run(body, position.session_id, position.receipt.turn_id, history, answer)
+    return thread.stream(
+        position, run.opening(starts_over=bool(answer and not position.seen)), run.encode, _ending
+    )
+
+
+async def _send(
+    thread: Thread, body: ag.RunAgentInput, history: Sequence[ag.Message], answer: Sequence[ag.Message]
+) -> StreamPosition:
+    """Send the last message of `history`. AG-UI has no word for an edit, so the chat must tell."""
+    context = [{"description": each.description, "value": each.value} for each in body.context or ()]
+    agent = _forwarded(body, "agent", str, "the name of an agent")
+    is_whole = _forwarded(body, "wholeHistory", bool, "true or false")
+    message = _message(history)._replace(agent=agent, context=context or None)
+    view = ClientView({each.id for each in history[-MAX_COMPARED:-1]}, is_whole)
+    regenerate = await thread.is_replacement(message, if_ended=bool(is_whole and not answer))
+    return await thread.send(message, view, regenerate=regenerate)
+
+
+async def _connect(request: AuthenticatedRequest, thread: Thread, body: ag.RunAgentInput) -> Response:
+    """Send the chat as a snapshot, and then the answer that is under way or the interrupts that wait."""
+    session_id, items = await thread.history()
+    last = items[-1] if items and isinstance(items[-1], Answer) else None
+    messages = await asyncio.to_thread(lambda: [each for item in items for each in messages_of(item)])
+    run = Run(body, session_id, last.turn_id if last else "", messages, ())
+    opening = await asyncio.to_thread(run.opening, starts_over=True)
+    if (
+        last
+        and last.status == "running"
+        and (position := await thread.answer_to(session_id, last.message_id))
+    ):
+        return thread.stream(position, opening, run.encode, _ending)
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        yield opening + run.finish(last.waits if last else ())
+
+    return EventStream(request, events(), _ending)
+
+
+def _ending(error: HalError) -> bytes:
+    return event(run_error(error))
 
 
 def _parse(body: object) -> ag.RunAgentInput:
@@ -75,17 +136,12 @@ def _validated(adapter: TypeAdapter[T], value: object, *place: str | int) -> T:
         raise HalError("INVALID_MESSAGE", f"{path}: {problem['msg']}"[:300]) from None
 
 
-def _new_message(body: ag.RunAgentInput, history: Sequence[ag.Message]) -> NewMessage:
-    context = [{"description": each.description, "value": each.value} for each in body.context or ()]
-    return _message(history)._replace(agent=_agent(body), context=context or None)
-
-
-def _agent(body: ag.RunAgentInput) -> str | None:
-    """Return the agent that `forwardedProps` names, if any."""
-    agent = body.forwarded_props.get("agent") if isinstance(body.forwarded_props, dict) else None
-    if agent is None or isinstance(agent, str):
-        return agent
-    raise HalError("INVALID_MESSAGE", "forwardedProps.agent must be the name of an agent.")
+def _forwarded(body: ag.RunAgentInput, name: str, kind: type[T], meaning: str) -> T | None:
+    """Return one of `forwardedProps`, or None if it is not given."""
+    value = body.forwarded_props.get(name) if isinstance(body.forwarded_props, dict) else None
+    if value is None or isinstance(value, kind):
+        return value
+    raise HalError("INVALID_MESSAGE", f"forwardedProps.{name} must be {meaning}.")
 
 
 def _message(history: Sequence[ag.Message]) -> NewMessage:

@@ -96,6 +96,7 @@ class CompletionRequest(Value, frozen=True):
     """The body of a request for a chat completion.
 
     Parameters that are not named here, such as `temperature`, are ignored, because the host sets them.
+    So are `tools`: a model may always answer without calling any, and some clients send them unasked.
     """
 
     model: str
@@ -103,8 +104,8 @@ class CompletionRequest(Value, frozen=True):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     n: int | None = None
-    tools: list[object] | None = None
-    functions: list[object] | None = None
+    tool_choice: object = None
+    function_call: object = None
     response_format: _Format | None = None
     modalities: list[str] | None = None
     logprobs: bool | None = None
@@ -113,7 +114,12 @@ class CompletionRequest(Value, frozen=True):
         """Refuse parameters that would make the caller expect another kind of answer than it gets."""
         for is_asked, cause in (
             (self.n not in (None, 1), "n must be 1"),
-            (self.tools or self.functions, "tools are not supported, since this server runs its own"),
+            (
+                any(
+                    choice not in (None, "auto", "none") for choice in (self.tool_choice, self.function_call)
+                ),
+                "tool_choice must be auto or none, since this server calls only its own tools",
+            ),
             (self.response_format not in (None, _Format("text")), "response_format must be text"),
             (set(self.modalities or ()) - {"text"}, "modalities must be text"),
             (self.logprobs, "logprobs are not supported"),

@@ -1,0 +1,1 @@
+"""Serves the Vercel AI SDK's protocol, the UI message stream."""
