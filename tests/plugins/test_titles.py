@@ -90,8 +90,8 @@ async def test_the_users_own_title_stays_even_if_another_replica_stores_it_at_th
     assert (sorted(await titles_of(server)), len(titler.requests)) == (["Also mine", "Mine"], 1)
 
 
-async def test_only_a_chats_first_answered_turn_is_titled_and_a_forks_own_first(serve):
-    titler, owner = MockProvider(["Original", "Fork"]), User("ada", "acme")
+async def test_only_a_chats_first_answered_turn_is_titled(serve):
+    titler, owner = MockProvider(["Original"]), User("ada", "acme")
     script = ["From /v1", DOWN, ToolCall("delegate", {"agent": "clerk", "task": "Look"}), *["Yes"] * 3]
     server = await serve(
         script, titles={"provider": titler}, agents={"clerk": {}}, staff=True, auth=from_token
@@ -108,8 +108,9 @@ async def test_only_a_chats_first_answered_turn_is_titled_and_a_forks_own_first(
     await eventually(partial(has_title, server, "Original", owner))
     fork = await chat.fork(len(await chat.entries()))
     await fork.run_turn("More")
-    await eventually(partial(has_title, server, "Fork", owner))
-    assert [request.session_id for request in titler.requests] == [chat.id, fork.id]
+    await titles_are_done()
+    assert await titles_of(server, owner) == ["Original"] * 2
+    assert [request.session_id for request in titler.requests] == [chat.id]
 
 
 @pytest.mark.parametrize(

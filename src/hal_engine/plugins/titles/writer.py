@@ -112,8 +112,8 @@ def _needs_title(state: State, turn_id: str) -> bool:
     """Whether this is the first turn that a model has answered in a chat without a title."""
     if state.title or state.parent or state.is_scratch or state.hold:
         return False
-    # A fork has the endings of the turns that it copied, but none of their claims.
-    return state.claim_count == 1 or not any(
+    # A turn that ended while staff held the chat is done too, but used no tokens.
+    return not any(
         ending.status == "done" and ending.usage.total_tokens and ending.turn_id != turn_id
         for ending in state.endings
     )
