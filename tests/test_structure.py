@@ -13,7 +13,17 @@ import hal_engine
 
 SOURCE = Path(hal_engine.__file__).parent
 ONLY_FOR_FEATURES = {
-    *("aiohttp", "bs4", "cronsim", "cryptography", "docstring_parser", "jsonschema", "jwt", "openai"),
+    *(
+        "aiohttp",
+        "bs4",
+        "cronsim",
+        "cryptography",
+        "docstring_parser",
+        "genai_prices",
+        "jsonschema",
+        "jwt",
+        "openai",
+    ),
     *("regex", "rich", "ruamel", "Stemmer", "typer"),
 }
 

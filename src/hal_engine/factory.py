@@ -15,6 +15,7 @@ from hal_engine.core.provider import Provider
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.steps import Limits
+from hal_engine.core.window import trimmer
 from hal_engine.engine import Engine, Resource
 from hal_engine.host import Host, Kernel, ModelSource
 from hal_engine.orchestrator.agent import Agent
@@ -27,7 +28,7 @@ from hal_engine.orchestrator.sessions import Sessions
 from hal_engine.orchestrator.storage.budget import Budget
 from hal_engine.orchestrator.storage.log import Storage, system_clock
 from hal_engine.plugin import Plugin, PluginSetup
-from hal_engine.providers import build_provider
+from hal_engine.providers import build_provider, check_prices
 from hal_engine.providers.wrappers.closing import Borrowed, close
 from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
@@ -109,6 +110,8 @@ def _agent(kernel: Kernel, own: AgentSettings, plugins: Sequence[Plugin], models
     settings = kernel.settings
     source = own.provider or settings.provider
     routes = source.routes if isinstance(source, ProviderSettings) else []
+    keeps_prefix = isinstance(source, ProviderSettings) and source.keeps_prefix
+    max_tokens = settings.orchestrator.context.max_tokens
     agent = Agent(
         prompt=own.prompt or settings.prompt,
         provider=models.wrapped(source, plugins),
@@ -122,6 +125,8 @@ def _agent(kernel: Kernel, own: AgentSettings, plugins: Sequence[Plugin], models
         allow_lists=() if own.allow is None else (own.allow,),
         audience=own.audience,
         required_scopes=kernel.required_scopes,
+        keeps_prefix=keeps_prefix,
+        trim=trimmer(max_tokens, in_steps=keeps_prefix) if max_tokens else None,
     )
     for tool in agent.tools().values():  # Names that clash fail here too.
         if tool.approver and not kernel.has_approvers:
@@ -158,6 +163,8 @@ class _Models:
             await close(*{id(model): model for model in self._built.values()}.values())
 
     def _build(self, source: ModelSource) -> Provider:
+        if self._kernel.settings.orchestrator.budget.counts_cost:
+            check_prices(source)
         model = build_provider(source, self._kernel.build_each_model, self._kernel.response_caches)
         if redactor := self._kernel.storage.redactor:
             return Redacted(model, redactor, is_wrapped=any(p.wrap_model for p in self._kernel.plugins))

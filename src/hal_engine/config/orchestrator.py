@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from hal_engine.config.plans import CountLimit
+from hal_engine.config.plans import CountLimit, RateLimit
 from hal_engine.config.section import Section
 from hal_engine.core.hooks import Hooks
 
@@ -23,12 +23,18 @@ class ContextSettings(Section):
 
 
 class BudgetSettings(Section):
-    """How many tokens a turn, a user and a tenant may spend. Each may be a function of the user."""
+    """How many tokens or US dollars a turn, a user and a tenant may spend. Each may be a function."""
 
     tokens_per_turn: CountLimit | None = None
     tokens_per_user_per_day: CountLimit | None = None
     tokens_per_tenant_per_day: CountLimit | None = None
     tokens_per_tenant_per_month: CountLimit | None = None
+    cost_per_user_per_day: RateLimit | None = None
+    cost_per_tenant_per_month: RateLimit | None = None
+
+    @property
+    def counts_cost(self) -> bool:
+        return bool(self.cost_per_user_per_day or self.cost_per_tenant_per_month)
 
 
 class OrchestratorSettings(Section):

@@ -1,9 +1,10 @@
 """The settings of the system prompt."""
 
-from dataclasses import asdict, replace
-from typing import Self
+from dataclasses import replace
+from typing import Annotated, Self
 
 from pydantic import (
+    Field,
     model_validator,
 )
 
@@ -21,7 +22,7 @@ class OverlaySettings(Section):
     @classmethod
     def _expand(cls, value: object) -> object:
         if isinstance(value, Overlay):
-            return asdict(value)
+            return {"content": value.content, "position": value.position, "stable": value.stable}
         return {"content": value} if isinstance(value, str) else value
 
 
@@ -36,6 +37,7 @@ class PromptSettings(Section):
     variables: dict[str, str | int | float] = {}
     language: str = ""
     system: str | None = None
+    version: Annotated[str, Field(max_length=100)] = ""
 
     @classmethod
     def _expand(cls, value: object) -> object:
@@ -46,7 +48,7 @@ class PromptSettings(Section):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         """Check that `system` stands alone, and that every variable in the texts has a value."""
-        if self.system is not None and (others := self.model_fields_set - {"system"}):
+        if self.system is not None and (others := self.model_fields_set - {"system", "version"}):
             raise ValueError(f"system is sent exactly as given, so remove {', '.join(sorted(others))}")
         texts = [self.identity, self.domain_context, self.response_guidelines, self.tool_preamble]
         for text in (*texts, *(overlay.content for overlay in self.overlays)):

@@ -50,6 +50,15 @@ class CacheSettings(Section):
     shared: bool = False
 
 
+class PriceSettings(Section):
+    """What a model charges, in US dollars for a million tokens. Cached tokens default to `input`'s price."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+
 class ProviderSettings(Section):
     """Which model to call, and how. The text `TYPE:MODEL` may be given instead."""
 
@@ -87,6 +96,13 @@ class ProviderSettings(Section):
     on_fallback: Callback[FallbackEvent, object] | None = None
     routes: list["RouteSettings"] = Field(default=[])
     cache: CacheSettings | Literal[False] = False
+    prices: PriceSettings | None = None
+
+    @property
+    def keeps_prefix(self) -> bool:
+        """Whether requests are arranged so that their start seldom changes, for a vendor's prompt cache."""
+        is_vendor = self.type not in ("mock", "custom")
+        return self.prompt_caching and (is_vendor or "prompt_caching" in self.model_fields_set)
 
     @classmethod
     def _expand(cls, value: object) -> object:

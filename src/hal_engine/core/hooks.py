@@ -1,7 +1,7 @@
 """Hooks, and the events that they receive."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeVar
 
 from hal_engine.core.errors import ProviderError
@@ -75,6 +75,10 @@ class ToolResultEvent(ToolCallEvent):
 class ResponseEvent(TurnEvent):
     text: str
     usage: Usage
+    provider: str = ""
+    model: str = ""
+    """The model that answered, which may be a fallback."""
+    prompt_version: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,11 @@ class RecoveryEvent(TurnEvent):
 class TurnEndEvent(TurnEvent):
     status: TurnStatus
     usage: Usage
+    _: KW_ONLY
+    provider: str = ""
+    model: str = ""
+    """The model of the turn's last reply. Like the fields beside it, it is empty if there was none."""
+    prompt_version: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeVar
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from hal_engine.core.text import JsonObject, parse_json
 
@@ -119,23 +119,31 @@ class ToolMessage(Value, frozen=True, tag="tool"):
 Message = UserMessage | AssistantMessage | ToolMessage
 
 
-class Usage(Value, frozen=True, omit_defaults=False, rename="camel"):
+COST_DIGITS = 9
+"""Costs are rounded to a billionth of a dollar."""
+
+
+class Usage(Value, frozen=True, rename="camel"):
     """Token counts. Cached tokens are part of the input, and reasoning tokens are part of the output."""
 
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
-    estimated: bool = False
-    """Whether some counts are estimates, because the vendor never reported them, as when a stream is stopped.
-    """
+    # A field with a factory is encoded even when it is 0, which clients rely on.
+    input_tokens: int = field(default_factory=int)
+    output_tokens: int = field(default_factory=int)
+    cached_tokens: int = field(default_factory=int)
+    cache_write_tokens: int = field(default_factory=int)
+    reasoning_tokens: int = field(default_factory=int)
+    estimated: bool = field(default_factory=bool)
+    """Whether some counts are estimates, because the vendor never reported them, as for a stopped stream."""
+    cost: float | None = None
+    """In US dollars. None if the price of any of the tokens is unknown."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
+        costs = [each.cost for each in (self, other) if each.cost is not None]
+        is_known = costs and not any(each.cost is None and each.total_tokens for each in (self, other))
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -143,6 +151,7 @@ class Usage(Value, frozen=True, omit_defaults=False, rename="camel"):
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             self.estimated or other.estimated,
+            round(sum(costs), COST_DIGITS) if is_known else None,
         )
 
 

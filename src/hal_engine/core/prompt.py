@@ -1,9 +1,10 @@
 """Builds the system prompt."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 Position = Literal["start", "after_identity", "after_context", "after_tools", "end"]
@@ -24,6 +25,8 @@ class Overlay:
     position: Position = "end"
     stable: bool = True
     """False for text that differs between calls. It goes after all the rest, so that caches still hit."""
+    replaces: int = 0
+    """For a summary: how many of the session's first messages it stands for, which then need not be sent."""
 
     def __post_init__(self) -> None:
         if self.position not in get_args(Position):
@@ -40,12 +43,18 @@ class Prompt:
     variables: Mapping[str, str] = field(default_factory=dict)
     language: str = ""
     system: str | None = None
+    version: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class SystemPrompt:
     text: str
     stable_chars: int
+    turn_sections: tuple[str, ...] = ()
+    """The sections of `text` that change from turn to turn."""
+    replaces: int = 0
+    """How many of the session's first messages a summary in `text` stands for."""
+    version: str = ""
 
 
 def build_prompt(
@@ -53,7 +62,9 @@ def build_prompt(
 ) -> SystemPrompt:
     """Join the sections. Variables are not filled in `added`, which may hold users' or documents' text."""
     if prompt.system is not None:
-        return SystemPrompt(prompt.system, len(prompt.system))
+        return SystemPrompt(
+            prompt.system, len(prompt.system), version=prompt.version or _digest(prompt.system)
+        )
 
     def fill(text: str) -> str:
         return VARIABLE.sub(lambda match: prompt.variables.get(match[1], match[0]), text)
@@ -70,13 +81,22 @@ def build_prompt(
         "after_tools": [tools and f"{fill(prompt.tool_preamble)}\n{tools}"],
         "end": [fill(prompt.response_guidelines), language],
     }
-    changing: list[str] = []
+    changing: list[Overlay] = []
     for position, texts in sections.items():
         for overlay in overlays:
-            if overlay.position == position:
-                (texts if overlay.stable else changing).append(overlay.content)
+            if overlay.position == position and overlay.stable:
+                texts.append(overlay.content)
+            elif overlay.position == position and overlay.content.strip():
+                changing.append(overlay)
     stable = _join(text for texts in sections.values() for text in texts)
-    return SystemPrompt(_join([stable, *changing]), len(stable))
+    return SystemPrompt(
+        text=_join([stable, *(overlay.content for overlay in changing)]),
+        stable_chars=len(stable),
+        # A summary changes only when the start of the history does, so it may stay in front of that.
+        turn_sections=tuple(overlay.content.strip() for overlay in changing if not overlay.replaces),
+        replaces=max((overlay.replaces for overlay in changing), default=0),
+        version=prompt.version or _digest(stable),
+    )
 
 
 def with_context(prompt: SystemPrompt, context: object) -> SystemPrompt:
@@ -85,7 +105,12 @@ def with_context(prompt: SystemPrompt, context: object) -> SystemPrompt:
         return prompt
     quoted = json.dumps(context, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
     section = f"{_CONTEXT_NOTICE}\n<message_context>\n{quoted}\n</message_context>"
-    return SystemPrompt(f"{prompt.text}\n\n{section}" if prompt.text else section, prompt.stable_chars)
+    text = f"{prompt.text}\n\n{section}" if prompt.text else section
+    return replace(prompt, text=text, turn_sections=(*prompt.turn_sections, section))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 def _join(texts: Iterable[str]) -> str:

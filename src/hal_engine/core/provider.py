@@ -35,6 +35,9 @@ class Request(Value, frozen=True):
     user: User | None = None
     session_id: str | None = None
     turn_id: str | None = None
+    turn_sections: tuple[str, ...] = ()
+    """The sections of `system` that change from turn to turn, such as passages. `system` includes them."""
+    prompt_version: str = ""
 
 
 class Finish(Value, frozen=True):

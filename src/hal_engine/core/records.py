@@ -325,6 +325,9 @@ class Replied(_Record, frozen=True, tag="replied"):
     reason: FinishReason | Literal["cut"] = "stop"
     hidden: bool = False
     first_chunk_at: float | None = None
+    provider: str = ""
+    model: str = ""
+    prompt_version: str = ""
 
 
 class _CallRecord(_Record, frozen=True):

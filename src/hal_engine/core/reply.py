@@ -1,10 +1,11 @@
 """Gathers a model's chunks into the parts of one reply."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from hal_engine.core.call_report import CallReport
 from hal_engine.core.entries import role_of
 from hal_engine.core.errors import ProviderError
 from hal_engine.core.messages import Echo, FinishReason, Part, Text, Thinking, ToolCall, Usage, checked
@@ -61,19 +62,25 @@ class ReplyBuilder:
         self._request: Request | None = None
         self._reported_usage: Usage | None = None
         self._earlier_usage = Usage()
+        self.report = CallReport()
 
     @property
     def has_begun(self) -> bool:
         return self._request is not None
 
-    def begin(self, request: Request) -> None:
-        """Start a model call. A second call continues the same text."""
+    def begin(self, request: Request, on_retry: Callable[[], None] | None = None) -> CallReport:
+        """Start a model call. A second call continues the same text.
+
+        Enter the result around the call, so that the reply knows its model and its cost.
+        """
         self._earlier_usage = self.usage()
         self._request = request
         self._reported_usage = None
         self.reason = None
         if self._redacted:
             self._redacted.begin(request)
+        self.report = CallReport(on_retry)
+        return self.report
 
     def add(self, chunk: Chunk) -> None:
         if self._redacted is None:
@@ -171,13 +178,13 @@ class ReplyBuilder:
         """The usage that the vendor reported, with an estimate for whatever it did not get to report."""
         if self._request is None:
             return self._earlier_usage
-        reported = self._reported_usage or Usage()
-        if self._reported_usage and self.reason:
-            return self._earlier_usage + reported
-        output = sum(map(part_tokens, self.parts())) - self._earlier_usage.output_tokens
-        return self._earlier_usage + replace(
-            reported,
-            input_tokens=reported.input_tokens or request_tokens(self._request),
-            output_tokens=max(reported.output_tokens, output),
-            estimated=True,
-        )
+        usage = self._reported_usage or Usage()
+        if not (self._reported_usage and self.reason):
+            output = sum(map(part_tokens, self.parts())) - self._earlier_usage.output_tokens
+            usage = replace(
+                usage,
+                input_tokens=usage.input_tokens or request_tokens(self._request),
+                output_tokens=max(usage.output_tokens, output),
+                estimated=True,
+            )
+        return self._earlier_usage + self.report.model.priced(usage)

@@ -81,6 +81,8 @@ class TurnState(Value, frozen=True):
     """If the turn is a retry, the messages of the failed turn."""
     performed: tuple[str, ...] = ()
     """If the turn is a retry, the fingerprints of the failed turn's side effects."""
+    answered_by: tuple[str, str, str] = ("", "", "")
+    """The provider, the model and the prompt's version of the last reply."""
     reply_index: int = 0
     """The index of the last reply's first entry."""
     calls: tuple[Call, ...] = ()
@@ -388,6 +390,7 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
         turn,
         calls=calls,
         reply_index=reply.index,
+        answered_by=(reply.provider, reply.model, reply.prompt_version),
         text_blanks=(*turn.text_blanks, *(replace(line, content="") for line in texts if not reply.hidden)),
         unscreened=(),
         usage=turn.usage + reply.usage,

@@ -1,9 +1,12 @@
 """Fits a history into a model's context window."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from sys import getsizeof
 
 import msgspec
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from hal_engine.core.attachments import PDF
@@ -24,6 +27,7 @@ _MESSAGE_OVERHEAD = 4
 _SHORTEST_OUTPUT = 200
 _IMAGE_TOKENS = 1_600
 _BYTES_PER_PAGE = 100_000
+_SESSIONS_KEPT = 10_000
 
 
 def text_tokens(text: str) -> int:
@@ -96,6 +100,50 @@ def fit(request: Request, max_tokens: int) -> Request:
         return request
     messages = latest(request.messages, fitting)
     return replace(request, messages=messages if len(messages) <= fitting else _shorten(messages, room))
+
+
+def count_in_steps(message_count: int, max_messages: int) -> int:
+    """How many of a session's last messages to send, so that the first changes only every half window."""
+    step = max(max_messages // 2, 1)
+    steps = math.ceil(max(message_count - max_messages, 0) / step)
+    return message_count - steps * step
+
+
+class StepTrimmer:
+    """Fits requests as `fit` does, but drops half the history at once.
+
+    A vendor caches the start of a request, so one whose first message changes every turn is never cached.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._first_kept: LRUCache[str, str] = LRUCache(_SESSIONS_KEPT)
+        """By session, the id of the message at the last cut. A shorter prompt must not move the cut back."""
+
+    def fit(self, request: Request) -> Request:
+        messages, session = request.messages, request.session_id or ""
+        ids = [m.id if isinstance(m, UserMessage) and m.id != FOLLOW_UP else "" for m in messages]
+        first_kept = self._first_kept.get(session)
+        start = ids.index(first_kept) if first_kept in ids else 0
+        room = self._max_tokens - _preamble_tokens(request)
+        # Cuts depend only on the messages, so another replica, which remembers none, mostly makes the same.
+        sizes = [*map(message_tokens, messages[start:])]
+        left, dropped, step = sum(sizes), 0, min(self._max_tokens // 2, room * 2 // 3)
+        cut = start
+        for position, size in enumerate(sizes, start):
+            if left <= room:
+                break
+            if ids[position] and dropped >= step:
+                cut, left, dropped = position, left - dropped, 0
+            dropped += size
+        if cut and session:
+            self._first_kept[session] = ids[cut]
+        trimmed = replace(request, messages=messages[cut:]) if cut else request
+        return trimmed if left <= room else fit(trimmed, self._max_tokens)
+
+
+def trimmer(max_tokens: int, *, in_steps: bool) -> Callable[[Request], Request]:
+    return StepTrimmer(max_tokens).fit if in_steps else partial(fit, max_tokens=max_tokens)
 
 
 def _preamble_tokens(request: Request) -> int:

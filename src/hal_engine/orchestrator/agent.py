@@ -1,6 +1,6 @@
 """Who answers: a prompt, a provider, tools and plugins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hal_engine.audience import AudienceRule, is_in, visible_to
@@ -10,7 +10,7 @@ from hal_engine.config.prompt import PromptSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent, Hooks
 from hal_engine.core.prompt import Overlay, SystemPrompt, build_prompt
-from hal_engine.core.provider import Provider, ToolSpec
+from hal_engine.core.provider import Provider, Request, ToolSpec
 from hal_engine.core.state import State
 from hal_engine.core.text import JsonObject, clean_json
 from hal_engine.core.tool import Note, is_among
@@ -38,6 +38,10 @@ class Agent:
     The policy of the guardrails refuses a call to such a tool, and tells the model why.
     """
     is_child: bool = False
+    keeps_prefix: bool = False
+    """Whether history is dropped in large steps, so that the start of a request seldom changes."""
+    trim: Callable[[Request], Request] | None = None
+    """Fits a request to `context.max_tokens`."""
 
     def under(self, ancestor: "Agent") -> "Agent":
         """This agent as a child, which the ancestor's allow list and policies bind as well as its own."""

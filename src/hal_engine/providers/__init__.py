@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ConfigError
+from hal_engine.core.messages import Usage
 from hal_engine.core.provider import Provider
 from hal_engine.extras import needs
 from hal_engine.providers.mock.provider import MockProvider
+from hal_engine.providers.prices import model_info
 from hal_engine.providers.wrappers.cache import Cached
 from hal_engine.providers.wrappers.emulation import INSTRUCTION_TOKENS, EmulatedTools
 from hal_engine.providers.wrappers.failover import Fallbacks, Retried, Timed
@@ -14,7 +17,7 @@ from hal_engine.providers.wrappers.fitting import Fitted, room_in
 from hal_engine.providers.wrappers.routes import Routed
 from hal_engine.providers.wrappers.thinking_tags import TagThinking
 
-__all__ = ["MockProvider", "build_provider", "smallest_room"]
+__all__ = ["MockProvider", "build_provider", "check_prices", "smallest_room"]
 
 Source = ProviderSettings | Provider
 BuildEach = Callable[[Source, Callable[[Source], Provider]], Provider]
@@ -46,6 +49,19 @@ def smallest_room(source: Source) -> int:
     return min([room_in(_context_window(source), source.max_tokens), *map(smallest_room, others)])
 
 
+def check_prices(source: Source) -> None:
+    """Raise ConfigError unless the price of this model, its fallbacks and its routes is known."""
+    if model_info(source).cost_of(Usage()) is None:
+        raise ConfigError(
+            f"A budget in dollars needs the price of {_label(source).rstrip(':')}, which is unknown. "
+            "Set its provider.prices to {input: ..., output: ...}, in dollars for a million tokens. "
+            "For a provider of your own, write provider: {use: ..., prices: ...}."
+        )
+    if isinstance(source, ProviderSettings):
+        for other in *source.fallbacks, *(route.provider for route in source.routes):
+            check_prices(other)
+
+
 def _context_window(source: Source) -> int:
     if not isinstance(source, ProviderSettings):
         return int(getattr(source, "context_window", ProviderSettings.model_fields["context_window"].default))
@@ -70,7 +86,7 @@ def _label(source: Source) -> str:
 def _wrapped_model(source: Source, caches: list[Cached]) -> Provider:
     """Build one model's adapter, with the wrappers that its settings ask for."""
     if not isinstance(source, ProviderSettings):
-        return Fitted(TagThinking(source), _context_window(source))
+        return Fitted(TagThinking(source), model_info(source), _context_window(source))
     # With emulated tools only a leading tag counts, since a later one may be inside a call's arguments.
     model: Provider = TagThinking(
         _adapter(source), starts_in_thinking=source.starts_in_thinking, leading_only=source.emulate_tools
@@ -83,7 +99,7 @@ def _wrapped_model(source: Source, caches: list[Cached]) -> Provider:
     if source.cache:
         model = Cached(model, source, source.cache)
         caches.append(model)
-    return Fitted(model, _context_window(source), source.max_tokens, source.accepts)
+    return Fitted(model, model_info(source), _context_window(source), source)
 
 
 def _adapter(settings: ProviderSettings) -> Provider:

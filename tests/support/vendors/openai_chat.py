@@ -83,7 +83,8 @@ def objection(body):
     for message in body["messages"]:
         made = message.get("tool_calls", [])
         if isinstance(content := message.get("content"), list):
-            if message["role"] != "user" or not content or not all(map(is_content, content)):
+            is_allowed = message["role"] == "user" or all(part.get("type") == "text" for part in content)
+            if not (is_allowed and content and all(map(is_content, content))):
                 return "a content part is not valid"
         elif not isinstance(content, str) and not made:
             return "a message has no content"

@@ -8,6 +8,7 @@ from hal_engine.callbacks import notify
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import Callback, E, R
+from hal_engine.core.messages import Usage
 from hal_engine.core.state import State, TurnState
 from hal_engine.core.steps import deadline
 from hal_engine.core.user import User
@@ -54,11 +55,11 @@ class Run:
         """Call a hook that can neither fail the turn nor hold it for long."""
         return await notify(name, hook, event, self.settings.tool_timeout_seconds)
 
-    async def spend(self, turn: TurnState, tokens: int) -> None:
+    async def spend(self, turn: TurnState, usage: Usage) -> None:
         """Charge the user's budgets. A failure is logged, and is no reason to lose what was paid for."""
         if budget := self.runtime.budget:
             with suppress(HalError):
-                await budget.spend(self.who(turn)[0], tokens)
+                await budget.spend(self.who(turn)[0], usage)
 
     async def write(self, decide: Decide, *, patient: bool = True) -> Sequence[r.Record]:
         """Append, unless the claim has been lost: this is the fence that keeps a stale runner out."""

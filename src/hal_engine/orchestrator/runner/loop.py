@@ -103,7 +103,11 @@ class Runner:
             error = raised
         reply = model_call.outcome(error)
         if reply and not error and (hook := self._run.hooks.after_model_response):
-            event = ResponseEvent(*self._run.who(step.turn), AssistantMessage(reply.parts).text, reply.usage)
+            text, source = (
+                AssistantMessage(reply.parts).text,
+                (reply.provider, reply.model, reply.prompt_version),
+            )
+            event = ResponseEvent(*self._run.who(step.turn), text, reply.usage, *source)
             await self._run.notify("after_model_response", hook, event)
 
         def outcome(state: State, now: float) -> Sequence[r.Record]:
@@ -120,9 +124,14 @@ class Runner:
         run = self._run
         failure = await self._report(turn, error) if turn and error else None
 
+        answered_by = ("", "", "")
+
         def decide(state: State, now: float) -> Sequence[r.Record]:
+            nonlocal answered_by
             records = list(outcome(state, now))
             state = fold(state, records)
+            if state.turn:
+                answered_by = state.turn.answered_by
             if failure and state.turn and not state.turn.stopping:
                 ending = end_turn(state, now, "failed", failure)
                 records, state = records + ending, fold(state, ending)
@@ -136,7 +145,15 @@ class Runner:
         with run.feed.closing(turn.id):
             for record in await run.write(decide):
                 if isinstance(record, r.Finished):
-                    event = TurnEndEvent(*who, record.status, record.usage)
+                    provider, model, version = answered_by
+                    event = TurnEndEvent(
+                        *who,
+                        record.status,
+                        record.usage,
+                        provider=provider,
+                        model=model,
+                        prompt_version=version,
+                    )
                     await run.notify("after_turn", run.hooks.after_turn, event)
 
     async def _report(self, turn: TurnState, error: Exception) -> r.Failure:

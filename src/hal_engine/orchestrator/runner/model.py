@@ -8,16 +8,15 @@ from hal_engine.audience import is_in
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
-from hal_engine.core.call_report import CallReport
 from hal_engine.core.errors import HalError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
-from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Text, ToolCall, UserMessage
+from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Message, Text, ToolCall, Usage, UserMessage
 from hal_engine.core.prompt import with_context
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.steps import NO_AGENT, CallModel, token_limit
 from hal_engine.core.text import fix_surrogates
-from hal_engine.core.window import fit, latest
+from hal_engine.core.window import count_in_steps, latest
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.storage.files import newest_files
 from hal_engine.tools.results import render_notes
@@ -33,6 +32,7 @@ class ModelCall:
         self._reply = ReplyBuilder(run.claim, run.state.entry_count, run.now(), run.runtime.redactor)
         self._first_chunk_at: float | None = None
         self._shown = 0
+        self._prompt_version = ""
 
     async def stream(self) -> None:
         """Stream the reply. Whatever this raises, the budgets are charged for what the vendor has done."""
@@ -48,7 +48,7 @@ class ModelCall:
             raise
         finally:
             if budget and self._was_billed(error):
-                await self._run.spend(self._turn, self._reply.usage().total_tokens)
+                await self._run.spend(self._turn, self._reply.usage())
 
     def outcome(self, error: Exception | None) -> r.Replied | None:
         """The record of the reply, as far as it came. Its calls are kept only if they may run."""
@@ -68,6 +68,9 @@ class ModelCall:
             reason=reply.reason or "cut",
             hidden=self._turn.suppressed,
             first_chunk_at=self._first_chunk_at,
+            provider=reply.report.model.provider,
+            model=reply.report.model.name,
+            prompt_version=self._prompt_version,
         )
 
     def _was_billed(self, error: BaseException | None) -> bool:
@@ -77,9 +80,13 @@ class ModelCall:
 
     async def _request(self) -> Request:
         run, first_input = self._run, self._turn.inputs[0]
-        messages = latest(run.state.history, run.settings.context.max_messages)
         asked = next(
-            (m.content for m in reversed(messages) if isinstance(m, UserMessage) and m.id != FOLLOW_UP), ""
+            (
+                m.content
+                for m in reversed(run.state.history)
+                if isinstance(m, UserMessage) and m.id != FOLLOW_UP
+            ),
+            "",
         )
         user = self._who[0]
         if not await is_in(run.agent.audience, user):
@@ -102,9 +109,10 @@ class ModelCall:
                     noted for by, note in notes for noted in render_notes([note], by, self._turn.index, now)
                 ]
             )
-            await run.spend(self._turn, sum(note.usage.total_tokens for _, note in notes))
+            await run.spend(self._turn, sum((note.usage for _, note in notes), Usage()))
+        self._prompt_version = prompt.version
         return Request(
-            messages=messages,
+            messages=self._messages(prompt.replaces),
             system=fix_surrogates(system),
             stable_chars=stable_chars,
             tools=tuple(tool.spec for tool in tools.values()),
@@ -114,7 +122,16 @@ class ModelCall:
             user=user,
             session_id=run.feed.id,
             turn_id=self._turn.id,
+            turn_sections=tuple(map(fix_surrogates, prompt.turn_sections)),
+            prompt_version=prompt.version,
         )
+
+    def _messages(self, summarised: int) -> tuple[Message, ...]:
+        """The history to send, given how many of its first messages a summary stands for."""
+        state, count = self._run.state, self._run.settings.context.max_messages
+        if self._run.agent.keeps_prefix:
+            count = count_in_steps(state.message_count - summarised, count)
+        return latest(state.history, count)
 
     async def _stream_with_files(self, request: Request) -> None:
         """The bytes of attachments are read only once the user's other model calls leave room for them."""
@@ -141,18 +158,17 @@ class ModelCall:
 
     async def _has_tokens_left(self) -> bool:
         """Whether the budgets allow another call, counting the reply so far, which is not yet charged."""
-        runtime, unsettled = self._run.runtime, self._reply.usage().total_tokens
+        runtime, unsettled = self._run.runtime, self._reply.usage()
         limit = token_limit(self._run.state, runtime.limits)
-        if limit and self._turn.usage.total_tokens + unsettled >= limit:
+        if limit and self._turn.usage.total_tokens + unsettled.total_tokens >= limit:
             return False
         return not runtime.budget or await runtime.budget.has_room(self._who[0], unsettled)
 
     async def _stream_once(self, request: Request) -> None:
-        if limit := self._run.settings.context.max_tokens:
-            request = fit(request, limit)
+        if trim := self._run.agent.trim:
+            request = trim(request)
         reply, feed, is_visible = self._reply, self._run.feed, not self._turn.suppressed
-        reply.begin(request)
-        with CallReport(on_retry=feed.show_retrying):
+        with reply.begin(request, on_retry=feed.show_retrying):
             async with self._run.agent.provider.stream(request) as chunks:
                 async for chunk in chunks:
                     if self._first_chunk_at is None:

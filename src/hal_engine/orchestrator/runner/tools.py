@@ -14,7 +14,7 @@ from hal_engine.core import records as r
 from hal_engine.core.attachments import file_of
 from hal_engine.core.errors import ContractError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
-from hal_engine.core.messages import Attachment
+from hal_engine.core.messages import Attachment, Usage
 from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
 from hal_engine.core.state import Call, State, TurnState
 from hal_engine.core.steps import UNKNOWN_OUTCOME, Deliver, RunTools, abandon, next_step
@@ -337,7 +337,7 @@ class ToolCallRun:
     ) -> None:
         run, call = self._run, self._call
         await self._write(await result_records(run, call, result, status))
-        await run.spend(self._turn, sum(note.usage.total_tokens for note in result.notes))
+        await run.spend(self._turn, sum((note.usage for note in result.notes), Usage()))
         if hook := run.hooks.after_tool_call:
             event = ToolResultEvent(
                 *self._who, call.id, call.request.name, self._event.arguments, result, error

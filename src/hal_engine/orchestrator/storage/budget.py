@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 from hal_engine.config.plans import limit_for
 from hal_engine.core.entries import iso
 from hal_engine.core.errors import HalError
+from hal_engine.core.messages import COST_DIGITS, Usage
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import GUEST_PREFIX, User
@@ -24,6 +25,7 @@ from hal_engine.orchestrator.storage.kinds import BUDGET
 from hal_engine.orchestrator.storage.log import Storage
 
 _DAY = 86_400
+_COST_PREFIX = "budget-cost-"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,15 @@ class _Allowance:
     holder: Literal["user", "tenant", "guests"]
     period: Literal["day", "month"]
     refusal: str
+    unit: Literal["tokens", "cost"] = "tokens"
+
+    @property
+    def scale(self) -> int:
+        """Totals are whole numbers, so a cost is counted in billionths of a dollar."""
+        return 10**COST_DIGITS if self.unit == "cost" else 1
+
+    def amount_of(self, usage: Usage) -> int:
+        return round(max(usage.cost or 0, 0) * self.scale) if self.unit == "cost" else usage.total_tokens
 
     def owner(self, user: User) -> str | None:
         """Who the total belongs to. A user without a tenant counts toward no tenant's."""
@@ -46,7 +57,8 @@ class _Allowance:
 
     def log_id(self, owner: str, now: float) -> str:
         period = int(now // _DAY) if self.period == "day" else f"{datetime.fromtimestamp(now, UTC):%Y-%m}"
-        return f"budget-{period}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
+        prefix = _COST_PREFIX if self.unit == "cost" else "budget-"
+        return f"{prefix}{period}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
 
     def renewed_at(self, now: float) -> float:
         if self.period == "day":
@@ -56,6 +68,13 @@ class _Allowance:
 
 
 _ALLOWANCES = (
+    _Allowance(
+        "cost_per_tenant_per_month",
+        "tenant",
+        "month",
+        "Your organisation has used this month's budget. It is renewed on the first, at midnight UTC.",
+        "cost",
+    ),
     _Allowance(
         "tokens_per_tenant_per_month",
         "tenant",
@@ -79,6 +98,13 @@ _ALLOWANCES = (
         "user",
         "day",
         "You have used today's tokens. They are renewed at midnight UTC.",
+    ),
+    _Allowance(
+        "cost_per_user_per_day",
+        "user",
+        "day",
+        "You have used today's budget. It is renewed at midnight UTC.",
+        "cost",
     ),
 )
 """The longest period comes first, so that a refusal names the longest wait."""
@@ -106,15 +132,15 @@ class Budget:
                 wait = allowance.renewed_at(self._now()) - self._now()
                 raise HalError("BUDGET_EXCEEDED", allowance.refusal, retry_after=wait)
 
-    async def has_room(self, user: User, tokens: int) -> bool:
-        """Whether anything would be left after spending these tokens."""
-        return all([left > tokens async for _, left in self._left(user)])
+    async def has_room(self, user: User, usage: Usage) -> bool:
+        """Whether anything would be left after this usage."""
+        return all([left > allowance.amount_of(usage) async for allowance, left in self._left(user)])
 
-    async def spend(self, user: User, tokens: int) -> None:
+    async def spend(self, user: User, usage: Usage) -> None:
         """Add to each total, also to one that has no limit now, since the user's plan may change."""
         for allowance in self._allowances:
-            if tokens and (owner := allowance.owner(user)):
-                await self._add(allowance, owner, tokens)
+            if (amount := allowance.amount_of(usage)) and (owner := allowance.owner(user)):
+                await self._add(allowance, owner, amount)
 
     async def _left(self, user: User) -> AsyncIterator[tuple[_Allowance, float]]:
         for allowance in self._allowances:
@@ -122,13 +148,13 @@ class Budget:
                 limit = await limit_for(user, self._limits[allowance.key], f"budget.{allowance.key}")
                 if limit is not None:
                     _, spent = await self._read(allowance.log_id(owner, self._now()))
-                    yield allowance, limit - spent
+                    yield allowance, limit * allowance.scale - spent
 
-    async def _add(self, allowance: _Allowance, owner: str, tokens: int) -> None:
+    async def _add(self, allowance: _Allowance, owner: str, amount: int) -> None:
         """A tenant's many turns would conflict on its log, so one write carries all that are waiting."""
         now = self._now()
         id, expires_at = allowance.log_id(owner, now), allowance.renewed_at(now) + _DAY
-        self._unwritten[id] += tokens
+        self._unwritten[id] += amount
         async with self._writing.setdefault(id, asyncio.Lock()):
             waiting = self._unwritten.pop(id, 0)
             while waiting:
@@ -144,6 +170,13 @@ class Budget:
 
 
 async def daily_use(store: GuardedStore, user: User) -> list[JsonObject]:
-    """The tokens that the user spent on each day whose log is still kept."""
-    pages = [await store.last(head.id) async for head in store.heads(BUDGET, user.owner)]
-    return [{"day": iso(page.head.updated_at)[:10], "tokens": int(page.records[0])} for page in pages if page]
+    """The tokens or the dollars that the user spent on each day whose log is still kept."""
+    totals: list[JsonObject] = []
+    async for head in store.heads(BUDGET, user.owner):
+        if page := await store.last(head.id):
+            total = int(page.records[0])
+            spent = (
+                {"cost": total / 10**COST_DIGITS} if head.id.startswith(_COST_PREFIX) else {"tokens": total}
+            )
+            totals.append({"day": iso(page.head.updated_at)[:10], **spent})
+    return totals

@@ -117,7 +117,8 @@ class Summariser:
             stats.unbilled = Usage()
         if summary.text:
             title = "A summary of the earlier part of this conversation"
-            added.append(quoted(title, [Passage("summary", summary.text)], 2 * self._max_bytes + 500))
+            section = quoted(title, [Passage("summary", summary.text)], 2 * self._max_bytes + 500)
+            added.append(Overlay(section.content, stable=False, replaces=summary.covers.messages))
         return added
 
     def _messages_to_summarise(self, pending: Sequence[Message], stats: _SessionStats) -> Sequence[Message]:
@@ -173,12 +174,12 @@ class Summariser:
             turn_id=event.turn_id,
         )
         reply, has_answered, was_refused = ReplyBuilder(), False, False
-        reply.begin(request)
         try:
-            async with self._model().stream(request) as chunks:
-                async for chunk in chunks:
-                    has_answered = True
-                    reply.add(chunk)
+            with reply.begin(request):
+                async with self._model().stream(request) as chunks:
+                    async for chunk in chunks:
+                        has_answered = True
+                        reply.add(chunk)
         except Exception:
             was_refused = not has_answered
             raise

@@ -84,10 +84,10 @@ class TitleWriter:
         prompt, messages = self._settings.prompt or _PROMPT, (_question(chat.state.history),)
         request = Request(messages, prompt, route=route, user=chat.user, session_id=chat.id)
         reply, was_refused = ReplyBuilder(redactor=self._runtime.redactor), False
-        reply.begin(request)
         try:
-            async with asyncio.timeout(self._settings.timeout_seconds):
-                await _read_reply(model, request, reply)
+            with reply.begin(request):
+                async with asyncio.timeout(self._settings.timeout_seconds):
+                    await _read_reply(model, request, reply)
         except TimeoutError:
             logger.warning("The model wrote no title in %g seconds.", self._settings.timeout_seconds)
             return None, Usage()
@@ -101,7 +101,7 @@ class TitleWriter:
         finally:
             if (budget := self._runtime.budget) and not was_refused:
                 with suppress(HalError):  # The store has logged its failure.
-                    await budget.spend(chat.user, reply.usage().total_tokens)
+                    await budget.spend(chat.user, reply.usage())
         text = AssistantMessage(tuple(reply.parts())).text[:MAX_TEXT_CHARS]
         if reply.reason != "stop":
             text = "" if reply.reason == "refusal" else text.rpartition("\n")[0]  # Its last line was cut.

@@ -23,6 +23,7 @@ from hal_engine.core.text import JsonObject
 from hal_engine.providers.anthropic.model import Model
 from hal_engine.providers.wire.claude import PrefixDigest, tool_choice_field
 from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name, tool_choice
+from hal_engine.providers.wire.prefix import cache_marks, history_last
 
 
 def message_body(
@@ -46,10 +47,11 @@ def message_body(
     prefix = PrefixDigest()
     prefix.add("tools", tools)
     prefix.add("system", system)
-    messages = _messages(request.messages, vendor, prefix, model.binds_thinking)
+    messages, last_blocks = _messages(request.messages, vendor, prefix, model.binds_thinking)
     if settings.prompt_caching:
         # A mark caches everything before it, in the order tools, system, messages.
-        for block in (*(stable_blocks or tools)[-1:], messages[-1]["content"][-1]):
+        marked = (block for position in cache_marks(request.messages) for block in last_blocks[position])
+        for block in (*(stable_blocks or tools)[-1:], *marked):
             block["cache_control"] = {"type": "ephemeral"}
     omit_thinking = model.has_budget and _began_without_thinking(request.messages, vendor)
     choice = tool_choice_field(tool_choice(request, settings.tool_choice), settings.parallel_tool_calls)
@@ -67,7 +69,9 @@ def message_body(
     }
     output |= body.get("output_config") or {}
     body["output_config"] = output or None
-    return {name: value for name, value in body.items() if value is not None}, prefix
+    return history_last(
+        {name: value for name, value in body.items() if value is not None}, "messages"
+    ), prefix
 
 
 def blocks_of(part: Part, vendor: str) -> list[JsonObject]:
@@ -88,8 +92,10 @@ def blocks_of(part: Part, vendor: str) -> list[JsonObject]:
 
 def _messages(
     history: Sequence[Message], vendor: str, prefix: PrefixDigest, binds_thinking: bool
-) -> list[JsonObject]:
+) -> tuple[list[JsonObject], list[list[JsonObject]]]:
+    """The API's messages, and for each of `history` its last block that can take a cache mark, if any."""
     messages: list[JsonObject] = []
+    last_blocks = []
     for message in history:
         if isinstance(message, AssistantMessage):
             role, content = "assistant", []
@@ -102,11 +108,12 @@ def _messages(
         else:
             role, content = "user", _user_content(message)
             prefix.add(role, content)
+        last_blocks.append([block for block in content if "thinking" not in block["type"]][-1:])
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += content
         else:
             messages.append({"role": role, "content": content})
-    return messages
+    return messages, last_blocks
 
 
 def _began_without_thinking(history: Sequence[Message], vendor: str) -> bool:

@@ -22,6 +22,9 @@ from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.wire.claude import PrefixDigest
 from hal_engine.providers.wire.outgoing import echoed, plain_id, plain_name
+from hal_engine.providers.wire.prefix import cache_marks
+
+CACHE_POINT = {"cachePoint": {"type": "default"}}
 
 _MAX_FILES = {"image": 20, "pdf": 5}
 _MAX_FILE_BYTES = {"image": 3_750_000, "pdf": 4_500_000}
@@ -40,6 +43,8 @@ class History:
         self.messages: list[JsonObject] = []
         self._model, self._has_tools = model, has_tools
         self._documents: set[str] = set()
+        self._marked: list[tuple[JsonObject, JsonObject]] = []
+        """The blocks after which a cache point is worth having, each with its message."""
         self._prefix = PrefixDigest()
         self._add_to_prefix("preamble", preamble)
 
@@ -49,7 +54,8 @@ class History:
         return self._prefix.digest if self._model.binds_thinking else None
 
     def write(self, messages: Sequence[Message]) -> None:
-        for message in _within_file_limits(messages):
+        marks = cache_marks(messages)
+        for position, message in enumerate(_within_file_limits(messages)):
             if isinstance(message, AssistantMessage):
                 self._add("assistant", list(self._assistant_blocks(message)))
             elif isinstance(message, UserMessage):
@@ -59,6 +65,15 @@ class History:
                 self._add("user", [*map(self._file, message.attachments), _text(message.content)])
             else:
                 self._add("user", [self._result(output) for output in message.outputs])
+            if position in marks:
+                self._marked += [(self.messages[-1], block) for block in self.messages[-1]["content"][-1:]]
+
+    def add_cache_points(self) -> None:
+        for message, marked in self._marked:
+            # Nova refuses one after a result, and every model after reasoning.
+            if "text" in marked or (self._model.is_claude and "reasoningContent" not in marked):
+                after = next(n for n, block in enumerate(message["content"], 1) if block is marked)
+                message["content"].insert(after, CACHE_POINT)
 
     def _add(self, role: str, blocks: list[JsonObject]) -> None:
         if not self.messages or self.messages[-1]["role"] != role:

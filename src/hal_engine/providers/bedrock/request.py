@@ -4,13 +4,11 @@ import json
 
 from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.bedrock.history import History
+from hal_engine.providers.bedrock.history import CACHE_POINT, History
 from hal_engine.providers.bedrock.model import Model
 from hal_engine.providers.wire.claude import tool_choice_field
 from hal_engine.providers.wire.outgoing import tool_choice, with_extra
-
-_CACHE_POINT = {"cachePoint": {"type": "default"}}
-
+from hal_engine.providers.wire.prefix import history_last
 
 _KEPT = ("type", "description", "enum", "const", "required")
 _MAX_NODES = 2000
@@ -34,9 +32,8 @@ def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | Non
             message["content"] = [block for block in message["content"] if "reasoningContent" not in block]
     else:
         fields |= model.thinking
-    last = messages[-1]["content"]
-    if model.caches and (model.is_claude or "text" in last[-1]):  # Nova refuses one after a result.
-        last.append(_CACHE_POINT)
+    if model.caches:
+        history.add_cache_points()
 
     parameters: JsonObject = {
         "modelId": settings.model,
@@ -60,13 +57,13 @@ def converse_call(request: Request, model: Model) -> tuple[JsonObject, str | Non
         structure = {"jsonSchema": {"name": "output", "schema": json.dumps(schema)}}
         parameters["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": structure}}
     merged = with_extra(parameters, settings.extra)
-    return {name: value for name, value in merged.items() if value}, history.prefix
+    return history_last({name: value for name, value in merged.items() if value}, "messages"), history.prefix
 
 
 def _system(request: Request, model: Model) -> list[JsonObject]:
     cut = request.stable_chars if model.caches else 0
     stable, fresh = request.system[:cut], request.system[cut:]
-    blocks: list[JsonObject] = [{"text": stable}, _CACHE_POINT] if stable.strip() else []
+    blocks: list[JsonObject] = [{"text": stable}, CACHE_POINT] if stable.strip() else []
     if fresh.strip():
         blocks.append({"text": fresh})
     if request.output_schema is not None:

@@ -8,6 +8,7 @@ from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.vertex.contents import contents, function_name
 from hal_engine.providers.wire.outgoing import tool_choice, with_extra
+from hal_engine.providers.wire.prefix import history_last
 
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
@@ -49,7 +50,7 @@ def gemini_body(
     if request.tools and isinstance(extra.get("tools"), list):
         extra = extra | {"tools": body["tools"] + extra["tools"]}
     body["generationConfig"] = {name: value for name, value in generation.items() if value is not None}
-    return with_extra(body, extra)
+    return history_last(with_extra(body, extra), "contents")
 
 
 def _function_calling_config(choice: str) -> JsonObject:

@@ -73,5 +73,5 @@ class Batch:
 
 def _clamped(usage: Usage) -> Usage:
     """Keep each count in range. A negative count would refund a budget, and a huge one overflow its sums."""
-    out_of_range = {name: count for name, count in asdict(usage).items() if not 0 <= count <= _MAX_TOKENS}
+    out_of_range = {name: n for name, n in asdict(usage).items() if n and not 0 <= n <= _MAX_TOKENS}
     return replace(usage, **{name: min(max(count, 0), _MAX_TOKENS) for name, count in out_of_range.items()})

@@ -31,7 +31,7 @@ _KEY_PREFIX = "hal:reply:1:"
 # Listed by exclusion, so that a new setting is part of the key until someone decides otherwise.
 _NO_SAY_IN_THE_REPLY = frozenset(
     {"use", "api_key", "access_token", "cache", "fallbacks", "on_fallback", "routes", "retries"}
-    | {"delay_seconds", "first_chunk_timeout_seconds", "idle_timeout_seconds"}
+    | {"prices", "delay_seconds", "first_chunk_timeout_seconds", "idle_timeout_seconds"}
 )
 _ADDRESS_VARIABLES = {
     "openai": ("OPENAI_BASE_URL",),
@@ -107,6 +107,7 @@ class Cached:
             return None
         messages = tuple(map(_without_ids, request.messages))
         asked = replace(request, messages=messages, route=None, user=None, session_id=None, turn_id=None)
+        asked = replace(asked, turn_sections=(), prompt_version="")
         everything = json.dumps(msgspec.to_builtins((self._model, owner, asked)))
         return _KEY_PREFIX + hashlib.sha256(everything.encode()).hexdigest()
 

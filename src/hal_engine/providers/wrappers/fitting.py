@@ -1,13 +1,16 @@
 """Fits a request to a model's context window, and to the kinds of file that it accepts."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 
 from msgspec.structs import replace
 
+from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.attachments import attached, kind_of, with_files
+from hal_engine.core.call_report import ModelInfo, report_model
 from hal_engine.core.provider import Chunk, Provider, Request
-from hal_engine.core.window import fit
+from hal_engine.core.window import trimmer
+from hal_engine.providers.wire.prefix import with_turn_sections_last
 from hal_engine.providers.wrappers.closing import close
 
 _USUAL_REPLY_TOKENS = 32_000
@@ -24,23 +27,29 @@ def room_in(context_window: int, max_tokens: int | None = None) -> int:
 
 
 class Fitted:
-    """Drops the files that the model does not accept, and trims the history to leave room for the reply."""
+    """The outermost wrapper of each model. It tells the caller which model this is, and fits the request.
+
+    It drops the files that the model does not accept, and trims the history to leave room for the reply.
+    """
 
     def __init__(
-        self,
-        inner: Provider,
-        context_window: int,
-        max_tokens: int | None = None,
-        accepts: Collection[str] = ("image", "pdf"),
+        self, inner: Provider, info: ModelInfo, context_window: int, settings: ProviderSettings | None = None
     ) -> None:
-        self._inner, self._accepts = inner, accepts
-        self._room = room_in(context_window, max_tokens)
+        self._inner, self._info = inner, info
+        self._accepts = settings.accepts if settings else ("image", "pdf")
+        keeps_prefix = settings is not None and settings.keeps_prefix
+        self._moves_sections = keeps_prefix and not (settings and settings.use)
+        self._trim = trimmer(
+            room_in(context_window, settings.max_tokens if settings else None), in_steps=keeps_prefix
+        )
 
     def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        report_model(self._info)
         if any(kind_of(file) not in self._accepts for file in attached(request.messages)):
             messages = with_files(request.messages, lambda f: f if kind_of(f) in self._accepts else None)
             request = replace(request, messages=messages)
-        return self._inner.stream(fit(request, self._room))
+        request = self._trim(request)
+        return self._inner.stream(with_turn_sections_last(request) if self._moves_sections else request)
 
     async def aclose(self) -> None:
         await close(self._inner)

@@ -24,7 +24,12 @@ class Redacted:
         hide = self._redactor.hide
         system, stable = hide(request.system), hide(request.system[: request.stable_chars])
         stable_chars = len(stable) if system.startswith(stable) else 0
-        request = replace(request, system=system, stable_chars=stable_chars)
+        request = replace(
+            request,
+            system=system,
+            stable_chars=stable_chars,
+            turn_sections=tuple(map(hide, request.turn_sections)),
+        )
         if request.turn_id is None:  # A turn's history was redacted before it was stored.
             messages = (
                 replace(m, content=hide(m.content)) if isinstance(m, UserMessage) else m

@@ -16,7 +16,8 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.session import Session, checked_text
+from hal_engine.orchestrator.checks import checked_text
+from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.event_stream import EventStream, event
 from hal_engine.transport.http.request import AuthenticatedRequest

@@ -1,12 +1,13 @@
 """Writes a request as the body of a chat completion."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from itertools import groupby
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.messages import (
     AssistantMessage,
     Attachment,
+    Message,
     Thinking,
     ToolCall,
     ToolMessage,
@@ -24,14 +25,18 @@ from hal_engine.providers.openai.body import (
     whole_body,
 )
 from hal_engine.providers.wire.outgoing import echoed, plain_id, tool_choice
+from hal_engine.providers.wire.prefix import cache_marks, history_last
 
 _MAX_OPENAI_ID = 40
+_CACHE_MARK: JsonObject = {"cache_control": {"type": "ephemeral"}}
 
 
 def chat_body(request: Request, settings: ProviderSettings, host: str, vendor: str) -> JsonObject:
     at_openai = is_openai(host)
+    # Claude caches only what is marked. OpenRouter passes marks on, and names its models like this.
+    has_marks = settings.prompt_caching and settings.model.lstrip("~").startswith("anthropic/")
     body: JsonObject = {
-        "messages": _messages(request, vendor, at_openai),
+        "messages": _messages(request, vendor, at_openai, has_marks=has_marks),
         "stream_options": {"include_usage": True},
         # OpenAI's reasoning models refuse the old name, and many other servers know no other.
         "max_completion_tokens" if at_openai else "max_tokens": settings.max_tokens,
@@ -44,14 +49,20 @@ def chat_body(request: Request, settings: ProviderSettings, host: str, vendor: s
             body["tool_choice"] = {"type": "function", "function": {"name": choice}}
     if request.output_schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": output_format(request.output_schema)}
-    return whole_body(body, request, settings, host)
+    return history_last(whole_body(body, request, settings, host), "messages")
 
 
-def _messages(request: Request, vendor: str, at_openai: bool) -> list[JsonObject]:
-    messages: list[JsonObject] = [{"role": "system", "content": request.system}] if request.system else []
-    for _, run in groupby(request.messages, type):
-        user_messages = []
-        for message in run:
+def _messages(request: Request, vendor: str, at_openai: bool, *, has_marks: bool) -> list[JsonObject]:
+    marks = cache_marks(request.messages) if has_marks else set()
+    messages: list[JsonObject] = []
+    if request.system:
+        messages.append({"role": "system", "content": _system(request) if has_marks else request.system})
+    for kind, run in groupby(enumerate(request.messages), lambda numbered: type(numbered[1])):
+        adjacent = dict(run)
+        if kind is UserMessage:
+            messages.append(_user(adjacent, marks if has_marks else None))
+            continue
+        for position, message in adjacent.items():
             if isinstance(message, AssistantMessage):
                 messages.append(_assistant(message, vendor, at_openai))
             elif isinstance(message, ToolMessage):
@@ -63,19 +74,36 @@ def _messages(request: Request, vendor: str, at_openai: bool) -> list[JsonObject
                     }
                     for output in message.outputs
                 )
-            else:
-                user_messages.append(message)
-        if user_messages:
-            messages.append(_user(user_messages))
+            if position in marks and messages[-1]["content"].strip():
+                messages[-1]["content"] = [_text(messages[-1]["content"]) | _CACHE_MARK]
     return messages
 
 
-def _user(adjacent: Sequence[UserMessage]) -> JsonObject:
+def _system(request: Request) -> list[JsonObject]:
+    stable, rest = request.system[: request.stable_chars], request.system[request.stable_chars :]
+    return [_text(text) | mark for text, mark in ((stable, _CACHE_MARK), (rest, {})) if text.strip()]
+
+
+def _user(adjacent: Mapping[int, Message], marks: Collection[int] | None) -> JsonObject:
     """Join adjacent user messages into one, because many open models refuse roles that do not alternate."""
-    text = "\n\n".join(message.content for message in adjacent)
-    if not (files := [_file(file) for message in adjacent for file in message.attachments]):
+    own = {position: message for position, message in adjacent.items() if isinstance(message, UserMessage)}
+    text = "\n\n".join(message.content for message in own.values())
+    files = [_file(file) for message in own.values() for file in message.attachments]
+    if marks is not None and text.strip():
+        # Claude's cache ends at the end of a block, so each message stays a block of its own.
+        texts = [
+            _text(m.content) | (_CACHE_MARK if n in marks else {})
+            for n, m in own.items()
+            if m.content.strip()
+        ]
+        return {"role": "user", "content": [*files, *texts]}
+    if not files:
         return {"role": "user", "content": text}
-    return {"role": "user", "content": [*files, {"type": "text", "text": text}] if text.strip() else files}
+    return {"role": "user", "content": [*files, _text(text)] if text.strip() else files}
+
+
+def _text(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
 
 
 def _file(file: Attachment) -> JsonObject:

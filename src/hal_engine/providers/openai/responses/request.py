@@ -16,6 +16,7 @@ from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.openai.body import call_of, data_url, effort, function_of, output_format, whole_body
 from hal_engine.providers.wire.outgoing import echoed, plain_id, tool_choice
+from hal_engine.providers.wire.prefix import history_last
 
 
 def responses_body(request: Request, settings: ProviderSettings, host: str, vendor: str) -> JsonObject:
@@ -38,7 +39,7 @@ def responses_body(request: Request, settings: ProviderSettings, host: str, vend
             body["tool_choice"] = {"type": "function", "name": choice}
     if request.output_schema is not None:
         body["text"] = {"format": {"type": "json_schema", **output_format(request.output_schema)}}
-    return whole_body(body, request, settings, host)
+    return history_last(whole_body(body, request, settings, host), "input")
 
 
 def _items(message: Message, vendor: str) -> Iterator[JsonObject]:
