@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from hal_engine import ToolCall, ToolRegistry, User
 from hal_engine.transport.auth.gate import Gate
 from tests.compatibility.surface import WITH_EVERY_ROUTE, wire
+from tests.support.staff import ADA, SAM, STRANGER, from_token
 from tests.support.wire import handshake, routes
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -102,3 +104,47 @@ async def test_the_docs_name_every_route_and_every_field_of_a_frame(server):
     )
     fields = {line.split()[2].rpartition(".")[2] for line in wire() if line.startswith("frame ")}
     assert fields - named == {"client_message"}  # On the wire it has a type that its tool chose.
+
+
+async def test_no_staff_route_shows_or_changes_anything_for_a_customer_or_another_tenants_staff(
+    serve, tmp_path
+):
+    tools = ToolRegistry()
+    tools.tool(name="refund", approver="supervisor")(lambda: "Refunded.")
+    script = [[ToolCall("refund"), ToolCall("hand_off", {"reason": "secret"})], "The secret is kept."]
+    settings = {"staff": True, "documents": True, "index": tmp_path / "index.db"}
+    server = await serve(script, tools=tools, auth=from_token, transport={"rate_limit": False}, **settings)
+    await server.engine.documents.add("secret.md", "The secret.", audience={"tenants": ["acme"]})
+    chat = await server.engine.create_session(User("ada", "acme"))
+    call = (await chat.run_turn("A secret")).tool_calls[0]
+    body = {"toolCallId": call.id, "verdict": "allow", "content": "Hello"}
+    staff_routes = [(method, path) for method, path in routes(server) if path.startswith("/staff")]
+
+    async def answers(token, methods):
+        """For each route, its status and the start of its body, which for a stream is the first event."""
+        http, found = server.http(token), {}
+        for method, path in staff_routes:
+            url = filled(path.replace("{id}", chat.id).replace("{name:path}", "secret.md"))
+            if method in methods:
+                async with http.stream(method, url, params={"q": "secret"}, json=body) as response:
+                    start = await anext(response.aiter_text(), "")
+                    found[method, path] = response.status_code, start
+        return found
+
+    def shows_something(text):
+        return bool(re.search(rf'secret|{chat.id}|"(approvals|needs_human|turns)":[1-9]', text))
+
+    everything = {method for method, _ in staff_routes}
+    assert {status for status, _ in (await answers(ADA, everything)).values()} == {403}
+    for (method, path), (status, text) in (await answers(STRANGER, everything - {"PUT"})).items():
+        assert status == (404 if "{" in path else 200), (method, path)
+        assert not shows_something(text), (method, path)
+    assert [status for status, _ in (await answers(STRANGER, {"PUT"})).values()] == [200]
+
+    own = await answers(SAM, {"GET"})
+    assert {path for (_, path), (_, text) in own.items() if not shows_something(text)} == {
+        "/staff/me",
+        "/staff/chats/{id}/files/{file_id}",
+    }
+    assert "The secret." in own["GET", "/staff/documents-search"][1]
+    assert '"approvals":1,"needs_human":1,"with_staff":0' in own["GET", "/staff/counts"][1]

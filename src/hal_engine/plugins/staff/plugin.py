@@ -15,6 +15,10 @@ from hal_engine.plugins.notes import HANDOFF, STAFF
 from hal_engine.plugins.staff import feedback
 from hal_engine.plugins.staff.access import Access
 from hal_engine.plugins.staff.actions import action_routes
+from hal_engine.plugins.staff.documents import document_routes
+from hal_engine.plugins.staff.index.follower import Follower
+from hal_engine.plugins.staff.index.location import database_for
+from hal_engine.plugins.staff.lists import list_routes
 from hal_engine.plugins.staff.settings import StaffSettings
 from hal_engine.tools.registry import ToolRegistry
 
@@ -22,9 +26,12 @@ from hal_engine.tools.registry import ToolRegistry
 def setup(settings: StaffSettings, host: Host) -> Plugin:
     access = Access(settings, host.kernel.sessions)
     host.kernel.has_approvers = host.kernel.service.has_staff = True
+    follower = Follower(database_for(settings.index, host.kernel.settings.session_store), host)
 
     for_staff = APIRouter(prefix="/staff", tags=["staff"], dependencies=[Depends(access.require_staff)])
     for_staff.include_router(action_routes(access))
+    for_staff.include_router(list_routes(follower, access, host))
+    for_staff.include_router(document_routes(host))
     routes = APIRouter()
     routes.include_router(for_staff)
     routes.include_router(feedback.router)
@@ -37,6 +44,9 @@ def setup(settings: StaffSettings, host: Host) -> Plugin:
         STAFF,
         routes=routes,
         view=Path(__file__).with_name("view.js"),
+        lifespan=follower.running,
+        observe=follower.observe,
+        erase_user=follower.erase_user,
         tools=_hand_off_tool() if settings.hand_off else None,
         policy=policy if settings.approvers else None,
     )

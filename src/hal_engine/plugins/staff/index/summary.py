@@ -1,0 +1,148 @@
+"""What the index keeps of one session, and the fold that makes it from the log."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+import msgspec
+
+from hal_engine.core import records as r
+from hal_engine.core.messages import Usage
+from hal_engine.plugins.notes import FEEDBACK, HANDOFF, STAFF
+from hal_engine.plugins.staff.index.figures import day_of, first_token_figure
+from hal_engine.plugins.staff.index.words import Words, searchable_text
+
+Status = Literal["needs_human", "with_staff", "failed", "rated_down"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+class Summary(msgspec.Struct, omit_defaults=True):
+    """All that the fold must remember in order to go on with later records."""
+
+    agent: str = r.DEFAULT_AGENT
+    turn_id: str | None = None
+    """The id of the turn that is running or waiting."""
+    awaits_token_since: float | None = None
+    has_failed: bool = False
+    needs_human: bool = False
+    handoff_reason: str | None = None
+    held_by: str | None = None
+    is_unanswered: bool = False
+    """Neither the model nor staff have written since the user's last message."""
+    is_owed_a_person: bool = False
+    """No member of staff has written since the model asked for one."""
+    ratings: dict[int, tuple[str, int]] = {}
+    """By an entry's index, its rating and the day on which that was given."""
+    referrals: dict[str, r.Referred] = {}
+    """By their ids, the calls that wait for an approver."""
+
+    @property
+    def statuses(self) -> list[Status]:
+        applies: dict[Status, bool] = {
+            "needs_human": self.needs_human,
+            "with_staff": self.held_by is not None,
+            "failed": self.has_failed,
+            "rated_down": any(rating == "down" for rating, _ in self.ratings.values()),
+        }
+        return [status for status in STATUSES if applies[status]]
+
+
+class IndexedSession:
+    """A chat, or the session of a delegated agent, as of the first `length` records of its log.
+
+    Of a delegated agent's session, only the approvals and the tokens count.
+    """
+
+    def __init__(
+        self, id: str, chat_id: str, owner: str, summary: Summary, words: Words, length: int = 0
+    ) -> None:
+        self.id, self.owner, self.summary, self.words = id, owner, summary, words
+        self.chat_id = chat_id
+        """The id of the chat at the top, which for a chat is its own."""
+        self.length = self.stored_length = length
+        """`stored_length` is the length that the index had when this was loaded."""
+        self.figures = defaultdict[tuple[int, str], float](float)
+        """By day and name, what the records after `stored_length` add to the overview."""
+
+    @property
+    def is_child(self) -> bool:
+        return self.id != self.chat_id
+
+    def take_in(self, encoded: Iterable[bytes]) -> None:
+        """Fold the log's next records. Raises ValueError if one is unreadable."""
+        for record in map(r.decode, encoded):
+            self._follow_approvals_and_tokens(record)
+            if not self.is_child:
+                self._follow_turns(record)
+                self._follow_people(record)
+                self.words.add(searchable_text(record), self.length)
+            self.length += 1
+
+    def _follow_approvals_and_tokens(self, record: r.Record) -> None:
+        """The usage in `ToolFinished` and `Finished` only repeats these tokens, or those of a child."""
+        match record:
+            case r.Referred():
+                self.summary.referrals[record.call_id] = record
+            case r.Reviewed():
+                self.summary.referrals.pop(record.call_id, None)
+            case r.Replied() | r.Noted() | r.Renamed():
+                self._count_usage(record.at, record.usage)
+            case r.Forked():  # All that came before is a copy, and was counted in the original.
+                self.summary = Summary(self.summary.agent)
+                self.figures.clear()
+
+    def _count_usage(self, at: float, usage: Usage) -> None:
+        self._count(at, "inputTokens", usage.input_tokens)
+        self._count(at, "outputTokens", usage.output_tokens)
+
+    def _follow_turns(self, record: r.Record) -> None:
+        summary = self.summary
+        match record:
+            case r.Started() | r.Retried() | r.Notified():
+                summary.turn_id, summary.has_failed = record.input.turn_id, False
+                summary.awaits_token_since = None if isinstance(record, r.Notified) else record.at
+                if isinstance(record, r.Started) and record.index == 0:
+                    summary.agent = record.input.agent
+            case r.Replied(first_chunk_at=first_chunk_at):
+                if summary.awaits_token_since is not None and first_chunk_at is not None:
+                    self._count(record.at, first_token_figure(first_chunk_at - summary.awaits_token_since))
+                summary.awaits_token_since = None
+            case r.Finished() if record.turn_id == summary.turn_id:
+                summary.turn_id, summary.has_failed = None, record.status == "failed"
+                self._count(record.at, "turns")
+                self._count(record.at, "failures", summary.has_failed)
+
+    def _follow_people(self, record: r.Record) -> None:
+        summary = self.summary
+        match record:
+            case r.Started() | r.Joined():
+                summary.is_unanswered = True
+            case r.Replied() | r.Shown() if summary.held_by is None and searchable_text(record):
+                summary.is_unanswered = False
+            case r.Posted(input=post) if post.by:
+                summary.is_unanswered = summary.is_owed_a_person = False
+            case r.Noted() if (record.by, record.name) == (STAFF, HANDOFF):
+                summary.needs_human, summary.is_owed_a_person = summary.held_by is None, True
+                summary.handoff_reason = record.data["reason"]
+            case r.Noted() if (record.by, record.name) == (STAFF, FEEDBACK):
+                self._rate(record.index, record.data["rating"], day_of(record.at))
+            case r.Held():
+                summary.held_by, summary.needs_human = record.author, False
+            case r.HandedBack():
+                summary.held_by = None
+                summary.needs_human = not record.by and (summary.is_unanswered or summary.is_owed_a_person)
+                if not summary.needs_human:
+                    summary.handoff_reason, summary.is_owed_a_person = None, False
+
+    def _rate(self, index: int, rating: str | None, day: int) -> None:
+        """Only an answer's latest rating counts."""
+        if earlier := self.summary.ratings.pop(index, None):
+            earlier_rating, earlier_day = earlier
+            self.figures[earlier_day, earlier_rating] -= 1
+        if rating:
+            self.summary.ratings[index] = rating, day
+            self.figures[day, rating] += 1
+
+    def _count(self, at: float, figure: str, amount: float = 1) -> None:
+        if amount:
+            self.figures[day_of(at), figure] += amount
