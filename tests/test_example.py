@@ -2,6 +2,7 @@
 
 import os
 
+import httpx
 import pytest
 
 from hal_engine.testing import ChatClient
@@ -25,7 +26,7 @@ async def test_a_tool_turn_survives_a_kill(tmp_path, model):
         environment["HAL_MODEL"] = f"openai:{os.environ.get('HAL_TEST_MODEL', 'default')}"
 
     async with Process("example/server.py", tmp_path, **environment) as server:
-        assert server.printed == f"{server.url}/ui/#token=secret"
+        assert server.printed == f"Chat:  {server.url}/ui/#token=secret"
         async with ChatClient(server.url, "secret", timeout=60) as client:
             reply = await client.ask("What is the weather in Berlin?")
             await server.end()
@@ -40,3 +41,19 @@ async def test_a_tool_turn_survives_a_kill(tmp_path, model):
             print(*rejoined.frames, sep="\n")
             assert rejoined.frames[0]["resumed"]
             assert rejoined.entries == client.entries
+
+
+async def test_the_staff_link_signs_in_a_supervisor_whose_denial_the_mock_reports(tmp_path):
+    async with Process("example/server.py", tmp_path, HAL_TOKEN="secret") as server:
+        address, _, token = (await server.read_line()).removeprefix("Staff: ").partition("#token=")
+        staff = httpx.AsyncClient(
+            base_url=server.url, headers={"Authorization": f"Bearer {token}"}, trust_env=False
+        )
+        async with staff, ChatClient(server.url, "secret") as client:
+            assert "<title>Staff console</title>" in (await staff.get(address)).text
+            assert "I have asked a member of staff" in (await client.ask("Refund order A-17")).text
+            [waiting] = (await staff.get("/staff/approvals")).json()["approvals"]
+            decision = {"toolCallId": waiting["toolCallId"], "verdict": "deny"}
+            await staff.post(f"/staff/chats/{client.session_id}/decisions", json=decision)
+            await client.until("stream_end")
+            assert "Sam has declined your earlier call of refund" in client.entries[-1]["content"]

@@ -1,4 +1,4 @@
-"""Chromium, driven by Playwright. A test module imports both fixtures, and its tests share one process:
+"""Chromium, driven by Playwright. A test module imports the fixtures, and its tests share one process:
 
 from tests.support.browser import browser, chromium  # noqa: F401
 """
@@ -7,9 +7,11 @@ import subprocess
 import time
 
 import pytest
-from playwright.async_api import async_playwright
+from playwright.async_api import async_playwright, expect
 
 from tests.support.programs import need
+
+expect.set_options(timeout=20_000)
 
 FLAGS = (
     "--headless",
@@ -53,3 +55,23 @@ async def browser(chromium):
         connected = await playwright.chromium.connect_over_cdp(chromium)
         yield connected
         await connected.close()
+
+
+@pytest.fixture
+async def page(browser):
+    """Its test fails on an uncaught exception or a breach of the CSP."""
+    context, faults = await browser.new_context(reduced_motion="reduce"), []
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    yield await context.new_page()
+    await context.close()
+    assert faults == []
+
+
+async def say(page, text):
+    await page.get_by_label("Message", exact=True).fill(text)
+    await page.keyboard.press("Enter")
+
+
+async def press(scope, name):
+    await scope.get_by_role("button", name=name, exact=True).last.click()

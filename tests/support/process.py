@@ -44,8 +44,11 @@ class Process:
             env=os.environ | self._environment,
             stdout=asyncio.subprocess.PIPE,
         )
-        self.printed = (await self._process.stdout.readline()).decode().strip()
+        self.printed = await self.read_line()
         self.url = re.search(r"http://[\d.:]+/hal", self.printed)[0]
+
+    async def read_line(self):
+        return (await self._process.stdout.readline()).decode().strip()
 
     def send(self, number):
         self._process.send_signal(number)

@@ -22,6 +22,9 @@ OPEN = {
     "/ui/{name}",
     "/ui/plugins/{name}",
     "/ui/hal-client.js",
+    "/ui/staff",
+    "/ui/staff/",
+    "/ui/staff/{name}",
 }
 """The paths that may be read without a user."""
 BAD = {"content": b"{", "params": {"limit": "x"}, "headers": {"Last-Event-ID": "x"}}

@@ -1,3 +1,4 @@
+# ruff: noqa: F811
 import asyncio
 import base64
 import re
@@ -21,39 +22,19 @@ from hal_engine import (
     User,
     create_hal_engine,
 )
-from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
 from tests.support.process import free_port
-from tests.support.server import Server, eventually, token_is_user
+from tests.support.server import Server, eventually
+from tests.support.staff import ADA, SAM, from_token
 
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 )
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-async def page(browser):  # noqa: F811
-    """Its test fails on an uncaught exception or a breach of the CSP."""
-    context, faults = await browser.new_context(reduced_motion="reduce"), []
-    context.on("weberror", lambda error: faults.append(error.error))
-    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-    yield await context.new_page()
-    await context.close()
-    assert faults == []
-
-
-async def say(page, text):
-    await page.get_by_label("Message", exact=True).fill(text)
-    await page.keyboard.press("Enter")
 
 
 async def begin(page, server, text):
     await page.goto(f"{server.url}/ui/#token=ada")
     await say(page, text)
-
-
-async def press(scope, name):
-    await scope.get_by_role("button", name=name, exact=True).last.click()
 
 
 def answers(page):
@@ -89,6 +70,7 @@ async def test_a_tool_turn_shows_thinking_progress_and_markdown(serve, page):
     await page.get_by_text("Thoughts").click()
     await expect(page.get_by_text("Look it up")).to_be_visible()
     await expect(page.locator("#mock")).to_be_hidden()
+    await expect(page.get_by_label("Good answer")).to_be_hidden()
 
 
 async def test_a_reload_and_a_second_tab_in_mid_answer_show_the_same_and_either_can_stop_it(serve, page):
@@ -307,8 +289,8 @@ async def test_the_page_asks_for_a_token_unless_a_cookie_signs_in(serve, page):
 
 
 @pytest.mark.parametrize("prefix_is", ["mounted", "stripped"])
-async def test_the_page_works_under_a_prefix_and_says_that_the_mock_answers(page, prefix_is):
-    engine = create_hal_engine(auth=token_is_user, provider={"type": "mock", "delay_seconds": 0})
+async def test_the_page_and_the_console_work_under_a_prefix_with_the_mock(page, prefix_is):
+    engine = create_hal_engine(auth=from_token, provider={"type": "mock", "delay_seconds": 0}, staff=True)
     mounted = FastAPI()
     mounted.mount("/a/b", engine.app)
 
@@ -322,10 +304,13 @@ async def test_the_page_works_under_a_prefix_and_says_that_the_mock_answers(page
         tasks.create_task(host.serve())
         try:
             await eventually(lambda: host.started)
-            await page.goto(f"http://127.0.0.1:{port}/a/b/hal/ui#token=ada")
+            await page.goto(f"http://127.0.0.1:{port}/a/b/hal/ui#token={ADA}")
             await press(page, "Show me some Markdown")
             await expect(page.get_by_role("table")).to_be_visible()
             await expect(page.locator("#mock")).to_contain_text("hal serve --model")
+            await page.goto(f"http://127.0.0.1:{port}/a/b/hal/ui/staff#view=search&token={SAM}")
+            await page.get_by_role("link", name="Show me some Markdown").click()
+            await expect(page.get_by_role("table")).to_be_visible()
             await page.close()
         finally:
             host.should_exit = True

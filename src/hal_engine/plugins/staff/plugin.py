@@ -12,7 +12,7 @@ from hal_engine.core.tool import Note, Ruling, ToolResult, is_among
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.notes import HANDOFF, STAFF
-from hal_engine.plugins.staff import feedback
+from hal_engine.plugins.staff import console_files, feedback
 from hal_engine.plugins.staff.access import Access
 from hal_engine.plugins.staff.actions import action_routes
 from hal_engine.plugins.staff.documents import document_routes
@@ -43,6 +43,8 @@ def setup(settings: StaffSettings, host: Host) -> Plugin:
     return Plugin(
         STAFF,
         routes=routes,
+        # The console is made of the chat page's modules, so it comes and goes with the page.
+        open_routes=console_files.router if host.kernel.service.settings.ui else None,
         view=Path(__file__).with_name("view.js"),
         lifespan=follower.running,
         observe=follower.observe,

@@ -78,7 +78,8 @@ def improvise(request: Request) -> list[Part]:
 def _report(output: ToolOutput) -> str:
     if output.content == PENDING:
         return f"I have asked a member of staff to approve `{output.name}`, and will tell you the outcome."
-    return f"`{output.name}` {'failed' if output.is_error else 'says'}: {one_line(output.content, _MAX_ECHO_CHARS)}"
+    verb = "failed" if output.is_error else "says"
+    return f"`{output.name}` {verb}: {one_line(output.content, _MAX_ECHO_CHARS)}"
 
 
 def _delegations(tools: tuple[ToolSpec, ...], message: str) -> list[ToolCall]:

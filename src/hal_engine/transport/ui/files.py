@@ -54,7 +54,7 @@ def plugin_views(plugins: Sequence[Plugin]) -> dict[str, Path]:
     return files
 
 
-def file_routes(views: Mapping[str, Path], *, with_page: bool) -> APIRouter:
+def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: bool) -> APIRouter:
     """Return the routes of the static files. The browser client is served even without the page."""
     router = APIRouter(prefix="/ui", include_in_schema=False)
 
@@ -72,13 +72,15 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool) -> APIRouter:
     async def page(request: Request) -> Response:
         return await file("index.html", request)
 
-    async def add_slash() -> Response:
-        return RedirectResponse("ui/")
+    async def add_slash(request: Request) -> Response:
+        return RedirectResponse(f"{PurePath(request.url.path).name}/")
 
     serve = partial(router.add_api_route, methods=["GET", "HEAD"])
     serve(f"/{_CLIENT}", client)
     if with_page:
         serve("", add_slash)
+        if with_console:
+            serve("/staff", add_slash)  # The staff plugin serves the rest, but "/{name}" would take this.
         serve("/", page)
         serve("/{name}", file)
         serve("/plugins/{name}", view)

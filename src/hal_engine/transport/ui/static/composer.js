@@ -34,11 +34,8 @@ export class Composer {
     };
     field.oninput = () => this.#fit();
     field.onkeydown = (event) => {
-      if (event.isComposing || event.keyCode === 229) return; // Safari ends a composition before its Enter.
-      if (event.key === "Escape" && !find(form, ".stop").hidden) stop();
-      if (event.key !== "Enter" || event.shiftKey || isTouch()) return;
-      event.preventDefault();
-      form.requestSubmit();
+      if (event.key === "Escape" && !isComposing(event) && !find(form, ".stop").hidden) stop();
+      sendOnEnter(event, form);
     };
     find(form, ".stop").onclick = () => {
       stop();
@@ -116,11 +113,28 @@ export class Composer {
 
   #fit() {
     const field = this.#field;
-    field.style.height = "";
-    if (field.value) field.style.height = `${field.scrollHeight}px`;
+    growToFit(field);
     field.placeholder = this.#files.length ? "Say something about these files" : "Write a message";
     findAs(this.#form, ".send", HTMLButtonElement).disabled = !field.value.trim();
   }
+}
+
+/** Shift+Enter starts a new line, and so does Enter on a phone. @param {KeyboardEvent} event @param {HTMLFormElement} form */
+export function sendOnEnter(event, form) {
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || isTouch()) return;
+  event.preventDefault();
+  form.requestSubmit();
+}
+
+/** @param {HTMLTextAreaElement} field */
+export function growToFit(field) {
+  field.style.height = "";
+  if (field.value) field.style.height = `${field.scrollHeight}px`;
+}
+
+/** Safari ends a composition before its Enter. @param {KeyboardEvent} event */
+function isComposing(event) {
+  return event.isComposing || event.keyCode === 229;
 }
 
 function isTouch() {

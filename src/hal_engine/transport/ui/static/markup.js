@@ -21,7 +21,7 @@ const MARKUP = `
   </svg>
 
   <form id="sign-in" hidden>
-    <img src="icon.svg" alt="" width="44" height="44">
+    <img src="${new URL("icon.svg", import.meta.url)}" alt="" width="44" height="44">
     <h1>Sign in</h1>
     <p>Paste your access token, or open the link that the server printed when it started.</p>
     <label for="token">Access token</label>

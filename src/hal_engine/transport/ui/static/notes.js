@@ -35,7 +35,8 @@ export class PluginViews {
     if (module.isRequested) return;
     module.isRequested = true;
     this.#modules.set(file, module);
-    const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href: `plugins/${styles}` });
+    const { href } = new URL(`plugins/${styles}`, import.meta.url);
+    const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href });
     // A browser remembers that an import failed, so each further attempt needs an address of its own.
     const query = module.failures ? `?attempt=${module.failures + 1}` : "";
     try {

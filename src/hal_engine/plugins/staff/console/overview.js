@@ -1,0 +1,142 @@
+/** How the assistant has done, day by day. */
+
+/** @import { Api } from "./api.js" */
+/** @import { Chart } from "./chart.js" */
+/** @import { Place } from "./place.js" */
+/** @import { Day } from "./types.js" */
+import { find } from "../dom.js";
+import { chartView, dayName } from "./chart.js";
+import { create } from "./elements.js";
+import { compact, counted, duration } from "./format.js";
+import { Loader } from "./loader.js";
+import { linkTo } from "./place.js";
+
+const PERIODS = ["7", "30", "90"];
+const DEFAULT_PERIOD = "30";
+
+/** @type {Chart[]} */
+const CHARTS = [
+  {
+    title: "Turns",
+    shape: "bars",
+    format: compact,
+    series: [{ name: "Turns", tone: "accent", value: (day) => day.turns }],
+    total: (days) => [compact(sum(days, "turns")), `in ${days.length} days`],
+  },
+  {
+    title: "Failures",
+    shape: "bars",
+    format: compact,
+    series: [{ name: "Failed turns", tone: "bad", value: (day) => day.failures }],
+    total: (days) => [compact(sum(days, "failures")), `${share(sum(days, "failures"), sum(days, "turns"))} of turns`],
+  },
+  {
+    title: "Time to first token",
+    shape: "lines",
+    format: duration,
+    series: [
+      { name: "Median", tone: "accent", value: (day) => day.firstTokenMs?.p50 ?? null },
+      { name: "95th percentile", tone: "warn", value: (day) => day.firstTokenMs?.p95 ?? null },
+    ],
+    total(days) {
+      const last = days.findLast((day) => day.firstTokenMs);
+      return last?.firstTokenMs ? [duration(last.firstTokenMs.p50), `median on ${dayName(last)}`] : ["–", "no answers"];
+    },
+  },
+  {
+    title: "Ratings",
+    shape: "bars",
+    format: compact,
+    series: [
+      { name: "Down", tone: "bad", value: (day) => day.down },
+      { name: "Up", tone: "good", value: (day) => day.up },
+    ],
+    total(days) {
+      const [good, all] = [sum(days, "up"), sum(days, "up") + sum(days, "down")];
+      return all ? [share(good, all), `up, of ${counted(all, "rating")}`] : ["–", "no ratings"];
+    },
+  },
+  {
+    title: "Tokens",
+    shape: "bars",
+    format: compact,
+    series: [
+      { name: "Input", tone: "accent", value: (day) => day.inputTokens },
+      { name: "Output", tone: "warn", value: (day) => day.outputTokens },
+    ],
+    total(days) {
+      const [input, output] = [sum(days, "inputTokens"), sum(days, "outputTokens")];
+      return [compact(input + output), `${compact(input)} in, ${compact(output)} out`];
+    },
+  },
+];
+
+export class Overview {
+  element = find(document, "#overview");
+  #loader = new Loader(find(this.element, ".state"));
+  #periods = PERIODS.map((days) => create("a", { href: linkTo({ view: "overview", days }) }, `${days} days`));
+  /** The figures that are showing, as JSON. */
+  #drawn = "";
+  #api;
+
+  /** @param {Api} api */
+  constructor(api) {
+    this.#api = api;
+    find(document, "#periods").replaceChildren(...this.#periods);
+  }
+
+  /** @param {Place | null} place Null while another view is showing. */
+  show(place) {
+    this.element.hidden = !place;
+    if (!place) return this.#loader.stop();
+    const period = PERIODS.find((days) => days === place.days) ?? DEFAULT_PERIOD;
+    this.#periods.forEach((link, index) => (link.ariaCurrent = PERIODS[index] === period ? "true" : null));
+    this.#draw([]);
+    this.#loader.start(async (signal) => {
+      /** @type {{days: Day[]}} */
+      const { days } = await this.#api.get("overview", { days: period }, signal);
+      const isEmpty = days.every(({ turns, up, down }) => !turns && !up && !down);
+      this.#draw(isEmpty ? [] : days);
+      if (isEmpty) return `There were no turns in the last ${period} days.`;
+    });
+  }
+
+  refresh() {
+    // Drawing again would take the focus from someone who is reading a chart by keyboard.
+    if (!find(document, "#charts").contains(document.activeElement)) this.#loader.refresh();
+  }
+
+  /** @param {Day[]} days */
+  #draw(days) {
+    if (JSON.stringify(days) === this.#drawn) return;
+    this.#drawn = JSON.stringify(days);
+    find(document, "#charts").replaceChildren(...(days.length ? CHARTS.map((chart) => chartView(chart, days)) : []));
+    find(document, "#figures").hidden = !days.length;
+    find(document, "#figures .table").replaceChildren(table(days));
+  }
+}
+
+/** @param {Day[]} days */
+function table(days) {
+  const columns = CHARTS.flatMap(({ title, series, format }) =>
+    series.map(({ name, value }) => ({ name: series.length > 1 ? `${title}: ${name.toLowerCase()}` : name, value, format })),
+  );
+  /** @param {Day} day */
+  const row = (day) =>
+    create("tr", "", create("td", "", dayName(day)), ...columns.map(({ value, format }) => {
+      const figure = value(day);
+      return create("td", "right", figure === null ? "–" : format(figure));
+    }));
+  const head = create("tr", "", create("th", "", "Day"), ...columns.map(({ name }) => create("th", "right", name)));
+  return create("table", "", create("thead", "", head), create("tbody", "", ...days.toReversed().map(row)));
+}
+
+/** @param {Day[]} days @param {Exclude<keyof Day, "day" | "firstTokenMs">} field */
+function sum(days, field) {
+  return days.reduce((total, day) => total + day[field], 0);
+}
+
+/** @param {number} part @param {number} whole */
+function share(part, whole) {
+  return (whole && part / whole).toLocaleString(undefined, { style: "percent", maximumFractionDigits: 1 });
+}
