@@ -136,6 +136,8 @@ class Connected(_Frame, frozen=True, tag="connected"):
     agent: str = r.DEFAULT_AGENT
     agents: dict[str, str] = {}
     """The agents that a new session may choose, with their descriptions."""
+    user_key: str = ""
+    """Tells this user from others, so that a browser can keep their drafts apart. It is no secret."""
 
 
 class Pong(_Frame, frozen=True, tag="pong"):

@@ -1,6 +1,7 @@
 """The state and the operations that the WebSocket and the HTTP routes share."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from starlette.requests import HTTPConnection
@@ -71,6 +72,7 @@ class Service:
         turn = state.turn
         connected = f.Connected(
             session_id=session.id,
+            user_key=hashlib.sha256(session.user.owner.encode()).hexdigest()[:32],
             message=self.settings.connect_message,
             example_prompts=example_prompts,
             agent=state.agent,

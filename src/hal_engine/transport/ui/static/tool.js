@@ -11,6 +11,7 @@ export const STATUSES = {
   awaiting_approval: "Needs approval",
   awaiting_answer: "Needs an answer",
   awaiting_staff: "Waiting for staff",
+  awaiting_client: "Running",
   done: "Done",
   failed: "Failed",
   denied: "Denied",
