@@ -16,6 +16,7 @@ from hal_engine.cli.chat.markdown import Blocks
 from hal_engine.cli.chat.server import Address, parse_link
 from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.messages import Thinking, ToolCall
+from tests.support import staff
 from tests.support.process import ROOT
 from tests.support.server import Server, eventually
 
@@ -314,3 +315,26 @@ async def test_a_chat_is_with_the_agent_that_it_names(serve, piped):
     )
     assert known[:2] == (0, "A verse\n")
     assert (unknown[0], "--agent must be default or poet" in unknown[2]) == (1, True)
+
+
+async def test_posts_holds_and_a_supervisors_verdict_are_shown_once(serve, tty, piped):
+    server = await serve([ToolCall("refund"), "Asked", "Fine", "It is paid"], **staff.with_staff())
+    address = f"{server.url}/ui/#token={staff.ADA}"
+    terminal = tty(address)
+    await terminal.type("Refund\r")
+    await terminal.type("And?\r", at=r"refund waits for a member of staff\n\nAsked\n\n>$")
+    await terminal.type("half", at=r"Fine\n\n>$")
+    id = (await server.http(staff.ADA).get("/chats")).json()["conversations"][0]["sessionId"]
+    await staff.decide(server, id, "allow", reason=HOSTILE)
+    await terminal.shows(r"refund done \(allowed by Sam: .*title.*\)\n\nIt is paid\n\n> half$")
+    await staff.act(server, id, "take")
+    await terminal.shows(r"Sam has this chat.*> half$")
+    await staff.act(server, id, "messages", content="Hello **there**")
+    await terminal.shows(r"Sam:\nHello there\n\n> half$")
+    status, out, err = await piped(b"Thanks", address, "--session", id)
+    assert (status, out, err.count("Sam has this chat")) == (0, "", 1)
+    await staff.act(server, id, "release")
+    await terminal.shows(r"The assistant is back.\n\n> half$")
+    assert [terminal.text.count(text) for text in ("● refund", "Fine", "Sam has this chat")] == [2, 1, 1]
+    assert "\x1b]0;title" not in terminal.raw
+    assert terminal.text.count("> half") == 1

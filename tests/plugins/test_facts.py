@@ -8,6 +8,7 @@ from hal_engine.cli.copy import copy_logs
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.stores import open_store
 from hal_engine.stores.memory import MemoryStore
+from tests.support import staff
 from tests.support.server import eventually
 from tests.support.wire import refusal
 
@@ -196,3 +197,12 @@ async def test_without_memory_there_is_nothing_to_list(serve):
     assert refusal(await server.http().get("/memory")) == (404, "NOT_FOUND")
     with pytest.raises(ConfigError, match="Set memory"):
         await server.engine.list_facts(ADA)
+
+
+async def test_the_turn_that_makes_an_approved_call_has_the_facts_too(serve, tmp_path):
+    script = [ToolCall("remember", {"fact": "Is called Ada"}), ToolCall("refund"), "Asked", "Refunded"]
+    server = await serve(script, memory={"facts": True}, index=tmp_path / "index.db", **staff.with_staff())
+    client = await server.connect(user=staff.ADA)
+    await client.ask("Refund")
+    assert (await staff.decide(server, client.session_id, "allow")).text == "Refunded"
+    assert "Is called Ada" in server.model.requests[-1].system

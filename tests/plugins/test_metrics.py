@@ -12,6 +12,7 @@ from hal_engine import ConfigError, ProviderError, ToolCall, ToolRegistry, Usage
 from hal_engine.stores import MemoryStore
 from tests.support.cluster import Wire
 from tests.support.server import eventually
+from tests.support.staff import ADA, act, decide, with_staff
 from tests.support.wire import new_chat, refusal
 
 ON = {"metrics": True}
@@ -132,3 +133,20 @@ create_hal_engine(telemetry={"metrics": True})
 def test_when_off_nothing_is_imported_or_wrapped_and_a_missing_extra_is_named():
     ended = subprocess.run([sys.executable, "-c", OFF], capture_output=True, text=True)
     assert ended.stderr.endswith("pip install 'hal-engine[metrics]'\n"), ended.stderr
+
+
+async def test_calls_for_staff_and_held_turns_are_counted_and_a_forks_copies_are_not(serve):
+    server = await serve([ToolCall("refund"), "Asked", "Refunded"], telemetry=ON, **with_staff())
+    client, http = await server.connect(user=ADA), server.http(ADA)
+    await client.ask("Refund")
+    await decide(server, client.session_id, "allow")
+    await act(server, client.session_id, "take")
+    await client.ask("Hello?")
+    tokens = await scrape(http, "hal_tokens_total")
+    assert (await http.post(f"/chats/{client.session_id}/fork", json={"index": 5})).is_success
+
+    assert await scrape(http, "hal_turns_total") == {"done": 2, "held": 1, "stopped": 0, "failed": 0}
+    assert await scrape(http, "hal_turn_seconds_count") == {"done": 2, "held": 1}
+    verdicts = {"requested": 1, "allow": 1, "deny": 0, "expired": 0}
+    assert await scrape(http, "hal_staff_approvals_total") == verdicts
+    assert await scrape(http, "hal_tokens_total") == tokens

@@ -198,3 +198,15 @@ def test_pieces_lose_nothing_and_can_resume_anywhere():
 def test_settings_that_cannot_work_fail_at_start_up(engine_of, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         engine_of("mock", **settings)
+
+
+async def test_a_post_and_the_note_that_names_its_author_are_not_the_users_words(engine_of):
+    model = Model()
+    async with engine_of(model, orchestrator={"context": {"max_messages": 8}}) as engine:
+        chat = await engine.create_session(ADA)
+        await chat.post("You get 50 euros.", author="Sam")
+        while not model.summaries:
+            await chat.run_turn("Hello")
+    note, post, *rest = model.summaries[0].messages[0].content.partition("<transcript>\n")[2].splitlines()
+    assert note.startswith("Note from the server to the assistant: [Sam wrote the next message")
+    assert (post, rest[0]) == ("Assistant: You get 50 euros.", "User: Hello")

@@ -19,6 +19,7 @@ from hal_engine.stores import MemoryStore
 from hal_engine.testing import Play
 from tests.support.cluster import Wire
 from tests.support.server import eventually
+from tests.support.staff import ADA, act, decide, with_staff
 from tests.support.vendors.openai_chat import OpenAIChatServer
 from tests.support.wire import new_chat
 
@@ -176,7 +177,9 @@ async def test_a_turn_that_waits_leaves_nothing_open_and_goes_on_elsewhere(serve
     client = await first.connect()
     await client.ask("Refund it")
     await eventually(lambda: not spans.open)
-    assert first.engine._orchestrator.runtime.agents["default"].plugins[0].observe.__self__._claims == {}
+    assert (
+        first.engine._orchestrator.runtime.agents["default"].plugins[0].observe.__self__._turns._claims == {}
+    )
 
     await (await second.connect(client.session_id)).decide("allow")
     assert spans.of_turns("hal.turn.status") == ["paused", "done"]
@@ -275,3 +278,18 @@ async def test_a_setup_that_cannot_export_says_so_at_start_up(monkeypatch, caplo
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
         with pytest.raises(ConfigError, match=remedy):
             create_hal_engine(provider=MockProvider(), telemetry={"traces": True})
+
+
+async def test_a_referral_the_turn_of_its_verdict_and_a_held_turn_are_told_apart(serve, spans):
+    server = await serve([ToolCall("refund"), "Asked", "Refunded"], **spans.settings() | with_staff())
+    client = await server.connect(user=ADA)
+    await client.ask("Refund")
+    await decide(server, client.session_id, "allow")
+    await act(server, client.session_id, "take")
+    await act(server, client.session_id, "messages", content="Hello")
+    await client.ask("Thanks")
+    asking, telling, held = spans.named("invoke_agent")
+    assert spans.of_turns("hal.turn.status") == ["done", "done", "held"]
+    assert spans.of_turns("hal.turn.notice") == [None, True, None]
+    assert [(e.name, e.attributes["gen_ai.tool.name"]) for e in asking.events] == [("hal.referred", "refund")]
+    assert (spans.under(telling), spans.under(held), spans.open) == (["execute_tool refund", "chat"], [], [])

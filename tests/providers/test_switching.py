@@ -7,6 +7,7 @@ from aiohttp import web
 from hal_engine import Text, Thinking, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.testing import Play
 from tests.providers.test_bedrock import dummy_credentials  # noqa: F401
+from tests.support.staff import act, decide, with_staff
 from tests.support.vendors.anthropic import AnthropicServer
 from tests.support.vendors.bedrock import BedrockServer
 from tests.support.vendors.openai_chat import OpenAIChatServer
@@ -48,3 +49,27 @@ async def test_no_vendor_is_asked_again_when_it_says_not_to(kind):
     ):
         result = await (await engine.create_session(User("ada"))).run_turn("Hi")
     assert (len(vendor.requests), result.error.code) == (2, "SERVICE_UNAVAILABLE")
+
+
+@pytest.mark.parametrize(
+    ("kind", "emulate"), [*((kind, False) for kind in VENDORS), (OpenAIChatServer, True)]
+)
+async def test_every_vendor_accepts_a_history_with_posts_a_hold_and_an_approved_call(serve, kind, emulate):
+    call = (
+        [Text('<tool_call>{"name": "refund", "arguments": {}}</tool_call>')]
+        if emulate
+        else [ToolCall("refund")]
+    )
+    async with kind([Play([Thinking("Hm"), *call]), "Asked", "Paid", "Bye"]) as vendor:
+        server = await serve(provider=vendor.settings(thinking="low", emulate_tools=emulate), **with_staff())
+        chat = await server.engine.create_session(User("ada", "acme"))
+        await chat.post("Welcome", author="Shop")
+        await chat.run_turn("Refund")
+        await chat.post("One moment", author="Shop")
+        assert ((await decide(server, chat.id, "allow")).text, vendor.objections) == ("Paid", [])
+        await act(server, chat.id, "take")
+        await chat.run_turn("Hello?")
+        await act(server, chat.id, "messages", content="Here")
+        await chat.run_turn("Thanks")
+        await act(server, chat.id, "release")
+        assert ((await chat.run_turn("Bye")).text, vendor.objections) == ("Bye", [])

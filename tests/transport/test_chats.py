@@ -4,8 +4,9 @@ import jsonschema
 import pytest
 from fastapi.openapi.models import OpenAPI
 
-from hal_engine import ProviderError, Thinking, ToolCall, ToolRegistry
+from hal_engine import ProviderError, Thinking, ToolCall, ToolRegistry, User
 from hal_engine.testing.client import apply_frame
+from tests.support import staff
 from tests.support.server import order
 from tests.support.wire import close_code, new_chat, read_events, refusal, routes
 
@@ -212,3 +213,44 @@ async def test_an_idle_event_stream_has_heartbeats(serve):
     http = (await serve(transport={"heartbeat_seconds": 0.01})).http()
     async with http.stream("GET", f"{await new_chat(http)}/events") as stream:
         assert await anext(line async for line in stream.aiter_lines() if line.startswith(":"))
+
+
+async def test_a_message_says_what_waits_for_staff_and_who_holds_the_chat(serve):
+    server = await serve([ToolCall("refund"), "Asked"], **staff.with_staff())
+    http = server.http(staff.ADA)
+    id = (await http.post("/chats")).json()["id"]
+    asked = await http.post(f"/chats/{id}/messages", json={"content": "Refund"})
+    [call] = asked.json()["pending"]
+    assert (asked.status_code, call["toolName"], call["status"]) == (201, "refund", "awaiting_staff")
+    await staff.act(server, id, "take")
+    await staff.act(server, id, "messages", content="Hello")
+    held = (await http.post(f"/chats/{id}/messages", json={"content": "Hi"})).json()
+    assert (held["heldBy"], held["assistantMessage"]["content"], "pending" in held) == ("Sam", "", False)
+    messages = (await http.get(f"/chats/{id}")).json()["messages"]
+    assert [message.get("author") for message in messages] == [None, None, "Sam", None]
+
+
+async def test_the_test_clients_reply_has_no_post_and_no_turn_that_the_server_began(serve):
+    script = [
+        ToolCall("refund"),
+        "Asked",
+        "Declined",
+        "Mine",
+        ToolCall("refund"),
+        ToolCall("confirm"),
+        "Ok",
+        "Paid",
+    ]
+    server = await serve(script, **staff.with_staff())
+    client = await server.connect(user=staff.ADA)
+    await client.ask("Refund")
+    await staff.decide(server, client.session_id, "deny")
+    await (await server.engine.get_session(User("ada", "acme"), client.session_id)).post("Hi", author="Shop")
+    assert (await client.ask("Hello")).text == "Mine"
+
+    assert (await client.ask("Again")).status == "waiting"
+    await staff.act(
+        server, client.session_id, "decisions", toolCallId=client.entries[-2]["toolCallId"], verdict="allow"
+    )
+    assert (await client.reply()).status == "waiting"
+    assert [(await client.decide("allow")).text, (await client.reply()).text] == ["Ok", "Paid"]

@@ -5,13 +5,12 @@ import json
 
 import pytest
 
-from hal_engine import ProviderError, Thinking, ToolCall, ToolMessage, ToolRegistry, User
+from hal_engine import ProviderError, Thinking, ToolCall, ToolMessage, User
 from hal_engine.stores import MemoryStore
-from tests.support.cluster import QUICK, Wire
 from tests.support.node.driver import documented, script
 from tests.support.node.stage import PNG, PNG_BASE64, card, heard, shows
 from tests.support.server import eventually
-from tests.support.staff import ADA, KIM, SAM, from_token
+from tests.support.staff import ADA, KIM, act, decide, from_token, with_staff
 
 OWNER = User("ada", "acme")
 ASKED = ["refund", "(refund awaiting_staff)", "Result"]
@@ -33,25 +32,9 @@ def obey(request):
 
 @pytest.fixture
 def shop(serve):
-    tools = ToolRegistry()
-    tools.tool(name="refund", approver="supervisor")(lambda: "secret")
-    tools.tool(name="confirm", needs_approval=True)(lambda: "secret")
-    tools.tool(card)
-    defaults = {"tools": tools, "toolkit": {"allow": ["ask_user"]}, "auth": from_token, "staff": True}
-    return lambda **settings: serve(obey, **defaults | {"transport": {"rate_limit": False}} | settings)
-
-
-async def staff(server, chat_id, action, **body):
-    response = await server.http(SAM).post(f"/staff/chats/{chat_id}/{action}", json=body)
-    assert response.is_success, response.text
-
-
-async def decide(server, chat, verdict):
-    """A supervisor decides on the call that waits, and the turn that tells the user runs until it rests."""
-    [waiting] = (await server.http(SAM).get(f"/staff/chats/{chat.id}")).json()["approvals"]
-    client = await server.connect(chat.id, ADA)
-    await staff(server, chat.id, "decisions", toolCallId=waiting["toolCallId"], verdict=verdict)
-    await client.reply()
+    defaults = with_staff() | {"toolkit": {"allow": ["ask_user"]}}
+    defaults["tools"].tool(card)
+    return lambda **settings: serve(obey, **defaults | settings)
 
 
 def ui_words(view):
@@ -124,16 +107,16 @@ async def test_the_documented_client_opens_a_listed_chat_and_follows_staff_on_an
         await shown(words := ["Hi", "Re Hi"])
         await client("send", "refund")
         await shown([*words, *ASKED])
-        await decide(other, chat, "allow")
+        await decide(other, chat.id, "allow")
         await shown(words := [*words, "refund", "(refund done)", "Result", "Result"])
 
         await (await server.engine.get_session(OWNER, chat.id)).start_turn("hang")
         await shows(client, "Well")
-        await staff(other, chat.id, "take")
-        await staff(other, chat.id, "messages", content="Hello")
+        await act(other, chat.id, "take")
+        await act(other, chat.id, "messages", content="Hello")
         await shown(words := [*words, "hang", "Well", "Sam: Hello"], heldBy="Sam")
         await client("send", "Thanks")
-        await staff(other, chat.id, "release")
+        await act(other, chat.id, "release")
         await shown(words := [*words, "Thanks"], heldBy=None)
 
         [call] = (await chat.run_turn("confirm")).waiting
@@ -173,9 +156,9 @@ async def test_use_chat_without_following_gets_what_it_missed_once_and_can_be_ed
         assert (loaded["id"], loaded["parts"]) == (streamed["id"], streamed["parts"])
 
         chat = await server.engine.get_session(OWNER, streamed["metadata"]["sessionId"])
-        await decide(server, chat, "deny")
-        await staff(server, chat.id, "take")
-        await staff(server, chat.id, "messages", content="Hello")
+        await decide(server, chat.id, "deny")
+        await act(server, chat.id, "take")
+        await act(server, chat.id, "messages", content="Hello")
         view = await client("send", {"text": "Hi"})
         assert ui_words(view) == [*ASKED, "Hi", "Declined", "Sam: Hello"]
         assert (view["messages"][-1]["metadata"]["heldBy"], view["finishReason"]) == ("Sam", "stop")
@@ -185,7 +168,7 @@ async def test_use_chat_without_following_gets_what_it_missed_once_and_can_be_ed
             {"verdict": "deny", "author": "Sam"},
         )
         assert (await client("regenerate"))["error"].startswith("Sam has this chat")
-        await staff(server, chat.id, "release")
+        await act(server, chat.id, "release")
 
         await chat.post("Shipped", author="Shop")
         view = await client("send", {"text": "card"})
@@ -228,14 +211,14 @@ async def test_an_ag_ui_client_without_following_gets_what_it_missed_in_order_an
         view = await client("send", "refund")
         assert (ag_words(view), view["events"][-1]["outcome"]) == (ASKED, {"type": "success"})
         chat = await server.engine.get_session(OWNER, view["events"][0]["metadata"]["sessionId"])
-        await decide(server, chat, "allow")
-        await staff(server, chat.id, "take")
-        await staff(server, chat.id, "messages", content="Hello")
+        await decide(server, chat.id, "allow")
+        await act(server, chat.id, "take")
+        await act(server, chat.id, "messages", content="Hello")
         view = await client("send", "Hi")
         words = ["refund", "(refund done)", "Result", "Result", "Sam: Hello", "Hi"]
         assert (ag_words(view), view["events"][-1]["metadata"]) == (words, {"heldBy": "Sam"})
         assert view["messages"][2]["metadata"]["review"] == {"verdict": "allow", "author": "Sam"}
-        await staff(server, chat.id, "release")
+        await act(server, chat.id, "release")
         view = await client("send", "Bye")
         assert "MESSAGES_SNAPSHOT" not in {event["type"] for event in view["events"]}
 
@@ -265,7 +248,7 @@ async def test_an_approved_call_that_asks_the_user_can_be_answered(shop):
     server = await shop(staff={"approvers": {"ask_user": "supervisor"}})
     chat = await server.engine.create_session(OWNER)
     await chat.run_turn("ask")
-    await decide(server, chat, "allow")
+    await decide(server, chat.id, "allow")
     async with script("ai_sdk.js") as client:
         await client("open", f"{server.url}/ai-sdk", chat.id, [], ADA)
         await client("load")
@@ -275,12 +258,11 @@ async def test_an_approved_call_that_asks_the_user_can_be_answered(shop):
 
 
 @pytest.mark.parametrize("version", ["5", "6"])
-async def test_older_versions_of_the_sdk_get_through_a_recovery_withdrawn_text_and_a_denial(
+async def test_older_versions_of_the_sdk_get_through_a_restart_withdrawn_text_and_a_denial(
     serve, shop, version
 ):
     store = MemoryStore()
-    wire, settings = Wire(store, lambda side: False), {"auth": from_token, "orchestrator": QUICK}
-    doomed = await serve([["Lost", asyncio.Event()]], session_store=wire, **settings)
+    doomed = await serve([["Lost", asyncio.Event()]], session_store=store, auth=from_token)
     async with script("ai_sdk.js", version) as client:
         await client("open", f"{doomed.url}/ai-sdk", "c", [], ADA)
         sending = client("send", {"text": "Go"})
@@ -288,7 +270,7 @@ async def test_older_versions_of_the_sdk_get_through_a_recovery_withdrawn_text_a
         await doomed.engine.stop()
         server = await shop(session_store=store)
         await client("open", f"{server.url}/ai-sdk", "c", (await sending)["messages"], ADA)
-        await client("resume")
+        assert (await client("resume"))["error"] is None
         assert ui_words(await client("load")) == ["Go", "Re Go"]
 
         view = await client("send", {"text": "card"})

@@ -31,6 +31,7 @@ class Reply:
     status: str
     """The status of the `stream_end` frame, or `waiting`."""
     text: str
+    """What the model and its tools said. Posts are left out, and are among the client's `entries`."""
     thinking: str
     tool_calls: list[tuple[str, JsonObject]]
     """The name and input of each tool call."""
@@ -54,6 +55,8 @@ class ChatClient:
         self.socket: ClientConnection
         self._url, self._token, self._timeout = url, token, timeout
         self._turn_start = 0
+        self._resumed_id: str | None = None
+        """The `messageId` of the latest turn that began without a user's entry."""
 
     async def __aenter__(self) -> Self:
         """Connect, or after leaving the block reconnect, and read the session so far."""
@@ -68,6 +71,7 @@ class ChatClient:
         self.frames = []
         connected = await self.receive()
         self.session_id = connected["sessionId"]
+        self._resumed_id = connected.get("startedId")
         if not connected["resumed"]:
             self.entries = []
         for _ in range(connected.get("entryCount", 0)):
@@ -85,10 +89,18 @@ class ChatClient:
         await self.socket.close()
 
     async def ask(self, content: str, **fields: object) -> Reply:
-        """Send a message, and read until its turn ends or waits."""
+        """Send a message, and read until its turn ends or waits.
+
+        A turn that the server began before it, as after a supervisor's verdict, is passed over.
+        """
         self._turn_start = len(self.entries)
         await self.send("user_message", content=content, **fields)
-        return await self.reply()
+        reply = await self.reply()
+        while self._resumed_id and reply.frames[-1].get("messageId") == self._resumed_id:
+            if not any(entry and entry["role"] == "user" for entry in self.entries[self._turn_start :]):
+                self._turn_start = len(self.entries)  # The message did not join that turn.
+            reply = await self.reply()
+        return reply
 
     async def retry(self, **fields: object) -> Reply:
         """Go on with the failed turn, and read until it ends or waits. The reply has only what is new."""
@@ -114,7 +126,7 @@ class ChatClient:
         start = len(self.frames)
         last = await self.until(self._ends_reply)
         frames = self.frames[start:]
-        entries = [entry for entry in self.entries[self._turn_start :] if entry]
+        entries = [entry for entry in self.entries[self._turn_start :] if entry and "author" not in entry]
 
         def text(role: str) -> str:
             return "\n\n".join(e["content"] for e in entries if e["role"] == role and e["content"])
@@ -145,12 +157,16 @@ class ChatClient:
         frame: JsonObject = json.loads(text)
         self.frames.append(frame)
         apply_frame(self.entries, frame)
+        if frame["type"] == "turn_resumed":
+            self._resumed_id, self._turn_start = frame["messageId"], len(self.entries)
         return frame
 
     def _ends_reply(self, frame: JsonObject) -> bool:
         if frame["type"] not in ("tool_status", "child"):
             return bool(frame["type"] == "stream_end")
-        statuses = {call["status"] for call in _tool_calls(self.entries)}
+        # A call that a supervisor has allowed counts as running even while it is queued behind this turn.
+        calls = _tool_calls(self.entries)
+        statuses = {call["status"] for call in calls if call["status"] != "running" or "review" not in call}
         return "running" not in statuses and not statuses.isdisjoint(_WAITING)
 
     def _first_call(self, status: str) -> JsonObject:

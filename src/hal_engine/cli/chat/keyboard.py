@@ -34,13 +34,23 @@ class Keyboard:
             self._messages.history.store_string(message)
 
     async def message(self) -> str:
-        """Prompt for a message. If this is cancelled, the next call starts with what had been typed."""
+        """Prompt for a message.
+
+        If this is cancelled, the prompt is erased, so that it does not look like a message that was sent. The
+        next call then starts with what had been typed.
+        """
         store_typeahead(self._input, self._typed_ahead)
         draft, self._draft, self._typed_ahead = self._draft, "", []
+        self._messages.app.erase_when_done = False
+        prompt = asyncio.create_task(self._messages.prompt_async([("bold ansicyan", PROMPT)], default=draft))
         try:
-            return await self._messages.prompt_async([("bold ansicyan", PROMPT)], default=draft)
+            return await asyncio.shield(prompt)
         except asyncio.CancelledError:
-            self._draft = self._messages.default_buffer.text
+            self._messages.app.erase_when_done = True
+            has_begun = self._messages.app.is_running or prompt.done()
+            prompt.cancel()
+            await asyncio.gather(prompt, return_exceptions=True)
+            self._draft = self._messages.default_buffer.text if has_begun else draft
             raise
 
     async def reply(self, label: str) -> str:

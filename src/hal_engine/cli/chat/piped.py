@@ -10,7 +10,7 @@ from rich.console import Console
 
 from hal_engine.cli.chat.client import Client
 from hal_engine.cli.chat.screen import INDENT, tool_line
-from hal_engine.cli.chat.state import Chat, Entry, waiting_calls, with_children
+from hal_engine.cli.chat.state import Chat, Entry, hold_notice, waiting_calls, with_children
 from hal_engine.cli.chat.text import literal
 from hal_engine.core.errors import ConfigError
 
@@ -41,6 +41,8 @@ async def answer_once(message: str, out: TextIO, errors: Console, client: Client
     """
     chat = client.chat
     chat.notices.clear()  # These notices are about earlier turns.
+    if chat.held_by:
+        chat.notices.append(hold_notice(chat.held_by))
     id = await client.send_message(message)
     try:
         await _follow(client, id, errors)
@@ -87,6 +89,8 @@ def _turn_entries(chat: Chat, message_id: str) -> dict[int, Entry]:
     """The entries that answer a message, up to the next message that follows an answer."""
     turn: dict[int, Entry] = {}
     for index, entry in dropwhile(lambda item: item[1].message_id != message_id, chat.entries.items()):
+        if entry.author or index >= chat.entry_counts.get(message_id, len(chat.entries)):
+            break  # A post, or a turn that the server began later, is no part of the answer.
         if entry.role != "user":
             turn[index] = entry
         elif turn and turn[max(turn)].role != "tool":

@@ -10,8 +10,9 @@ from rich.segment import SegmentLines
 from rich.text import Text
 
 from hal_engine.cli.chat.markdown import Blocks
-from hal_engine.cli.chat.state import Chat, Entry, arguments_of, with_children
+from hal_engine.cli.chat.state import WAITING, Chat, Entry, arguments_of, with_children
 from hal_engine.cli.chat.text import literal
+from hal_engine.core.entries import Review
 from hal_engine.core.text import one_line
 
 PROMPT = "> "
@@ -21,6 +22,7 @@ _STATUSES = {
     "running": ("running", "cyan"),
     "awaiting_approval": ("waits for approval", "yellow"),
     "awaiting_answer": ("waits for an answer", "yellow"),
+    "awaiting_staff": ("waits for a member of staff", "yellow"),
     "done": ("done", "green"),
 }
 
@@ -36,8 +38,21 @@ def tool_line(entry: Entry) -> Text:
         literal(one_line(entry.tool_name, _LABEL_CHARS), "bold"),
         literal(arguments, "dim"),
         literal(status + progress, colour),
+        literal(_verdict(entry.review), "dim"),
     )
     return Text(" ").join(filter(None, parts))
+
+
+def _verdict(review: Review | None) -> str:
+    if not (review and review.verdict):
+        return ""
+    words = {
+        "allow": f"allowed by {review.author}",
+        "deny": f"declined by {review.author}",
+        "expired": "nobody decided in time",
+        "withdrawn": "the request stays with the original chat",
+    }[review.verdict]
+    return f"({words}: {one_line(review.reason, _LABEL_CHARS)})" if review.reason else f"({words})"
 
 
 class Screen:
@@ -46,6 +61,8 @@ class Screen:
         self._blocks = Blocks()
         self._printed: dict[int, tuple[str, str]] = {}
         """What has been printed of each entry, by index: its role, and its text so far or its call's id."""
+        self._printed_statuses: dict[str, str] = {}
+        """The status with which each call was last printed, by the call's id."""
 
     def print_finished(self) -> None:
         chat = self._chat
@@ -95,11 +112,16 @@ class Screen:
         new = whole[len(printed) :]
         if entry.is_open:
             new = new[: self._blocks.finished(new)]
-        if not new:
+        # A call that went to staff is printed again with its outcome.
+        is_outcome = entry.review and entry.status not in ("running", *WAITING)
+        if not new and not (is_outcome and self._printed_statuses.get(whole) != entry.status):
             return
         self._printed[index] = entry.role, printed + new
         if entry.role == "tool":
+            self._printed_statuses[whole] = entry.status
             self.print(self._render_call(entry))
+        elif entry.author:
+            self.print(Group(literal(f"{entry.author}:", "bold magenta"), self._render_text(entry, new)))
         elif entry.message_id not in self._chat.own_statuses:  # Our own messages are already on the screen.
             self.print(self._render_text(entry, new))
         if entry.truncated and not entry.is_open:

@@ -9,6 +9,7 @@ import msgspec
 
 from hal_engine.cli.chat.text import visible
 from hal_engine.core import frames as f
+from hal_engine.core.entries import Review
 from hal_engine.core.records import Child
 from hal_engine.core.text import JsonObject
 
@@ -23,11 +24,13 @@ class Entry(msgspec.Struct, rename="camel"):
     is_streaming: bool = False
     truncated: bool = False
     message_id: str = ""
+    author: str = ""
     tool_name: str = ""
     tool_input: JsonObject = {}
     tool_call_id: str = ""
     status: str = ""
     progress: str = ""
+    review: Review | None = None
     child: Child | None = None
     entries: "dict[int, Entry]" = {}
     """The child's entries, if this entry is a delegation."""
@@ -36,7 +39,8 @@ class Entry(msgspec.Struct, rename="camel"):
 
     @property
     def is_open(self) -> bool:
-        return self.is_streaming or self.status in ("running", *WAITING)
+        """Whether later entries must wait for this one. None waits for a call that went to staff."""
+        return self.is_streaming or (self.status in ("running", *WAITING) and not self.review)
 
 
 class Upsert(msgspec.Struct, tag="entry_upsert"):
@@ -59,6 +63,7 @@ Frame = (
     | f.ToolStatus
     | f.MessageQueued
     | f.TurnResumed
+    | f.ChatHeld
     | f.Error
     | f.StreamEnd
     | f.Pong
@@ -94,6 +99,10 @@ class Chat:
         """Messages for the user. Whoever shows one removes it."""
         self.own_statuses: dict[str, str | None] = {}
         """How each message from this client ended, by id. The status is None until it has ended."""
+        self.entry_counts: dict[str, int] = {}
+        """How many entries the chat had as each message from this client ended, by id."""
+        self.held_by: str | None = None
+        """The name of the person who answers in place of the model, if one does."""
         self.is_stored = False
         self.responded: set[str] = set()
         """The ids of the calls whose decision or answer is on its way to the server."""
@@ -129,6 +138,8 @@ class Chat:
                     self.notices.append(Notice("Your message waits for the running turn."))
             case f.TurnResumed():
                 self._is_running = True
+            case f.ChatHeld(held_by):
+                self._set_holder(held_by)
             case f.Error():
                 self.responded.clear()  # The error may be the refusal of one of these responses.
                 self.notices.append(_explain(frame))
@@ -148,6 +159,12 @@ class Chat:
         self.entries, self.changed_from, self.is_stored = {}, 0, connected.resumed
         self._queued = set(connected.queued)
         self.responded.clear()
+        self._set_holder(connected.held_by)
+
+    def _set_holder(self, name: str | None) -> None:
+        if name != self.held_by:
+            self.notices.append(hold_notice(name))
+        self.held_by = name
 
     def _change(self, entries: dict[int, Entry], frame: Frame | None, agent: str = "") -> None:
         match frame:
@@ -162,6 +179,9 @@ class Chat:
                 entries[index].is_streaming = False
             case f.ToolStatus(index):
                 entries[index].status, entries[index].progress = frame.status, frame.progress or ""
+                entries[index].review = frame.review or entries[index].review
+                if frame.status == "awaiting_staff":
+                    entries[index].tool_input = frame.tool_input or {}
                 if frame.status in WAITING:
                     self._requests[frame.tool_call_id] = frame
                     self.responded.discard(frame.tool_call_id)
@@ -174,7 +194,7 @@ class Chat:
             self._is_running = False
         self._queued.discard(id)
         if id in self.own_statuses:
-            self.own_statuses[id] = end.status
+            self.own_statuses[id], self.entry_counts[id] = end.status, len(self.entries)
         if end.status == "stopped":
             self.notices.append(Notice("Stopped."))
 
@@ -207,6 +227,13 @@ def with_children(entry: Entry, depth: int = 0) -> Iterator[tuple[int, Entry]]:
 
 def arguments_of(tool_input: JsonObject, indent: int | None = None) -> str:
     return json.dumps(tool_input, ensure_ascii=False, indent=indent)
+
+
+def hold_notice(name: str | None) -> Notice:
+    text = (
+        f"{name} has this chat, and answers in place of the assistant." if name else "The assistant is back."
+    )
+    return Notice(text, "yellow")
 
 
 def _explain(error: f.Error) -> Notice:

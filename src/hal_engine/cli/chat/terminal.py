@@ -59,10 +59,12 @@ class _Terminal:
         return bool(self._chat.requests) and self._client.is_online and not self._client.is_stopping
 
     async def _read_message(self) -> None:
-        chat, length = self._chat, len(self._chat.entries)
+        chat = self._chat
+        shown = len(chat.entries), chat.held_by, chat.changed_from
         with suppress(Interrupted):
             text = await self._prompt_unless(
-                lambda: chat.is_busy or len(chat.entries) != length, self._keyboard.message()
+                lambda: chat.is_busy or (len(chat.entries), chat.held_by, chat.changed_from) != shown,
+                self._keyboard.message(),
             )
             if text and text.strip():
                 self._console.print()

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from hal_engine.core.hooks import ContextEvent
-from hal_engine.core.messages import UserMessage, Value
+from hal_engine.core.messages import FOLLOW_UP, Message, UserMessage, Value
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.text import one_line
 from hal_engine.core.tool import Note, ToolContext, ToolResult
@@ -63,12 +63,20 @@ async def _recall(facts: Facts, max_bytes: int, event: ContextEvent) -> list[Ove
     last_message = max(at for at, m in enumerate(event.history, event.earlier) if isinstance(m, UserMessage))
     note, added = read_note(event.notes, _NOTE, _Recalled), list[Overlay | Note]()
     ids = note.ids if note and note.message == last_message else []
-    if known and not ids and isinstance(event.history[-1], UserMessage):
+    if known and not ids and _is_first_call(event.history):
         ids = await _choose(facts, [*known.values()], max_bytes, event)
         added.append(Note(_NOTE, {"message": last_message, "ids": ids}))
     if passages := [Passage(id, known[id].text) for id in ids if id in known]:
         added.append(quoted(_TITLE, passages, 2 * max_bytes))
     return added
+
+
+def _is_first_call(history: Sequence[Message]) -> bool:
+    """Whether the model has yet to speak in this turn. An approved call comes between a notice and that."""
+    is_after_notice = (
+        len(history) >= 3 and isinstance(history[-3], UserMessage) and history[-3].id == FOLLOW_UP
+    )
+    return isinstance(history[-1], UserMessage) or is_after_notice
 
 
 async def _choose(facts: Facts, known: Sequence[Fact], max_bytes: int, event: ContextEvent) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hal_engine.core.messages import AssistantMessage, Message, UserMessage
+from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Message, UserMessage
 
 _OMITTED_TOOLS = ("remember", "forget")
 """Calls of these tools are left out. They hold facts, and a copy in the summary could not be erased."""
@@ -43,7 +43,9 @@ def first_bytes(text: str, limit: int) -> str:
 
 
 def _as_text(message: Message) -> str:
-    if isinstance(message, UserMessage):
+    if isinstance(message, UserMessage) and message.id == FOLLOW_UP:
+        lines = [f"Note from the server to the assistant: {message.content}"]
+    elif isinstance(message, UserMessage):
         lines = [f"User: {message.content}", *(f"User attached: {f.name}" for f in message.attachments)]
     elif isinstance(message, AssistantMessage):
         lines = [f"Assistant: {message.text}"] if message.text.strip() else []

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import msgspec
+from cachetools import LRUCache
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
@@ -24,6 +25,7 @@ from hal_engine.transport.auth.tokens import bearer_token
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _TOKEN_KINDS = ("input", "output", "cached", "cache_write", "reasoning")
+_NEW_SESSIONS_KEPT = 10_000
 
 
 class Metrics:
@@ -39,6 +41,13 @@ class Metrics:
         self._turns = Counter("hal_turns", "Turns that ended.", ["status"], registry=registry)
         self._tokens = Counter("hal_tokens", "Tokens that turns used.", ["kind"], registry=registry)
         self._recoveries = Counter("hal_recoveries", "Turns taken over after a crash.", registry=registry)
+        self._referrals = Counter(
+            "hal_staff_approvals",
+            "Calls that went to staff, and their verdicts.",
+            ["status"],
+            registry=registry,
+        )
+        self._created_at: LRUCache[str, float] = LRUCache(_NEW_SESSIONS_KEPT)
         self._turn_time = timer("hal_turn_seconds", "How long a turn ran without a pause.", "status")
         self._first_token_time = timer("hal_first_token_seconds", "From a model call to its first chunk.")
         self._tool_time = timer("hal_tool_seconds", "How long a tool call ran.", "tool", "status")
@@ -46,6 +55,7 @@ class Metrics:
         for metric, values in (
             (self._turns, ("done", "stopped", "failed")),
             (self._tokens, _TOKEN_KINDS),
+            (self._referrals, ("requested", "allow", "deny", "expired")),
         ):
             for value in values:
                 metric.labels(value)
@@ -103,17 +113,25 @@ class Metrics:
             self._segments.close()
 
     def _observe(self, session_id: str, record: JsonObject) -> None:
+        if record["kind"] == "created":
+            self._created_at[session_id] = record["at"]
+        if record["at"] >= self._created_at.get(session_id, 0):  # An older record is a fork's copy.
+            self._count(session_id, record)
         self._segments.observe(session_id, record)
+
+    def _count(self, session_id: str, record: JsonObject) -> None:
         if record["kind"] == "finished":
-            self._turns.labels(record["status"]).inc()
+            self._turns.labels(self._segments.status_of(session_id, record)).inc()
+        elif record["kind"] == "referred":
+            self._referrals.labels("requested").inc()
+        elif record["kind"] == "reviewed" and record["verdict"] != "withdrawn":  # Only a fork withdraws.
+            self._referrals.labels(record["verdict"]).inc()
         elif record["kind"] in ("replied", "noted", "renamed") and "usage" in record:
             usage = msgspec.convert(record["usage"], Usage)
             for kind in _TOKEN_KINDS:
                 self._tokens.labels(kind).inc(getattr(usage, f"{kind}_tokens"))
-        if record["kind"] == "replied":
-            self._segments.current(session_id, record["turn_id"])
-            if first_chunk_at := record.get("first_chunk_at"):
-                self._first_token_time.observe(first_chunk_at - record["started_at"])
+        if record["kind"] == "replied" and (first_chunk_at := record.get("first_chunk_at")):
+            self._first_token_time.observe(first_chunk_at - record["started_at"])
 
     def _time_turn(self, start: Start, end: End) -> None:
         self._turn_time.labels(end.status).observe(end.at - start.at)

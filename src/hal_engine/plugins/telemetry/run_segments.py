@@ -26,8 +26,11 @@ class Start(NamedTuple):
 
 
 class End(NamedTuple):
-    status: TurnStatus | Literal["paused", "lost"]
-    """A `paused` turn waits for a person or another process. A `lost` one outlived this process's lease."""
+    status: TurnStatus | Literal["held", "paused", "lost"]
+    """A `held` turn ended without the model, because a person answers in its place.
+
+    A `paused` turn waits for a person or another process. A `lost` one outlived this process's lease.
+    """
     at: float
     finished: Finished | None = None
 
@@ -42,6 +45,8 @@ class _HeldClaim(Generic[T]):
     context: Context
     """The context variables of the caller whose request starts the next segment, if there is one."""
     running: tuple[str, T] | None = None
+    has_answer: bool = False
+    """The model's last reply in the running segment called no tool."""
 
 
 class RunSegments(Generic[T]):
@@ -54,11 +59,17 @@ class RunSegments(Generic[T]):
         match record["kind"]:
             case "claimed":
                 self._claim(session_id, record)
-            case "started" | "retried":
+            case "started" | "retried" | "notified":
                 self.current(session_id, record["input"]["turn_id"])
+            case "replied" if self.current(session_id, record["turn_id"]) is not None:
+                self._claims[session_id].has_answer = all(
+                    part["type"] != "tool_call" for part in record["parts"]
+                )
             case "finished" if self.current(session_id, record["turn_id"]) is not None:
                 finished = msgspec.convert(record, Finished)
-                self._close(self._claims[session_id], End(finished.status, finished.at, finished))
+                self._close(
+                    self._claims[session_id], End(self.status_of(session_id, record), finished.at, finished)
+                )
             case "released" | "erased":
                 self._drop(session_id, "paused")
 
@@ -72,6 +83,21 @@ class RunSegments(Generic[T]):
         if held.running is None:
             held.running = turn_id, held.context.run(self._begin, Start(session_id, turn_id, held.since))
         return held.running[1] if held.running[0] == turn_id else None
+
+    def status_of(self, session_id: str, finished: JsonObject) -> TurnStatus | Literal["held"]:
+        """Return the status of a `finished` record that has not been observed yet.
+
+        The hold itself may have been written by another process. But a turn is otherwise only done once the
+        model has answered.
+        """
+        held = self._claims.get(session_id)
+        status: TurnStatus = finished["status"]
+        return "held" if status == "done" and held and not held.has_answer else status
+
+    def running(self, session_id: str) -> T | None:
+        """Return what `begin` gave for the session's segment, if one has begun."""
+        held = self._claims.get(session_id)
+        return held.running[1] if held and held.running else None
 
     def close(self) -> None:
         for session_id in list(self._claims):
@@ -95,5 +121,6 @@ class RunSegments(Generic[T]):
 
     def _close(self, held: _HeldClaim[T], end: End) -> None:
         running, held.running, held.since, held.context = held.running, None, end.at, Context()
+        held.has_answer = False
         if running:
             self._end(running[1], end)

@@ -10,6 +10,7 @@ from opentelemetry.trace import Span, SpanKind, TracerProvider, get_tracer, set_
 from hal_engine.callbacks import call
 from hal_engine.core.hooks import ToolCallEvent
 from hal_engine.core.provider import Provider, Request
+from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import Question, ToolResult
 from hal_engine.diagnostics import logger
 from hal_engine.plugin import Plugin
@@ -31,7 +32,7 @@ class Traces:
         self._flush: otlp.Flush | None = None
         self._turns = RunSegments(self._begin_turn, _end_turn)
         self.plugin = Plugin(
-            "traces", lifespan=self._lifespan, wrap_tool=self._trace_tool, observe=self._turns.observe
+            "traces", lifespan=self._lifespan, wrap_tool=self._trace_tool, observe=self._observe
         )
 
     def model(self, source: Source, build: Callable[[Source], Provider]) -> Provider:
@@ -54,6 +55,14 @@ class Traces:
             self._turns.close()
             if self._flush:
                 await call(self._flush)
+
+    def _observe(self, session_id: str, record: JsonObject) -> None:
+        self._turns.observe(session_id, record)
+        if record["kind"] == "notified" and (span := self._turns.running(session_id)):
+            span.set_attribute("hal.turn.notice", True)
+        elif record["kind"] == "referred" and (span := self._turns.running(session_id)):
+            call = {"gen_ai.tool.name": record["tool_name"], "gen_ai.tool.call.id": record["call_id"]}
+            span.add_event("hal.referred", call)
 
     def _begin_turn(self, start: Start) -> Span:
         initial = attributes.operation("invoke_agent", start.session_id, start.turn_id)

@@ -28,6 +28,8 @@ class ChatMessage(Wire, frozen=True):
     role: Literal["user", "assistant"]
     content: str
     timestamp: str
+    author: str = ""
+    """Who wrote it to the user, if the model did not."""
 
 
 class NewChatId(Wire, frozen=True):
@@ -85,6 +87,10 @@ class Exchange(Wire, frozen=True):
     user_message: ChatMessage | None
     assistant_message: ChatMessage | None
     waiting: Sequence[Waiting] = ()
+    pending: Sequence[Waiting] = ()
+    """The turn's calls that wait for staff. The turn itself has not waited for them."""
+    held_by: str | None = None
+    """The person who answers in place of the model, if one does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,7 +278,9 @@ def _accepted(turn: Turn) -> Response:
 def _messages(chat_id: str, entries: Iterable[tuple[int, Entry | None]]) -> list[ChatMessage]:
     """Pick the entries that hold text from the user or the assistant, leaving out tools and thinking."""
     return [
-        ChatMessage(f"{chat_id}-{index}", entry.role, entry.content, entry.timestamp)
+        ChatMessage(
+            f"{chat_id}-{index}", entry.role, entry.content, entry.timestamp, getattr(entry, "author", "")
+        )
         for index, entry in entries
         if entry and not isinstance(entry, ToolEntry) and entry.role != "thinking" and entry.content
     ]
@@ -289,10 +297,12 @@ def _exchange(session: OpenSession, result: TurnResult) -> Exchange:
     messages = _messages(session.id, result.entries.items())
     user_message = next((message for message in messages if message.role == "user"), None)
     state = session.state
+    pending = tuple(_waiting(call) for call in result.tool_calls if call.status == "awaiting_staff")
     if result.status == "waiting":
-        return Exchange(result.turn_id, result.status, user_message, None, [*map(_waiting, result.waiting)])
+        waiting = [*map(_waiting, result.waiting)]
+        return Exchange(result.turn_id, result.status, user_message, None, waiting, pending)
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
     id, timestamp = (last.id, last.timestamp) if last else (result.turn_id, iso(state.updated_at))
-    return Exchange(
-        result.turn_id, result.status, user_message, ChatMessage(id, "assistant", result.text, timestamp)
-    )
+    answer = ChatMessage(id, "assistant", result.text, timestamp)
+    held_by = state.hold.author if state.hold else None
+    return Exchange(result.turn_id, result.status, user_message, answer, (), pending, held_by)
