@@ -209,7 +209,7 @@ async def test_the_retry_of_a_rate_limited_question_gets_a_new_answer(serve, sdk
     assert (await http.post(PATH, json=HI)).json()["choices"][0]["message"]["content"] == "1"
     refused = await http.post(PATH, json=HI)
     assert (*problem(refused), refused.headers["retry-after"]) == (429, "too_many_requests", "1")
-    server.engine.app.state.hal.gate._limiters.clear()
+    server.engine.app.state.hal.gate._rates._buckets["messages"]._full_at.clear()
     assert (await http.post(PATH, json=HI, headers=RETRY)).json()["choices"][0]["message"]["content"] == "2"
 
 
@@ -239,7 +239,7 @@ async def test_closing_a_stream_stops_its_turn_unless_it_has_a_key(serve, sdk, k
             pass
         with pytest.raises(openai.RateLimitError, match="1 connections"):
             await again()
-    await eventually(lambda: not service.gate._connections)
+    await eventually(lambda: not service.gate.open_connections("stream"))
     if key:
         rest.set()
         assert await again() == "Half more"
