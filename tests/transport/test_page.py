@@ -254,6 +254,8 @@ async def test_hostile_markdown_runs_and_loads_nothing_and_is_plain_if_rendering
     page.on("request", lambda request: requested.append(request.url))
     await page.route("**/api/markdown", lambda route: route.abort())
     await begin(page, server, hostile)
+    await expect(page.locator(".prose strong")).to_have_text("End")
+    await page.reload()  # A stored answer comes without its HTML.
     await expect(page.locator(".prose .plain")).to_have_text(hostile)
     await page.unroute("**/api/markdown")
     await expect(page.locator(".prose strong")).to_have_text("End")

@@ -22,6 +22,7 @@ from hal_engine.tasks import BackgroundTasks, cancel_all
 from hal_engine.transport.auth.gate import Gate
 from hal_engine.transport.limits.rates import Rate
 from hal_engine.transport.requests import ListConversations
+from hal_engine.transport.ui.markdown.live import LiveMarkdown
 
 _MAX_CALLBACKS = 10_000
 _CALLBACK_GRACE_SECONDS = 2
@@ -33,6 +34,7 @@ class Service:
     def __init__(self, settings: KernelSettings, sessions: Sessions) -> None:
         self.settings, self.sessions = settings.transport, sessions
         self.gate = Gate(settings, sessions.broker, sessions.logs)
+        self.markdown = LiveMarkdown(self.gate.admission)
         self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
         self.has_staff = False
         """The staff plugin sets it, and the chat page then offers ratings."""

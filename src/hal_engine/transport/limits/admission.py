@@ -83,8 +83,20 @@ class Admission:
         """
         if not self._limits:
             return await run_in_thread(function)
+        return await self._worker_of(owner).run(function, None if wait_forever else _MAX_WAIT_SECONDS)
+
+    def compute_at_once(self, owner: str, function: Callable[[], R]) -> R:
+        """Run work that is too short to be worth a thread. Raises HalError if the user's share is used up."""
+        if not self._limits:
+            return function()
+        worker = self._worker_of(owner)
+        if worker.is_resting:
+            raise _share_used_up()
+        return worker.charge(function)
+
+    def _worker_of(self, owner: str) -> "_Worker":
         worker = self._workers[owner] = self._workers.get(owner) or _Worker()
-        return await worker.run(function, None if wait_forever else _MAX_WAIT_SECONDS)
+        return worker
 
     def change_pending(self, owner: str, held: int, wanted: int) -> None:
         """Change one input's size from `held` to `wanted` bytes.
@@ -157,17 +169,21 @@ class _Worker:
         self._lock = asyncio.Lock()
         self._rests_until = 0.0
 
-    async def run(self, function: Callable[[], R], max_wait: float | None) -> R:
-        def timed() -> R:
-            started = time.thread_time()
-            try:
-                return function()
-            finally:
-                earliest = time.monotonic() - _CPU_BURST_SECONDS / _CPU_SHARE
-                self._rests_until = (
-                    max(self._rests_until, earliest) + (time.thread_time() - started) / _CPU_SHARE
-                )
+    @property
+    def is_resting(self) -> bool:
+        return self._rests_until > time.monotonic()
 
+    def charge(self, function: Callable[[], R]) -> R:
+        """Call the function in this thread, and add the rest that its CPU time calls for."""
+        started = time.thread_time()
+        try:
+            return function()
+        finally:
+            rest = (time.thread_time() - started) / _CPU_SHARE
+            earliest = time.monotonic() - _CPU_BURST_SECONDS / _CPU_SHARE
+            self._rests_until = max(self._rests_until, earliest) + rest
+
+    async def run(self, function: Callable[[], R], max_wait: float | None) -> R:
         try:
             async with asyncio.timeout(max_wait) as waiting, self._lock:
                 await asyncio.sleep(self._rests_until - time.monotonic())
@@ -175,7 +191,11 @@ class _Worker:
                 # The work does not count against the user's threads, which may all be taken by tools that
                 # hang.
                 with working_on(owner=None):
-                    return await run_in_thread(timed)
+                    return await run_in_thread(self.charge, function)
         except TimeoutError:
-            message = "Your requests take too much work. Wait a moment."
-            raise HalError("TOO_MANY_REQUESTS", message, retry_after=_MAX_WAIT_SECONDS) from None
+            raise _share_used_up() from None
+
+
+def _share_used_up() -> HalError:
+    message = "Your requests take too much work. Wait a moment."
+    return HalError("TOO_MANY_REQUESTS", message, retry_after=_MAX_WAIT_SECONDS)

@@ -20,7 +20,7 @@ Rate = Literal["messages", "requests", "renders"]
 REQUESTS_PER_MESSAGE = 10
 """A request that is not a message may come this many times as often as a message."""
 RENDERS_PER_MESSAGE = 40
-"""The same factor for rendering Markdown, which the chat page asks for up to ten times a second per tab."""
+"""The same factor for rendering Markdown, which a tab may ask for up to ten times a second."""
 
 _FACTORS = {"requests": REQUESTS_PER_MESSAGE, "renders": RENDERS_PER_MESSAGE}
 _SHARED_SECONDS = 0.5

@@ -57,6 +57,9 @@ class Socket:
         self._service, self._websocket, self._caller, self._open_session = service, websocket, caller, session
         self._watcher = session.watcher()
         self._endings = Endings()
+        self._markdown = None
+        if service.settings.ui and "html" in websocket.query_params:
+            self._markdown = service.markdown.for_socket(session.id, sender_of(caller.user))
         self._has_left = False
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
@@ -85,7 +88,7 @@ class Socket:
     async def _greet(self, resumed: bool) -> None:
         try:
             async for page in self._service.greet(self._open_session, self._watcher, resumed=resumed):
-                await self._send(page)
+                await self._send_turn_frames(page)
                 if self._has_left:
                     break
         except HalError as error:
@@ -103,7 +106,10 @@ class Socket:
 
     async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
         async with self._showing:
-            await self._send(list(self._endings.merge_into(frames, is_caught_up)))
+            await self._send_turn_frames(list(self._endings.merge_into(frames, is_caught_up)))
+
+    async def _send_turn_frames(self, frames: Sequence[f.Frame]) -> None:
+        await self._send(await self._markdown.add_html(frames) if self._markdown else frames)
 
     async def _recheck_credential(self) -> None:
         """Keep the caller up to date, and close the socket once a check of the credential fails."""

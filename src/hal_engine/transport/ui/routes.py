@@ -14,10 +14,10 @@ from hal_engine.transport.http.request import admitted
 from hal_engine.transport.http.responses import respond
 from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
-from hal_engine.transport.ui.markdown import Source, render_all
+from hal_engine.transport.ui.markdown.batch import Source, render_all
+from hal_engine.transport.ui.markdown.budget import MAX_CHARS
 
-_MAX_CHARS = 200_000
-_MAX_BODY_BYTES = 6 * _MAX_CHARS + 10_000
+_MAX_BODY_BYTES = 6 * MAX_CHARS + 10_000
 """JSON may spend six bytes on a character."""
 _CHARS_PER_RENDER = 2_000
 """A longer request counts as several against the user's rate."""
@@ -64,8 +64,8 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
     async def markdown(raw: Request) -> Response:
         async with admitted(service, raw, "renders") as request:
             sources = (await request.body(_Batch, _MAX_BODY_BYTES)).sources
-            if (chars := sum(len(source.text) for source in sources)) > _MAX_CHARS:
-                raise HalError("TOO_LARGE", f"A request may hold {_MAX_CHARS} characters of Markdown.")
+            if (chars := sum(len(source.text) for source in sources)) > MAX_CHARS:
+                raise HalError("TOO_LARGE", f"A request may hold {MAX_CHARS} characters of Markdown.")
             for _ in range(chars // _CHARS_PER_RENDER):
                 await request.count("renders")
             return respond(

@@ -193,6 +193,8 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   userKey = null;
   /** @type {unknown} JSON that goes with every message, or a function that returns it. */
   context;
+  /** Whether answers come with their HTML. It is for the chat page's own modules, and may change with them. */
+  wantsHtml = false;
 
   #base;
   #token;
@@ -543,8 +545,9 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
       this.#signInWith(token);
       if (signal.aborted) return;
       this.#guest?.onReplaced(token, signal, () => this.#dial("reconnecting"));
-      const query = this.sessionId ? `?sessionId=${encodeURIComponent(this.sessionId)}` : "";
-      const url = `${this.#base.replace(/^http/, "ws")}/ws${query}`;
+      const url = new URL(`${this.#base.replace(/^http/, "ws")}/ws`);
+      if (this.sessionId) url.searchParams.set("sessionId", this.sessionId);
+      if (this.wantsHtml) url.searchParams.set("html", "true");
       this.#socket = new WebSocket(url, token ? [SUBPROTOCOL, token] : [SUBPROTOCOL]);
       this.#listen(this.#socket, token, signal);
       this.#watch(this.#socket, signal);

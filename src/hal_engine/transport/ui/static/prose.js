@@ -1,101 +1,83 @@
-/** One Markdown text as it grows: finished blocks that stay, then a tail that is replaced. */
+/** Shows one Markdown text as it grows. Nodes are changed in place, so focus, scrolling and a selection last. */
 
 import { clone, copyOnClick, find } from "./dom.js";
 
-/** @typedef {{finished: string, consumed: number, tail: string, reopen: string}} Rendered */
-
-export const MAX_CHARS = 200_000;
-
-/** How far a text has been rendered. */
-class Progress {
-  /** The length of the text in finished blocks. */
-  consumed = 0;
-  /** The length of the text in those and the tail. */
-  shown = 0;
-  /** If the last finished block is code that goes on: the line that opened it. */
-  reopen = "";
-  hasSplitCode = false;
-  /** @type {ChildNode[]} */
-  tail = [];
-}
-
 export class Prose {
-  #text = "";
-  #isStreaming = true;
-  #progress = new Progress();
+  text = "";
+  isStreaming = true;
+  /** The start of `text` that is shown as HTML. */
+  #rendered = "";
+  #isFinal = false;
+  /** @type {string[]} The HTML of each of the element's children. */
+  #blocks = [];
   #plain = Object.assign(document.createElement("p"), { className: "plain" });
 
-  /** @param {HTMLElement} element */
+  /** @param {HTMLElement} element It needs the class `prose`, and the style sheet prose.css. */
   constructor(element) {
     this.element = element;
+    element.dir = "ltr"; // A block that runs the other way says so.
+    element.addEventListener("click", ({ target }) => followFootnote(element, target));
   }
 
-  /** @param {string} text @param {boolean} isStreaming */
+  /** Pass the prose to `Markdown.render` afterwards. @param {string} text @param {boolean} isStreaming */
   set(text, isStreaming) {
-    if (!text.startsWith(this.#text) || (!this.#isStreaming && text !== this.#text)) this.#clear();
-    this.#text = text;
-    this.#isStreaming = isStreaming;
-    if (this.#plain.isConnected) this.showPlain();
+    if (!text.startsWith(this.#rendered)) {
+      this.#rendered = "";
+      this.#blocks = [];
+      this.element.replaceChildren();
+    }
+    this.#isFinal &&= text === this.text;
+    this.text = text;
+    this.isStreaming = isStreaming;
+    if (this.#plain.parentNode) this.showPlain();
+  }
+
+  get isUpToDate() {
+    return this.isStreaming ? this.#rendered === this.text : this.#isFinal;
   }
 
   /** Shows what has not been rendered as plain text, until it is. */
   showPlain() {
-    this.#plain.textContent = this.#text.slice(this.#progress.shown);
-    this.element.append(this.#plain);
+    const rest = this.text.slice(this.#rendered.length);
+    if (!rest) return;
+    if (this.#plain.firstChild instanceof Text) updateText(this.#plain.firstChild, rest);
+    else this.#plain.append(rest);
+    if (!this.#plain.parentNode) this.element.append(this.#plain);
   }
 
-  /** What to ask the server, and how to use its answer. Null if the text is too long for it. */
-  job() {
-    const [progress, length] = [this.#progress, this.#text.length];
-    // Code that was coloured in parts may have been cut inside a string, so in the end it is done once more.
-    const isRedone = !this.#isStreaming && progress.hasSplitCode && length <= MAX_CHARS;
-    const text = isRedone ? this.#text : progress.reopen + this.#text.slice(progress.consumed);
-    if (text.length > MAX_CHARS) {
-      this.showPlain();
-      return null;
-    }
-    /** @param {Rendered} rendered */
-    const apply = (rendered) => {
-      if (progress !== this.#progress) return;
-      if (isRedone) this.#clear();
-      this.#apply(rendered);
-      this.#progress.shown = length;
-    };
-    return { source: { text, streaming: this.#isStreaming }, apply };
+  /**
+   * Does nothing if the text has been replaced, or something newer is shown.
+   * @param {string} html From the server, which escapes all of the model's own. Each top-level block is a line.
+   * @param {string} text The Markdown that it was made from.
+   * @param {boolean} isWhole Whether the server rendered it as a complete text.
+   */
+  showHtml(html, text, isWhole) {
+    if (text.length < this.#rendered.length || !this.text.startsWith(text)) return;
+    const blocks = html.split("\n").slice(0, -1);
+    this.#plain.remove();
+    const shown = [...this.element.children];
+    blocks.forEach((block, index) => {
+      if (block === this.#blocks[index]) return;
+      if (shown[index]) update(shown[index], parse(block));
+      else this.element.append(parse(block));
+    });
+    for (const extra of shown.slice(blocks.length)) extra.remove();
+    this.#blocks = blocks;
+    this.#rendered = text;
+    this.#isFinal = isWhole && text === this.text;
   }
+}
 
-  /** @param {Rendered} rendered */
-  #apply({ finished, consumed, tail, reopen }) {
-    const progress = this.#progress;
-    for (const node of [...progress.tail, this.#plain]) node.remove();
-    if (consumed) {
-      this.#append(finished);
-      progress.consumed += consumed - progress.reopen.length;
-      progress.reopen = reopen;
-      progress.hasSplitCode ||= reopen !== "";
-    }
-    progress.tail = this.#append(tail);
+/** @param {string} html One block. @returns {Element} */
+function parse(html) {
+  const template = Object.assign(document.createElement("template"), { innerHTML: html });
+  const content = document.importNode(template.content, true);
+  for (const pre of content.querySelectorAll("pre")) frame(pre);
+  // A Content Security Policy that forbids the attribute `style` lets a script set the same.
+  for (const element of content.querySelectorAll("math [data-style]")) {
+    if (element instanceof MathMLElement) element.style.cssText = element.dataset.style ?? "";
   }
-
-  /** @param {string} html From the server, which escapes all of the model's own. @returns The nodes added. */
-  #append(html) {
-    const { content } = Object.assign(document.createElement("template"), { innerHTML: html });
-    const continued = [];
-    if (this.#progress.reopen) {
-      continued.push(...find(content, "code").childNodes);
-      find(content, "pre").remove();
-      find(this.element, ":scope > :last-child code").append(...continued);
-    }
-    for (const pre of content.querySelectorAll("pre")) frame(pre);
-    const blocks = [...content.children];
-    this.element.append(...blocks);
-    return [...continued, ...blocks];
-  }
-
-  #clear() {
-    this.#progress = new Progress();
-    this.element.replaceChildren();
-  }
+  return content.firstElementChild ?? document.createElement("p");
 }
 
 /** @param {HTMLPreElement} pre */
@@ -104,4 +86,36 @@ function frame(pre) {
   pre.replaceWith(figure);
   figure.append(pre);
   copyOnClick(find(figure, "button"), () => (pre.textContent ?? "").replace(/\n$/, ""));
+}
+
+/** Makes a node that is shown equal to a new one, and keeps all of it that it can. @param {ChildNode} shown @param {ChildNode} wanted */
+function update(shown, wanted) {
+  if (shown.isEqualNode(wanted)) return;
+  if (shown instanceof Text && wanted instanceof Text) return updateText(shown, wanted.data);
+  if (!(shown instanceof Element && wanted instanceof Element) || shown.nodeName !== wanted.nodeName) {
+    return shown.replaceWith(wanted);
+  }
+  if (shown.localName === "math") return shown.replaceWith(wanted); // Its `style` attributes cannot be copied.
+  if (shown.matches("figcaption button")) return; // It may be showing that it has copied.
+  for (const { name } of [...shown.attributes]) if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
+  const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
+  after.forEach((child, index) => (before[index] ? update(before[index], child) : shown.append(child)));
+  for (const extra of before.slice(after.length)) extra.remove();
+}
+
+/** Replaces only the end that differs, since setting the whole text would drop a selection. @param {Text} node @param {string} text */
+function updateText(node, text) {
+  const old = node.data;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
+}
+
+/** Footnotes are found inside their own text, since ids would clash between answers. @param {HTMLElement} prose @param {EventTarget | null} pressed */
+function followFootnote(prose, pressed) {
+  if (!(pressed instanceof HTMLButtonElement)) return;
+  const { to, backTo } = pressed.dataset;
+  const other = to ? `[data-footnote="${to}"]` : backTo && `[data-to="${backTo}"]`;
+  if (other) /** @type {HTMLElement | null} */ (prose.querySelector(other))?.focus();
 }
