@@ -2,7 +2,7 @@ from base64 import b64encode
 
 import pytest
 
-from hal_engine import ProviderError, User
+from hal_engine import HalError, Hooks, ProviderError, User
 from hal_engine.stores import MemoryStore
 from tests.support.server import eventually, order
 
@@ -75,3 +75,16 @@ async def test_the_newest_files_that_fit_one_call_are_sent(serve):
         await chat.run_turn("Look", attachments=[(f"{number}.png", PNG.ljust(4_000_000 + number))])
     messages = server.model.requests[-1].messages[::2]
     assert [[file.name for file in m.attachments] for m in messages] == [[], ["1.png"], ["2.png"], ["3.png"]]
+
+
+async def test_a_file_needs_no_text_and_names_the_chat(serve):
+    hooks = Hooks(before_user_input=lambda event: event.content.strip())
+    server = await serve(["Seen."], orchestrator={"hooks": hooks})
+    chat = await server.engine.create_session(User("ada"))
+    assert (await chat.run_turn(" ", attachments={"report.pdf": b"%PDF-1.7"})).text == "Seen."
+    assert (await chat.entries())[0].content == ""
+    assert server.model.requests[0].messages[0].content == "[See the attachment.]"
+    (listed,) = await server.engine.list_sessions(User("ada"))
+    assert listed.title == "report.pdf"
+    with pytest.raises(HalError, match="must not be blank"):
+        await chat.run_turn(" ")

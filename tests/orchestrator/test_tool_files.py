@@ -1,4 +1,4 @@
-from hal_engine import Plugin, Ruling, ToolCall, ToolRegistry, ToolResult
+from hal_engine import Plugin, Ruling, ToolCall, ToolRegistry, ToolResult, User
 from hal_engine.core import records as r
 from hal_engine.stores import MemoryStore
 
@@ -49,3 +49,13 @@ async def test_every_verdict_is_in_the_log_with_its_author(serve):
         *[("ask", "calendar", "")] * 2,
     ]
     assert "Not on Fridays." in server.model.requests[2].messages[-1].outputs[0].content
+
+
+async def test_files_may_be_given_by_name(serve):
+    tools = ToolRegistry()
+    tools.tool(name="export")(lambda: ToolResult("Made.", files={"a.bin": b"\xff", "b.csv": "é"}))
+    server = await serve([ToolCall("export"), "Here."], tools=tools)
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("Export.")
+    files = [await chat.file(file.id) for file in (await chat.entries())[1].files]
+    assert [(file.name, file.data) for file in files] == [("a.bin", b"\xff"), ("b.csv", "é".encode())]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hal_engine import ToolCall, ToolRegistry, UserMessage
+from hal_engine import Echo, Finish, Thinking, ToolCall, ToolRegistry, Usage, User, UserMessage
 from tests.support.server import eventually, order
 from tests.support.vendors.openai_chat import OpenAIChatServer, calls, delta
 
@@ -250,3 +250,30 @@ async def test_a_record_from_a_later_release_is_passed_over(serve):
     )
     assert (await client.ask("More")).text == "Again"
     assert (await server.connect(client.session_id)).entries == client.entries
+
+
+async def test_an_empty_reply_is_retried_without_the_signatures_of_its_reasoning(serve):
+    server = await serve([Thinking("Hm.", Echo("vendor", {"signature": "s"})), " ", "Hello.", "Again."])
+    chat = await server.engine.create_session(User("ada"))
+    result = await chat.run_turn("Hi")
+    assert (result.status, result.text.strip(), len(server.model.requests)) == ("done", "Hello.", 3)
+    await chat.run_turn("More")
+    assert not any(part.echo for part in server.model.requests[-1].messages[1].parts)
+
+
+@pytest.mark.parametrize(
+    ("reason", "calls_made", "cause"),
+    [("stop", 3, "gave no answer"), ("length", 1, "provider.max_tokens"), ("refusal", 1, "refused")],
+)
+async def test_a_turn_with_nothing_to_show_fails_with_the_cause(serve, reason, calls_made, cause):
+    server = await serve(lambda request: [Thinking("Hm."), Usage(10, 1), Finish(reason)])
+    result = await (await server.engine.create_session(User("ada"))).run_turn("Hi")
+    assert (result.status, result.usage.input_tokens) == ("failed", 10 * calls_made)
+    assert cause in result.error.message
+
+
+async def test_silence_after_a_tool_call_is_no_failure(serve):
+    tools = ToolRegistry()
+    tools.tool(name="dim")(lambda: "dimmed")
+    server = await serve([ToolCall("dim"), ""], tools=tools)
+    assert (await (await server.engine.create_session(User("ada"))).run_turn("Dim it.")).status == "done"

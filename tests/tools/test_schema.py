@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
+from typing_extensions import Doc
 
 from hal_engine import ConfigError, ToolContext, ToolRegistry, User
 
@@ -178,3 +179,99 @@ def test_a_json_schema_follows_its_own_references_and_keeps_its_name():
     assert tool.check({"a": "1"}).startswith("$.a")
     with pytest.raises(ConfigError, match="already registered"):
         register(tools, schema)
+
+
+@pytest.mark.parametrize(
+    ("described", "valid", "invalid"),
+    [
+        ({"pattern": r"^\p{L}+$"}, "Åsa", "A1"),
+        ({"pattern": r"^(?<year>\d{4})$"}, "2030", "30"),
+        ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a b"),
+        ({"pattern": r"^(?P<python>a)\Z"}, "a", "b"),
+        ({"patternProperties": {r"^\p{Lu}": {"type": "integer"}}}, {"É": 1}, {"É": "x"}),
+        ({"patternProperties": {r"^\p{Lu}": {}}, "additionalProperties": False}, {"É": 1}, {"é": 1}),
+        ({"minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"maximum": 5, "exclusiveMaximum": False}, 5, 6),
+        ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
+        ({"properties": {"b": {"required": True}}}, {"b": 1}, {}),
+        ({"type": "integer", "required": None, "description": None}, 1, "x"),
+    ],
+)
+def test_javascript_patterns_and_older_drafts_are_still_enforced(described, valid, invalid):
+    tools = ToolRegistry()
+    register(tools, {"type": "object", "properties": {"a": described}})
+    [tool] = tools
+    assert tool.check({"a": valid}) is None
+    assert tool.check({"a": invalid}).startswith("$.a")
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    day: When to\n        leave.",
+        "Keyword Args:\n\n    day (date): When to\n        leave.",
+        "Parameters\n----------\nday : date\n    When to\n    leave.",
+        ":param day: When to\n    leave.\n:type day: date",
+        "@param day: When to\n    leave.",
+    ],
+)
+@pytest.mark.parametrize(
+    "rest", ["Returns:\n    Cents.\n\nNever for refunds.", "Notes\n-----\nSlow.", "Be brief"]
+)
+def test_all_of_a_docstring_reaches_the_model_once(section, rest):
+    def find(day: date): ...
+
+    find.__doc__ = f"Find a day.\n\n{section}\n\n{rest}"
+    spec = registered(find).spec
+    assert spec.description == f"Find a day.\n\n{rest}"
+    assert spec.input_schema["properties"]["day"]["description"].split() == ["When", "to", "leave."]
+
+
+@pytest.mark.parametrize(
+    "section", ["Args:\n    day - When.", "Args:\n    - day: When.", "Args:\nday: When."]
+)
+def test_a_section_that_cannot_be_parsed_stays_in_the_description(section):
+    def find(day: date): ...
+
+    find.__doc__ = f"Find a day.\n\n{section}"
+    assert "When." in registered(find).spec.description
+
+
+@dataclass
+class Window:
+    hours: int
+    """How long it is open."""
+
+
+def test_text_in_annotations_reaches_the_model():
+    def deliver(
+        city: Annotated[str, "The city."],
+        window: Window,
+        floor: Annotated[int, Doc("The floor.")] | None = None,
+        code: Annotated[str, Field(description="The code.")] = "",
+    ) -> Annotated[int, "Cents."]:
+        """Deliver.
+
+        Args:
+            code: Four digits.
+        """
+
+    spec = registered(deliver).spec
+    described = {name: each.get("description") for name, each in spec.input_schema["properties"].items()}
+    assert described == {
+        "city": "The city.",
+        "window": None,
+        "floor": "The floor.",
+        "code": "The code.\nFour digits.",
+    }
+    assert spec.description == "Deliver.\n\nReturns: Cents."
+    assert "How long it is open." in json.dumps(spec.input_schema)
+
+
+@pytest.mark.parametrize(
+    "annotation", ["ToolContext", "hal_engine.ToolContext[Shop]", "Optional[ToolContext]"]
+)
+def test_the_context_may_be_imported_for_type_checkers_only(annotation):
+    module = {"__name__": "shop"}
+    exec(f"def who(context: {annotation!r}): return context", module)
+    assert registered(module["who"]).bind({}, CONTEXT)() is CONTEXT

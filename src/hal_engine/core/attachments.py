@@ -3,13 +3,13 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
 
 from msgspec.structs import replace
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.messages import Attachment, Message, UserMessage
+from hal_engine.core.messages import Attachment, Message, NamedFiles, UserMessage
 from hal_engine.core.text import fix_surrogates, one_line
 
 PDF = "application/pdf"
@@ -87,3 +87,9 @@ def text_or_base64(data: bytes) -> dict[str, str]:
         return {"text": data.decode()}
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(data).decode()}
+
+
+def name_and_bytes(files: NamedFiles) -> list[tuple[str, bytes]]:
+    """Files as pairs, whether they were given as pairs or by name. Text is encoded as UTF-8."""
+    pairs = files.items() if isinstance(files, Mapping) else files
+    return [(name, data.encode() if isinstance(data, str) else data) for name, data in pairs]

@@ -9,7 +9,7 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import AssistantMessage, UserMessage, Value
 from hal_engine.core.outbox import Report
-from hal_engine.core.state import PERFORMED_KEPT, State
+from hal_engine.core.state import ONLY_FILES, PERFORMED_KEPT, State
 from hal_engine.core.steps import begin, end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
@@ -85,7 +85,7 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
     question = next((call for call in parked if call.question), None)
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [
-        r.ToolFinished(now, call.call_id, call.index, "done", message.content)
+        r.ToolFinished(now, call.call_id, call.index, "done", message.content or ONLY_FILES)
         if call is question
         else withdraw(call, now, withdrawn)
         for call in parked

@@ -1,5 +1,6 @@
 """The conversation as a model sees it, the same for every vendor."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field, json
@@ -52,15 +53,21 @@ class ToolCall(Value, frozen=True, tag="tool_call"):
     def parse(cls, name: str, arguments: str, id: str = "", echo: Echo | None = None) -> "ToolCall":
         """A call whose arguments arrived as JSON text, which may be empty or broken."""
         try:
-            parsed = parse_json(arguments.strip() or "{}")
+            parsed = parse_json(arguments.strip() or "{}", strict=False)
+            if isinstance(parsed, str):  # Some servers encode the arguments twice.
+                parsed = parse_json(parsed.strip() or "{}", strict=False)
         except ValueError as error:
             return cls(name, {}, id, f"they are not valid JSON ({error})", echo)
+        if parsed is None or parsed == []:  # That is how some servers write "no arguments".
+            return cls(name, {}, id, None, echo)
         if not isinstance(parsed, dict):
             return cls(name, {}, id, "they are not a JSON object", echo)
         return cls(name, parsed, id, None, echo)
 
 
 Part = Text | Thinking | ToolCall
+
+NamedFiles = Sequence[tuple[str, bytes]] | Mapping[str, bytes]
 
 
 class ToolOutput(Value, frozen=True):

@@ -91,6 +91,11 @@ class ReplyBuilder:
         if isinstance(chunk, Finish) and chunk.reason != "length":
             self.flush()
 
+    def forget_echoes(self) -> None:
+        """Keep only the text of a call that will be repeated. Vendors refuse two calls' signatures in one."""
+        self._close_text()
+        self._parts = [replace(part, echo=None) for part in self._parts]
+
     def flush(self) -> None:
         """End the text, and show any tail that was held back as the possible start of a secret."""
         if self._redacted:

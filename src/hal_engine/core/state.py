@@ -26,6 +26,8 @@ from hal_engine.core.outbox import OutboxItem, StartChild, StopChild, report_of
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, one_line
 
+ONLY_FILES = "[See the attachment.]"
+"""What the model reads for a message with files and no text. Vendors refuse a message without text."""
 LABEL_CHARS = 120
 ENDINGS_KEPT = 100
 INTERRUPTED_KEPT = 100
@@ -368,12 +370,14 @@ def _claim(state: State, claim: r.Claimed) -> State:
 
 
 def _add_input(state: State, index: int, message: r.Input) -> State:
-    preview = state.preview or one_line(message.content, LABEL_CHARS)
+    label = message.content or ", ".join(file.name for file in message.attachments)
+    preview = state.preview or one_line(label, LABEL_CHARS)
     state = replace(_dequeue(state, message), entry_count=index + 1, preview=preview)
     if message.is_answer:
         return state
     notice = message.schedule and f"[The schedule {message.schedule} sent this. The user may be away.]\n"
-    return _add_to_history(state, UserMessage(notice + message.content, message.id, message.attachments))
+    content = notice + (message.content or ONLY_FILES)
+    return _add_to_history(state, UserMessage(content, message.id, message.attachments))
 
 
 def _add_to_history(state: State, message: Message) -> State:

@@ -38,10 +38,13 @@ def clean_json(value: T, depth: int = MAX_JSON_DEPTH) -> T:
     return cast(T, [clean_json(item, depth - 1) for item in value])
 
 
-def parse_json(source: str | bytes) -> object:
-    """Parse and clean untrusted JSON. Raises ValueError with a cause that is safe to show."""
+def parse_json(source: str | bytes, *, strict: bool = True) -> object:
+    """Parse and clean untrusted JSON. Raises ValueError with a cause that is safe to show.
+
+    Without `strict`, a string may hold line breaks and tabs that are not escaped.
+    """
     try:
-        return clean_json(json.loads(source))
+        return clean_json(json.loads(source) if strict else json.loads(source, strict=False))
     except RecursionError:
         raise ValueError(f"it nests deeper than {MAX_JSON_DEPTH} levels") from None
 

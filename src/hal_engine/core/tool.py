@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
-from hal_engine.core.messages import Usage
+from hal_engine.core.messages import NamedFiles, Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 
@@ -74,7 +74,7 @@ class ToolResult:
     suppress_response: bool = False
     """Hide what the model says in this turn, before and after the call."""
     is_error: bool = False
-    files: Sequence[tuple[str, bytes]] = ()
+    files: NamedFiles = ()
     """Names and bytes of files for the user to download."""
     notes: Sequence[Note] = ()
     """Stored together with the result."""

@@ -16,12 +16,12 @@ from hal_engine.config.plans import limit_for
 from hal_engine.config.prompt import PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
-from hal_engine.core.attachments import attachment_of
+from hal_engine.core.attachments import attachment_of, name_and_bytes
 from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.fork import id_of_fork
-from hal_engine.core.messages import Attachment
+from hal_engine.core.messages import Attachment, NamedFiles
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, State
@@ -58,7 +58,7 @@ class TurnOptions(TypedDict, total=False):
     if_busy: IfBusy | None
     prompt: PromptOverride | None
     provider: str | None
-    attachments: Sequence[tuple[str, bytes]]
+    attachments: NamedFiles
     agent: str | None
     unattended: bool
     context: object
@@ -95,7 +95,7 @@ class Session:
         if_busy: IfBusy | None = None,
         prompt: PromptOverride | None = None,
         provider: str | None = None,
-        attachments: Sequence[tuple[str, bytes]] = (),
+        attachments: NamedFiles = (),
         agent: str | None = None,
         unattended: bool = False,
         context: object = None,
@@ -120,7 +120,7 @@ class Session:
             message = r.Input(
                 id=fix_surrogates(id or turn_id),
                 turn_id=turn_id,
-                content=self._checked_text("content", content),
+                content="" if files and not content.strip() else self._checked_text("content", content),
                 scopes=tuple(user.scopes),
                 prompt=None if prompt is None else self._redacted(_prompt_changes(chosen_agent, prompt)),
                 route=provider,
@@ -292,14 +292,16 @@ class Session:
         is_empty = data is None or not text.strip()
         return "(no output)" if is_empty else cap(text, self._settings.max_tool_result_chars), data
 
-    def _checked_files(self, attachments: Sequence[tuple[str, bytes]]) -> Sequence[Attachment]:
+    def _checked_files(self, attachments: NamedFiles) -> Sequence[Attachment]:
         """Check a message's attachments. This hashes every file, so call it in a thread."""
         if self._caller.user.is_guest and not self._orchestrator.runtime.guests_may_attach:
             raise HalError("FORBIDDEN", "Sign in to attach files.")
         if len(attachments) > (limit := self._settings.max_attachments):
             raise invalid(f"A message may have {limit} attachments.")
         max_bytes = self._settings.max_attachment_bytes
-        files = [attachment_of(self._redacted(name), data, max_bytes) for name, data in attachments]
+        files = [
+            attachment_of(self._redacted(name), data, max_bytes) for name, data in name_and_bytes(attachments)
+        ]
         if sum(file.size for file in files) > MAX_REQUEST_BYTES:
             raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
         return files

@@ -15,8 +15,8 @@ def fingerprints(request: ToolCall, tool: Tool | None) -> set[str]:
     Two calls match if the model wrote the same arguments, or if the function would get the same.
     """
     found = {fingerprint(request.name, request.arguments)}
-    if tool and not tool.check(request.arguments):
-        found.add(fingerprint(request.name, tool.interpret(tool.with_defaults(request.arguments))))
+    if tool and not tool.check(meant := tool.read(request.arguments)):
+        found.add(fingerprint(request.name, tool.interpret(tool.with_defaults(meant))))
     return found
 
 

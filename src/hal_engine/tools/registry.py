@@ -17,6 +17,7 @@ from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates
 from hal_engine.core.tool import ToolContext
 from hal_engine.core.user import User
+from hal_engine.tools.arguments import read_arguments
 from hal_engine.tools.problems import describe
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -69,6 +70,10 @@ class Tool:
     """Gives the tool as one user has it. It is for built-in tools that list things with audiences."""
     for_children: bool = True
     """False for a built-in tool that makes sense only in a chat with a person."""
+
+    def read(self, arguments: JsonObject) -> JsonObject:
+        """The arguments as the model meant them, such as an object that it sent as JSON text."""
+        return read_arguments(arguments, self.spec.input_schema, self.check)
 
     @property
     def has_side_effects(self) -> bool:
@@ -143,7 +148,8 @@ class ToolRegistry:
         **options: Unpack[ToolOptions],
     ) -> None:
         """Register a tool by its JSON Schema. One that runs on the client has no handler."""
-        from hal_engine.tools.schema import schema_check, with_schema_defaults  # jsonschema is slow to load.
+        # jsonschema is slow to load.
+        from hal_engine.tools.schema import in_current_draft, schema_check, with_schema_defaults
 
         if (handler is None) != (options.get("runs_on") == "client"):
             raise ConfigError(f'Tool {name}: give either a handler, or runs_on="client".')
@@ -152,6 +158,7 @@ class ToolRegistry:
             inspect.signature(function).bind("arguments", "context")
         except TypeError:
             raise ConfigError(f"Tool {name}: the handler must take (arguments, context).") from None
+        input_schema = in_current_draft(input_schema)
         check = schema_check(input_schema, f"Tool {name}: input_schema")
         if input_schema.get("type") != "object":
             raise ConfigError(f'Tool {name}: input_schema must have "type": "object".')

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pydantic_core import to_jsonable_python
-
 from hal_engine.core.errors import HalError
 from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.messages import checked
@@ -15,6 +13,7 @@ from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
 from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, parse_json
 from hal_engine.core.tool import Note, ToolResult
 from hal_engine.diagnostics import log_failure, logger
+from hal_engine.tools.plain_data import Unreadable, plain_data
 
 MAX_SHOWN_CHARS = 1_000_000
 MAX_NOTE_CHARS = 200_000
@@ -31,15 +30,18 @@ class Rendered(NamedTuple):
     content: str
     display: str
     frames: tuple[JsonObject, ...]
+    is_unreadable: bool
 
 
 def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redactor | None = None) -> Rendered:
     """Never fails: the tool has run, so a flaw in one part of its result must not lose the others."""
+    is_unreadable = False
     try:
         content = result.result if isinstance(result.result, str) else _dumps(result.result)
     except Exception as error:
         log_failure(f"Writing the {type(result.result).__name__} from tool {tool_name} as JSON", error)
-        content = "The tool ran, but its result could not be read."
+        cause = f" It is of the type {error}." if isinstance(error, Unreadable) else ""
+        content, is_unreadable = f"The tool ran, but its result could not be read.{cause}", True
     if redactor and not isinstance(result.result, str):
         content = _hide_escaped(content, max_chars + MAX_HELD_CHARS, redactor)
     frames: tuple[JsonObject, ...] = ()
@@ -53,7 +55,7 @@ def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redacto
         _fit(content, max_chars, redactor),
         _fit(str(result.display or ""), MAX_SHOWN_CHARS, redactor),
     )
-    return Rendered(content if content.strip() else "(no output)", display, frames)
+    return Rendered(content if content.strip() else "(no output)", display, frames, is_unreadable)
 
 
 def _hide_escaped(text: str, end: int, redactor: Redactor) -> str:
@@ -127,13 +129,9 @@ def render_json(value: Mapping[str, object]) -> JsonObject:
 
 def _dumps(value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, default=_plain)
-    except TypeError:  # A key such as a date or a UUID, which `default` is not asked about.
-        return json.dumps(_plain(value), ensure_ascii=False)
-
-
-def _plain(value: object) -> object:
-    return to_jsonable_python(dict(value) if isinstance(value, Mapping) else value, serialize_unknown=True)
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        return json.dumps(plain_data(value), ensure_ascii=False)
 
 
 def _frames(result: ToolResult) -> tuple[JsonObject, ...]:

@@ -2,21 +2,24 @@
 
 import inspect
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-import docstring_parser
 import msgspec
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.alias_generators import to_snake
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticUndefined
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolContext
+from hal_engine.tools.docstring import read_docstring
 from hal_engine.tools.problems import describe
 
 
@@ -43,11 +46,28 @@ def _declaration(function: Callable[..., object]) -> tuple[Callable[..., object]
     return function, filled
 
 
-def _hints(parameters: list[inspect.Parameter], code: Callable[..., object]) -> dict[str, Any]:
-    """Of these parameters alone: another annotation may name a type that only a type checker imports."""
-    annotations = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+def _resolve(annotation: object, code: Callable[..., object]) -> Any:
+    """One annotation as a type. It is resolved alone, since another may name a type that is not imported."""
     names = getattr(code, "__globals__", None) or getattr(inspect.getmodule(code), "__dict__", {})
-    return get_type_hints(SimpleNamespace(__annotations__=annotations), names, include_extras=True)
+    holder = SimpleNamespace(__annotations__={"value": annotation})
+    try:
+        return get_type_hints(holder, names, include_extras=True)["value"]
+    except NameError as error:
+        if re.search(r"\bToolContext\b", str(annotation)):  # It is in no schema, so its name is enough.
+            return ToolContext
+        raise NameError(f"{error}. Import or define it in the function's module, at run time") from None
+
+
+def _annotated_texts(hint: object) -> Iterator[str]:
+    """What the author wrote inside `Annotated`: plain text, a `Doc`, or a `Field` with a description."""
+    if get_origin(hint) in (Union, UnionType):
+        for member in get_args(hint):
+            yield from _annotated_texts(member)
+    elif get_origin(hint) is Annotated:
+        for extra in get_args(hint)[1:]:
+            text = getattr(extra, "documentation", None) or getattr(extra, "description", extra)
+            if isinstance(text, str):
+                yield inspect.cleandoc(text)
 
 
 def _merge_defaults(given: object, complete: object) -> object:
@@ -75,13 +95,18 @@ class Signature:
             )
         is_object = not hasattr(declared, "__name__")
         documented = code if is_object and code.__doc__ else declared
-        docstring = docstring_parser.parse(inspect.getdoc(documented) or "")
-        self.description = (docstring.description or "").strip()
         try:
-            parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in filled]
-            descriptions = {param.arg_name: param.description for param in docstring.params}
-            fields = self._fields(parameters, _hints(parameters, code), descriptions)
-            self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+            signature = inspect.signature(function)
+            self.description, descriptions = read_docstring(
+                inspect.getdoc(documented) or "", {*signature.parameters, *filled}
+            )
+            with suppress(Exception):  # The type of the result is in no schema, so it need not resolve.
+                for text in _annotated_texts(_resolve(signature.return_annotation, code)):
+                    self.description = f"{self.description}\n\nReturns: {text}".strip()
+            parameters = [p for p in signature.parameters.values() if p.name not in filled]
+            fields = self._fields(parameters, code, descriptions)
+            config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+            self._model = create_model("Arguments", __config__=config, **fields)
             self.schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]
@@ -89,22 +114,30 @@ class Signature:
         del self.schema["title"]
 
     def _fields(
-        self, parameters: list[inspect.Parameter], hints: dict[str, Any], descriptions: dict[str, str | None]
+        self, parameters: list[inspect.Parameter], code: Callable[..., object], descriptions: dict[str, str]
     ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for parameter in parameters:
             name = parameter.name
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"{parameter} cannot be passed by name")
-            if name not in hints:
+            if parameter.annotation is parameter.empty:
                 raise TypeError(f"{name} needs a type annotation")
-            if any(ToolContext in (hint, get_origin(hint)) for hint in (hints[name], *get_args(hints[name]))):
+            hint = _resolve(parameter.annotation, code)
+            if any(ToolContext in (each, get_origin(each)) for each in (hint, *get_args(hint))):
                 self._context_names.append(name)
                 continue
-            described: dict[str, Any] = {"description": descriptions[name]} if descriptions.get(name) else {}
             default = ... if parameter.default is parameter.empty else parameter.default
+            texts = [*_annotated_texts(hint), descriptions.get(name)]
+            if isinstance(default, FieldInfo):
+                texts.append(default.description)
+                hint, default = Annotated[hint, default], PydanticUndefined
+            description = "\n".join(dict.fromkeys(filter(None, texts))) or None
             # The prefix lets a parameter share its name with an attribute of BaseModel, such as `json`.
-            fields[f"argument_{name}"] = (Annotated[hints[name], Field(alias=name, **described)], default)
+            fields[f"argument_{name}"] = (
+                Annotated[hint, Field(alias=name, description=description)],
+                default,
+            )
         return fields
 
     def _parse(self, arguments: JsonObject) -> dict[str, object]:

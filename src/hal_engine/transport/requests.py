@@ -44,7 +44,8 @@ class ClientTool(Wire, frozen=True):
 class UserMessage(_Request, frozen=True, tag="user_message"):
     """A message from the user."""
 
-    content: str
+    content: str = ""
+    """It may be empty only beside attachments."""
     id: str | None = None
     if_busy: IfBusy | None = None
     attachments: list[Upload] | None = None

@@ -83,7 +83,8 @@ class Runner:
                     await call(hooks.before_turn, TurnEvent(*who))
                 if hooks.before_user_input and is_from_user:
                     rewritten = await call(hooks.before_user_input, InputEvent(*who, content))
-                    content = content if rewritten is None else fix_surrogates(rewritten) or WITHHELD
+                    if rewritten is not None and rewritten != content:
+                        content = fix_surrogates(rewritten) or WITHHELD
         except Exception as raised:
             content, error = WITHHELD, raised
         else:

@@ -8,9 +8,18 @@ from hal_engine.audience import is_in
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attached
-from hal_engine.core.errors import HalError, cut_short
+from hal_engine.core.errors import HalError, ProviderError, cut_short
 from hal_engine.core.hooks import ContextEvent, PromptEvent, TurnEvent
-from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Message, Text, ToolCall, Usage, UserMessage
+from hal_engine.core.messages import (
+    FOLLOW_UP,
+    AssistantMessage,
+    FinishReason,
+    Message,
+    Text,
+    ToolCall,
+    Usage,
+    UserMessage,
+)
 from hal_engine.core.prompt import with_context
 from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
@@ -23,6 +32,12 @@ from hal_engine.tools.results import render_notes
 
 _CONTINUE = "Your answer was cut off. Continue from exactly where it ended, and repeat nothing."
 _OUT_OF_CALLS = "I could not finish this within the number of tool calls that I am allowed."
+_EMPTY_RETRIES = 2
+_WHY_EMPTY: dict[FinishReason, str] = {
+    "stop": "The model gave no answer.",
+    "length": "The model used up its tokens before it began to answer. Raise provider.max_tokens.",
+    "refusal": "The model, or its vendor's filter, refused to answer.",
+}
 
 
 class ModelCall:
@@ -144,6 +159,12 @@ class ModelCall:
     async def _stream_to_the_end(self, request: Request) -> None:
         reply = self._reply
         await self._stream_once(request)
+        for _ in range(_EMPTY_RETRIES):
+            if not (self._shows_nothing() and reply.reason == "stop" and await self._has_tokens_left()):
+                break
+            reply.forget_echoes()
+            self._run.feed.show_retrying()
+            await self._stream_once(request)
         for _ in range(self._run.settings.max_continuations):
             so_far = AssistantMessage(tuple(reply.parts()))
             if reply.reason != "length" or so_far.tool_calls or not so_far.text.strip():
@@ -155,6 +176,13 @@ class ModelCall:
         reply.flush()
         if self._must_answer:
             await self._close_without_tools()
+        if reply.reason and self._shows_nothing():
+            raise ProviderError("UPSTREAM_ERROR", _WHY_EMPTY[reply.reason])
+
+    def _shows_nothing(self) -> bool:
+        """Whether the turn would end without a word or a call. A model's reasoning is no answer."""
+        turn, so_far = self._turn, AssistantMessage(tuple(self._reply.parts()))
+        return not (so_far.text.strip() or so_far.tool_calls or turn.call_count or turn.text_blanks)
 
     async def _has_tokens_left(self) -> bool:
         """Whether the budgets allow another call, counting the reply so far, which is not yet charged."""

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
-from hal_engine.core.attachments import file_of
+from hal_engine.core.attachments import file_of, name_and_bytes
 from hal_engine.core.errors import ContractError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
-from hal_engine.core.messages import Attachment, Usage
+from hal_engine.core.messages import Attachment, NamedFiles, Usage
 from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
 from hal_engine.core.state import Call, State, TurnState
 from hal_engine.core.steps import UNKNOWN_OUTCOME, Deliver, RunTools, abandon, next_step
@@ -149,7 +149,10 @@ class ToolCallRun:
         if tool is None:
             offered = await run.agent.offered_to(self._caller.user, self._turn.client_tools)
             raise _Settled(_error(f"There is no tool {request.name!r}. The tools are: {[*offered]}."))
-        if request.problem is None and self._call.status == "new" and run.hooks.before_tool_call:
+        is_new = request.problem is None and self._call.status == "new"
+        if is_new:  # Hooks, policies and approvers must see the arguments that the tool will get.
+            self._arguments = tool.read(self._arguments)
+        if is_new and run.hooks.before_tool_call:
             change = await call(run.hooks.before_tool_call, self._event)
             if isinstance(change, ToolResult):
                 raise _Settled(change, "denied" if change.is_error else "done")
@@ -355,7 +358,8 @@ class ToolCallRun:
 async def result_records(run: Run, call: Call, result: ToolResult, status: r.Outcome | None) -> Decide:
     """Stores the result's files, which must be there before any entry refers to them."""
     rendered = render(call.request.name, result, run.settings.max_tool_result_chars, run.runtime.redactor)
-    outcome, suppresses = status or ("failed" if result.is_error else "done"), bool(result.suppress_response)
+    outcome = status or ("failed" if result.is_error or rendered.is_unreadable else "done")
+    suppresses = bool(result.suppress_response)
     files, problem = await _store_files(run, result.files) if result.files else ((), "")
     content = rendered.content + (problem and f"\n[The user did not get the files: {problem}.]")
     data, problem = render_data(call.request.name, result.data)
@@ -376,10 +380,11 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
     return records
 
 
-async def _store_files(run: Run, files: Sequence[tuple[str, bytes]]) -> tuple[tuple[Attachment, ...], str]:
+async def _store_files(run: Run, given: NamedFiles) -> tuple[tuple[Attachment, ...], str]:
     """Store a tool's files. Return their references, or else the reason why they were not stored."""
     limit = run.settings.max_tool_file_bytes
     try:
+        files = name_and_bytes(given)
         if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:
             return (), f"there may be {MAX_FILES}, with {limit} bytes in all"
         typed = await asyncio.to_thread(lambda: [_attachment(run, name, data) for name, data in files])

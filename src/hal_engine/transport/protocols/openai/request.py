@@ -146,7 +146,7 @@ class CompletionRequest(Value, frozen=True):
             [message.text for message in self.messages if message.role in ("system", "developer")]
         )
         content = _joined([instructions and f"[From the user's app:]\n{instructions}\n[End.]", last.text])
-        return Conversation(_history(earlier), content or "[See the attachment.]", attachments)
+        return Conversation(_history(earlier), content, attachments)
 
 
 def _history(messages: Sequence[_Message]) -> tuple[Message, ...]:
