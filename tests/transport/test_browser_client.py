@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Site
@@ -13,12 +14,12 @@ from playwright.async_api import expect
 
 from hal_engine import HalError, ProviderError, ToolCall, ToolRegistry, ToolResult, User, bearer_token
 from hal_engine.stores.memory import MemoryStore
+from hal_engine.transport.ui.browser_client import joined_source
 from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.node.stage import SETTINGS, team
 from tests.support.server import eventually
 
 EXAMPLE = (Path(__file__).parents[2] / "example/client.html").read_text()
-CLIENT = Path(__file__).parents[2] / "src/hal_engine/transport/ui/static/hal-client.js"
 START = """async ([url, token, options]) => {
     const { HalClient } = await import("/hal-client.js");
     Object.assign(window, { token, errors: [], changed: [], returned: [], delivered: [] });
@@ -121,7 +122,7 @@ async def shop(browser, serve):  # noqa: F811
         return web.Response(text=example if request.path == "/client.html" else "", content_type="text/html")
 
     async def send_client(request):
-        return web.FileResponse(CLIENT)
+        return web.Response(text=joined_source(), content_type="text/javascript")
 
     app = web.Application()
     # The site has its own copy of the client, as a bundle does, so that a page loads while the link is cut.
@@ -206,6 +207,23 @@ async def test_a_restart_in_mid_answer_changes_only_that_answer(shop, tmp_path):
         [],
         [],
     ]
+
+
+async def test_the_client_is_served_without_the_chat_page(shop):
+    await shop.serve(["Hello."], transport={"ui": False})
+    await shop.page.goto(shop.origin)
+    ask = """async (url) => {
+        const exports = await import(`${url}/ui/hal-client.js`);
+        const client = new exports.HalClient({ token: "ada" });
+        client.connect();
+        return [Object.keys(exports), (await client.send("Hi")).status];
+    }"""
+    assert await shop.js(ask, shop.url) == [["HalClient", "HalError", "applyFrame"], "done"]
+
+    async with httpx.AsyncClient(base_url=shop.url) as http:
+        tag = (await http.get("/ui/hal-client.js")).headers["ETag"]
+        assert (await http.get("/ui/hal-client.js", headers={"If-None-Match": tag})).status_code == 304
+        assert (await http.get("/ui/hal-client.js", headers={"If-None-Match": '"old"'})).status_code == 200
 
 
 async def test_a_message_arrives_once_whether_it_or_its_reply_was_lost(shop):

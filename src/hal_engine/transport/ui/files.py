@@ -1,6 +1,7 @@
 """Serves the folder `static`. Every address is relative, so it works under any prefix or proxy."""
 
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePath
@@ -12,9 +13,9 @@ from starlette.staticfiles import StaticFiles
 
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.plugin import Plugin
+from hal_engine.transport.ui.browser_client import joined_source
 
 _STATIC = Path(__file__).with_name("static")
-_CLIENT = "hal-client.js"
 # `mimetypes` is not used because it follows the Windows registry, and browsers refuse a module that is sent
 # as text/plain.
 _MEDIA_TYPES = {
@@ -57,6 +58,8 @@ def plugin_views(plugins: Sequence[Plugin]) -> dict[str, Path]:
 def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: bool) -> APIRouter:
     """Return the routes of the static files. The browser client is served even without the page."""
     router = APIRouter(prefix="/ui", include_in_schema=False)
+    client_source = joined_source().encode()
+    client_tag = f'"{zlib.crc32(client_source):08x}"'
 
     async def file(name: str, request: Request) -> Response:
         return await static_file(_STATIC, name, request)
@@ -67,7 +70,10 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: boo
         return await static_file(views[name].parent, views[name].name, request)
 
     async def client(request: Request) -> Response:
-        return await file(_CLIENT, request)
+        headers = {**_HEADERS, "ETag": client_tag}
+        if client_tag in request.headers.get("If-None-Match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(client_source, headers=headers, media_type=_MEDIA_TYPES[".js"])
 
     async def page(request: Request) -> Response:
         return await file("index.html", request)
@@ -76,7 +82,7 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: boo
         return RedirectResponse(f"{PurePath(request.url.path).name}/")
 
     serve = partial(router.add_api_route, methods=["GET", "HEAD"])
-    serve(f"/{_CLIENT}", client)
+    serve("/hal-client.js", client)
     if with_page:
         serve("", add_slash)
         if with_console:
