@@ -177,8 +177,8 @@ async def test_an_outage_is_not_tried_on_every_call(server, caplog):
     [
         ({"cache": {"shared": True}, "api_key": lambda user: "key"}, "function for provider.api_key"),
         ({"cache": {"url": "http://:secret@127.0.0.1"}}, "must be memory://"),
-        ({"cache": {"url": "redis://:secret@127.0.0.1:port"}}, "not valid"),
-        ({"cache": {"url": "rediss://:secret@127.0.0.1?colour=red"}}, "not valid"),
+        ({"cache": {"url": "redis://:secret@127.0.0.1:port"}}, "not a valid"),
+        ({"cache": {"url": "rediss://:secret@127.0.0.1?colour=red"}}, "option colour"),
     ],
 )
 def test_a_bad_cache_fails_at_start_up(fields, cause):
@@ -189,5 +189,6 @@ def test_a_bad_cache_fails_at_start_up(fields, cause):
 
 def test_a_missing_extra_names_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis.asyncio", None)
+    monkeypatch.delitem(sys.modules, "hal_engine.databases.redis", raising=False)
     with pytest.raises(ConfigError, match=r"hal-engine\[redis\]"):
         cached(url="redis://127.0.0.1")

@@ -8,7 +8,7 @@ from redis.exceptions import ConnectionError, ReadOnlyError
 
 from hal_engine.brokers import open_broker
 from hal_engine.core.errors import ConfigError, StoreFull
-from hal_engine.databases.redis import redis_pool
+from hal_engine.databases.redis import RedisServer
 from hal_engine.stores import open_store
 from tests.support.logs import put, stored_ids
 from tests.support.programs import need
@@ -79,7 +79,7 @@ async def test_the_store_the_broker_and_a_pool_follow_a_failover(redis, tmp_path
         forwarded(redis) as address,
         open_store(address.url) as store,
         open_broker(address.url) as broker,
-        Client.from_pool(redis_pool(address.url)) as cache,
+        RedisServer("cache", address.url).node() as cache,
     ):
         await broker.publish("news", b"")
         await asyncio.gather(*(put(store, name) for name in "abcd"), *(cache.get("k") for _ in range(4)))

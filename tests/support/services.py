@@ -46,8 +46,13 @@ async def forwarded(service, alter=bytes):
 class Redis:
     """`async with Redis(tmp_path) as redis`: a server at `redis.url` that loses no confirmed write."""
 
-    def __init__(self, directory, *options):
+    def __init__(self, directory, *options, watches=None):
+        """With `watches`, it is a sentinel that knows that server as the service `chats`."""
         self._program, self._directory, self._options = need("redis-server"), directory, options
+        self._mode, self._ready = (), b"Ready to accept connections"
+        if watches:
+            (directory / "sentinel.conf").write_text(f"sentinel monitor chats 127.0.0.1 {watches.port} 1\n")
+            self._mode, self._ready = (str(directory / "sentinel.conf"), "--sentinel"), b"+monitor"
         self._process = None
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
@@ -63,6 +68,7 @@ class Redis:
         """Returns once it takes commands. After `kill`, it has the same port and data."""
         self._process = await asyncio.create_subprocess_exec(
             self._program,
+            *self._mode,
             *("--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self._directory)),
             *("--appendonly", "yes", "--appendfsync", "always", "--save", ""),
             *self._options,
@@ -72,7 +78,7 @@ class Redis:
         log = b""
         try:
             async with asyncio.timeout(30):
-                while b"Ready to accept connections" not in log:
+                while self._ready not in log:
                     line = await self._process.stdout.readline()
                     assert line, f"redis-server did not start:\n{log.decode()}"
                     log += line

@@ -56,9 +56,9 @@ async def test_an_authenticator_that_raises_is_a_500_with_its_text_nowhere(serve
 async def test_a_jwt_needs_the_right_claims(serve):
     server = await serve(auth={"jwt": {"secret": SECRET, "audience": "chat", "issuer": "us"}})
     right, now = {"aud": "chat", "iss": "us"}, time.time()
-    for change in {}, {"sub": 42}, {"iat": now + 30}, {"exp": now + 60}:
+    for change in {}, {"sub": 42}, {"iat": now + 30}, {"nbf": now + 4}, {"exp": now + 60}:
         assert await admitted(server, signed(**right | change)), change
-    for change in {"aud": "x"}, {"iss": "x"}, {"sub": ""}, {"sub": True}, {"exp": 1}, {"nbf": now + 60}:
+    for change in {"aud": "x"}, {"iss": "x"}, {"sub": ""}, {"sub": True}, {"exp": now - 1}, {"nbf": now + 60}:
         assert not await admitted(server, signed(**right | change)), change
     for token in signed("none", **right), signed("RS256", **right), "a.b.c", signed(**right)[:-4]:
         assert not await admitted(server, token)
@@ -90,6 +90,51 @@ async def test_keys_come_from_a_jwks_address_whose_outage_is_not_blamed_on_the_t
     for path in "missing", "empty":
         server = await serve(auth={"jwt": {"jwks_url": f"{issuer.url}/{path}"}})
         assert await handshake(server.url, signed("RS256")) == 500
+
+
+async def test_known_keys_outlast_an_outage_of_their_issuer_but_not_their_withdrawal(serve):
+    router, key = APIRouter(), jwt.algorithms.RSAAlgorithm.to_jwk(RSA.public_key(), as_dict=True)
+    published = {"keys": [key | {"kid": "one"}]}
+    router.get("/keys")(lambda: published)
+    issuer = await serve(transport={"additional_routes": router})
+    server = await serve(auth={"jwt": {"jwks_url": f"{issuer.url}/keys", "jwks_refresh_seconds": 1e-6}})
+    assert await admitted(server, jwt.encode({"sub": "ada"}, RSA, "RS256"))
+    published.clear()
+    assert await admitted(server, signed("RS256"))
+    assert await handshake(server.url, signed("RS256", kid="two")) == 500
+    published["keys"] = [key | {"kid": "two"}]
+    assert await admitted(server, signed("RS256", kid="two"))
+    assert not await admitted(server, signed("RS256"))
+
+
+async def test_several_keys_work_while_they_are_rotated(serve):
+    pems = [
+        KEYS[name].public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+        for name in ("RS256", "ES256")
+    ]
+    for secrets, expected in (["n" * 64, SECRET], ["HS256"]), (pems, ["RS256", "ES256"]):
+        server = await serve(auth={"jwt": {"secret": secrets}})
+        assert [name for name in KEYS if await admitted(server, signed(name))] == expected
+    with pytest.raises(ConfigError, match="one kind"):
+        create_hal_engine(auth={"jwt": {"secret": [SECRET, *pems]}})
+
+
+async def test_claims_are_found_where_issuers_put_them(serve):
+    users = []
+    scope_claims = ["realm_access.roles", "https://shop.example/app.roles", "scp", "urn:roles", "sub.none"]
+    server = await serve(
+        auth={"jwt": {"secret": SECRET, "tenant_claim": "app_metadata.org", "scope_claim": scope_claims}},
+        orchestrator={"hooks": {"before_turn": lambda event: users.append(event.user)}},
+    )
+    claims = {
+        "app_metadata": {"org": 7},
+        "realm_access": {"roles": ["a"]},
+        "https://shop.example/app": {"roles": ["b"]},
+        "scp": "c a",
+        "urn:roles": {"d": {"1": "shop"}, "e": False},
+    }
+    await (await server.connect(user=signed(**claims))).ask("Hi")
+    assert (users[0].tenant, tuple(users[0].scopes)) == ("7", ("a", "b", "c", "d"))
 
 
 async def test_an_expired_token_closes_the_socket_and_a_new_one_resumes(serve):

@@ -2,11 +2,12 @@
 
 from hal_engine.core.broker import Broker
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.address import Address
 from hal_engine.extras import needs
 
 
 def is_redis(url: str) -> bool:
-    return url.strip().lower().startswith(("redis://", "rediss://", "redis+cluster://", "rediss+cluster://"))
+    return Address.of("broker", url).is_redis
 
 
 def open_broker(url: str) -> Broker:

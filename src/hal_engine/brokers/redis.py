@@ -4,14 +4,11 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
-from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
 from redis.exceptions import ResponseError
 
-from hal_engine.core.errors import ConfigError
-from hal_engine.databases.redis import redis_pool
+from hal_engine.databases.redis import RedisServer
 from hal_engine.databases.remote import close_promptly, keeping_cancellation
 
 _ROLE_CHECK_SECONDS = 1
@@ -30,23 +27,13 @@ return '0'
 
 class RedisBroker:
     def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            options = dict(parse_qsl(parts.query))
-            self._prefix = options.pop("prefix", "hal")
-            options.pop("pool_size", None)  # The URL may be the store's, and only the store has this option.
-            scheme, _, self._is_cluster = parts.scheme.partition("+")
-            self._url = parts._replace(scheme=scheme, query=urlencode(options)).geturl()
-            redis_pool(self._url)
-        except (TypeError, ValueError):
-            raise ConfigError("broker has a port or an option that is not valid.") from None
+        self._server = RedisServer("broker", url)
+        self._prefix = self._server.prefix
 
     async def __aenter__(self) -> Self:
         # In a cluster any node passes messages on to the others, but a key has a node of its own.
-        self._pubsub_client = Redis.from_pool(redis_pool(self._url))
-        self._keys_client = (
-            RedisCluster.from_url(self._url, driver_info=None) if self._is_cluster else self._pubsub_client
-        )
+        self._pubsub_client = self._server.node()
+        self._keys_client = self._server.client() if self._server.is_cluster else self._pubsub_client
         self._take_token = self._keys_client.register_script(_TAKE_TOKEN)
         self._check_role_at = 0.0
         return self
@@ -81,7 +68,7 @@ class RedisBroker:
         Only a write reveals that. This write changes nothing, and if it is refused the pool drops its
         connections.
         """
-        if not self._is_cluster and time.monotonic() >= self._check_role_at:
+        if not self._server.is_cluster and time.monotonic() >= self._check_role_at:
             self._check_role_at = time.monotonic() + _ROLE_CHECK_SECONDS
             with suppress(ResponseError):  # Whatever the refusal, the message may still get through.
                 await self._pubsub_client.persist(f"{self._prefix}:role")

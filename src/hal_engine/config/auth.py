@@ -1,10 +1,11 @@
 """The settings that say who a caller is."""
 
 from collections.abc import Awaitable, Callable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -15,6 +16,7 @@ from hal_engine.config.section import Section
 from hal_engine.core.user import User
 
 Authenticator = Callable[[HTTPConnection], User | Awaitable[User | None] | None]
+_Text = Annotated[str, Field(min_length=1)]
 
 
 class UserSettings(Section):
@@ -43,14 +45,18 @@ class TokenSettings(Section):
 class JwtSettings(Section):
     """How to verify JSON Web Tokens, and which claims name the user."""
 
-    secret: str | None = Field(default=None, min_length=1, repr=False)
-    jwks_url: str | None = None
+    secret: _Text | Annotated[list[_Text], Field(min_length=1)] | None = Field(default=None, repr=False)
+    """Give several while you rotate them."""
+    jwks_url: str | None = Field(default=None, pattern=r"(?i)^https?://")
+    jwks_refresh_seconds: PositiveFloat = 300
+    leeway_seconds: NonNegativeFloat = 30
+    """How far the issuer's clock may be ahead of this server's."""
     algorithms: list[str] = []
     audience: str | list[str] | None = None
-    issuer: str | None = None
+    issuer: str | list[str] | None = None
     user_claim: str = "sub"
     tenant_claim: str | None = None
-    scope_claim: str = "scope"
+    scope_claim: str | list[str] = "scope"
 
     @model_validator(mode="after")
     def _has_one_key_source(self) -> Self:

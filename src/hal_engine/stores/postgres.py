@@ -11,6 +11,7 @@ import asyncpg
 
 from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.core.store import Head, Page
+from hal_engine.databases.postgres import connection_url
 from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.stores.format import check_format
 
@@ -107,7 +108,7 @@ class PostgresStore:
     """
 
     def __init__(self, url: str, *, pool_size: int = 10, statement_cache_size: int = 100) -> None:
-        self._remote = Remote("session_store", "PostgreSQL", url, pool_size)
+        self._remote = Remote("session_store", "PostgreSQL", connection_url("session_store", url), pool_size)
         if statement_cache_size < 0:
             raise ConfigError("session_store: statement_cache_size must be at least 0.")
         self._statement_cache_size = statement_cache_size

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from hal_engine.config.section import Section, split_type_and_model
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.address import Address
 
 DEFAULT_INDEX = ".hal/index.db"
 _SQLITE = "sqlite:///"
@@ -49,7 +50,7 @@ class EmbeddingSettings(Section):
 
 def index_file(index: str) -> Path | None:
     """Return the SQLite file that `index` names, or None for PostgreSQL. Anything else is a ConfigError."""
-    if index.startswith(("postgresql://", "postgres://")):
+    if Address.of("index", index).is_postgres:
         return None
     path = index.removeprefix(_SQLITE)
     if "://" in path or path in ("", ":memory:"):

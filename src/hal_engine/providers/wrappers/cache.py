@@ -20,6 +20,7 @@ from hal_engine.core.messages import AssistantMessage, Message, Part, ToolCall, 
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.user import User
+from hal_engine.databases.address import Address
 from hal_engine.diagnostics import logger
 from hal_engine.extras import needs
 from hal_engine.providers.wrappers.closing import close
@@ -193,7 +194,7 @@ def open_storage(settings: CacheSettings) -> Storage:
     """Connects on first use. Raises ConfigError, which never quotes the address: it may hold a password."""
     if settings.url == "memory://":
         return _Memory(settings)
-    if settings.url.startswith(("redis://", "rediss://")):
+    if Address.of("provider.cache.url", settings.url).is_redis:
         return _Redis(settings)
     raise ConfigError("provider.cache.url must be memory://, or start with redis:// or rediss://.")
 
@@ -228,17 +229,13 @@ def _size(value: bytes) -> int:
 class _Redis:
     def __init__(self, settings: CacheSettings) -> None:
         with needs("redis", "A response cache in Redis"):
-            from redis.asyncio import Redis
-
-            from hal_engine.databases.redis import redis_pool
-        try:
-            pool = redis_pool(settings.url)
-        except (TypeError, ValueError):
+            from hal_engine.databases.redis import RedisServer
+        server = RedisServer("provider.cache.url", settings.url)
+        if server.is_cluster:
             raise ConfigError(
-                "provider.cache.url has a port or an option that is not valid. "
-                "Write it as redis://:PASSWORD@HOST:6379/0."
-            ) from None
-        self._client = Redis.from_pool(pool)
+                "provider.cache.url must name a single Redis server or Sentinel, not a cluster."
+            )
+        self._client = server.node()
         self._ttl_ms = math.ceil(settings.ttl_seconds * 1000)
 
     async def get(self, key: str) -> bytes | None:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
@@ -16,7 +15,7 @@ from redis.exceptions import NoScriptError, OutOfMemoryError, ResponseError
 
 from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.core.store import Head, Page
-from hal_engine.databases.redis import harden
+from hal_engine.databases.redis import RedisServer
 from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.diagnostics import logger
 from hal_engine.stores.format import check_format
@@ -34,11 +33,7 @@ class RedisStore:
         self._remote = Remote("session_store", "Redis", url, pool_size)
         if not re.fullmatch(r"[\w.:-]{1,100}", prefix):
             raise ConfigError("session_store: prefix must be 1 to 100 letters, digits or _ . : -")
-        parts = urlsplit(url)
-        if not re.fullmatch(r"/?\d*", parts.path):  # The driver would silently use database 0.
-            raise self._remote.bad_url()
-        self._is_cluster = parts.scheme.endswith("+cluster")
-        self._url = parts.scheme.removesuffix("+cluster") + url[len(parts.scheme) :]
+        self._server = RedisServer("session_store", url)
         self._prefix = prefix
         self._client: Redis | RedisCluster | None = None
         self._free_connections = asyncio.Semaphore(pool_size)
@@ -48,18 +43,12 @@ class RedisStore:
         if self._client is not None:
             raise RuntimeError("This RedisStore is already open. Give each engine its own.")
         async with AsyncExitStack() as on_failure, self._remote.starting():
-            self._client = (RedisCluster if self._is_cluster else Redis).from_url(
-                self._url,
-                # A cluster client needs one more, to ask about the topology.
-                max_connections=self._remote.pool_size + 1,
+            self._client = self._server.client(
+                self._remote.pool_size + 1,  # A cluster's client needs one more, to ask about the topology.
                 # A write is never retried, since it would find its own records and report a lost race.
                 retry=Retry(NoBackoff(), 0),
                 protocol=2,
-                # Otherwise each connection reads the package's version from disk, on the event loop.
-                driver_info=None,
             )
-            if isinstance(self._client, Redis):  # A cluster's client follows a failover by itself.
-                harden(self._client.connection_pool)
             on_failure.push_async_callback(self.__aexit__)
             self._free_connections = asyncio.Semaphore(self._remote.pool_size)
             found = await self._run(scripts.CLAIM_FORMAT, ["format"], scripts.FORMAT_VERSION)

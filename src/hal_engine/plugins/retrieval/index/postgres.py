@@ -11,6 +11,7 @@ from typing import Self
 import asyncpg
 
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.postgres import connection_url
 from hal_engine.databases.remote import Remote
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.index import postgres_sql as sql
@@ -24,7 +25,7 @@ _CLOSE_SECONDS = 2
 
 class PostgresIndex:
     def __init__(self, url: str) -> None:
-        self._remote = Remote("index", "PostgreSQL", url, POOL_SIZE)
+        self._remote = Remote("index", "PostgreSQL", connection_url("index", url), POOL_SIZE)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as on_failure, self._remote.starting():

@@ -8,6 +8,7 @@ from typing import cast
 import asyncpg
 
 from hal_engine.core.errors import ConfigError
+from hal_engine.databases.postgres import connection_url
 from hal_engine.databases.remote import Remote, close_promptly, keeping_cancellation
 from hal_engine.plugins.staff.index.database import FORMAT_VERSION, Batch, Row, shared_schema
 
@@ -41,7 +42,7 @@ class PostgresDatabase:
     has_terms = f"number = ANY(ARRAY(SELECT number FROM hal_staff_words WHERE {_TERMS} @> {{}}::text[]))"
 
     def __init__(self, url: str) -> None:
-        self._remote = Remote("staff.index", "PostgreSQL", url, POOL_SIZE)
+        self._remote = Remote("staff.index", "PostgreSQL", connection_url("staff.index", url), POOL_SIZE)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
