@@ -6,7 +6,7 @@ import re
 
 from playwright.async_api import expect
 
-from hal_engine import ProviderError, ToolCall, ToolRegistry, User
+from hal_engine import MockProvider, ProviderError, ToolCall, ToolRegistry, Usage, User
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
 from tests.support.process import Process
 from tests.support.staff import ADA, KIM, SAM, STRANGER, from_token
@@ -138,12 +138,14 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
         return f"Found {HOSTILE}"
 
     script = [
-        ToolCall("look_up", {"order": HOSTILE}),
-        "Thirty days.",
+        [ToolCall("look_up", {"order": HOSTILE}), Usage(1_000, 20)],
+        ["Thirty days.", Usage(3_000, 40)],
         ProviderError("UPSTREAM_ERROR", "Down."),
     ]
     (tmp_path / "hours.md").write_text("We open at nine.")
-    server = await serve(script, tools=tools, auth=from_token, staff=True, documents=str(tmp_path))
+    provider = {"use": MockProvider(script), "model": "large", "prices": {"input": 3, "output": 15}}
+    settings = {"provider": provider, "prompt": {"version": "v7"}, "documents": str(tmp_path)}
+    server = await serve(tools=tools, auth=from_token, staff=True, **settings)
     await page.goto(f"{server.url}/ui/staff/#view=documents&token={SAM}")
     await expect(page.locator("#library")).to_contain_text("Nothing has been uploaded yet.")
     files = {"returns #1?.md": f"# Returns\n\nBoots go back within 30 days. {HOSTILE}", "scan.pdf": "no PDF"}
@@ -167,10 +169,13 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await expect(titles(page)).to_have_text(["Hello", f"Boots {HOSTILE}"])
     await page.keyboard.type("thirty")
     await expect(page.locator("#list .detail")).to_have_text(["Thirty days."])
+    await expect(page.locator("#list mark")).to_have_text(["Thirty"])
     await page.keyboard.press("ArrowDown")
     await page.keyboard.press("Enter")
     await page.get_by_text("Why this answer").click()
-    await expect(page.locator(".why summary")).to_contain_text("1 passage · 1 call")
+    await expect(page.locator(".why summary")).to_contain_text("1 passage · 1 call · 4,060 tokens · $0.013")
+    await expect(page.locator(".step .source")).to_have_text(["MockProvider · large · prompt v7"] * 2)
+    await expect(page.locator(".steps .step + .note")).to_contain_text(["$0.0033", "$0.0096"])
     await expect(page.locator(".why blockquote")).to_contain_text(f"Boots go back within 30 days. {HOSTILE}")
     await expect(page.locator(".why dd")).to_have_text(HOSTILE)
     await expect(page.locator(".why pre")).to_have_text(['{ "page": "/boots" }', f"Found {HOSTILE}"])
@@ -187,7 +192,9 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
         await expect(titles(page)).to_have_text(found)
     await expect(page.locator("#list")).to_contain_text("No chat matches this search.")
     await follow_link(page, "Overview")
-    await expect(page.locator(".total")).to_contain_text(["2 in 30 days", "1 50% of turns"])
+    await expect(page.locator(".total")).to_contain_text(
+        ["2 in 30 days", "1 50% of turns", "$0.013 $0.0065 a turn"]
+    )
     await expect(page.get_by_role("region", name="Failures").locator("g rect")).to_have_attribute(
         "height", "50%"
     )
@@ -198,6 +205,10 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await follow_link(page, "Hello")
     await expect(page.locator(".why summary")).to_contain_text("Failed: Down.")
     await expect(page.locator("#list")).to_be_hidden()
+    await press(page, "Mark as resolved")
+    await expect(page.locator(".divider")).to_contain_text("sam marked this as resolved")
+    await expect(page.locator("#resolve")).to_be_hidden()
+    await expect(page.locator("#list")).to_contain_text("No failure is left to look at.")
 
     await page.goto(f"{server.url}/ui/staff/#view=search&chat={ada.id}&token={STRANGER}")
     await expect(page.locator("#chat .state")).to_contain_text("not one that you may read")

@@ -95,8 +95,8 @@ class Desk(Server):
     async def act(self, chat_id, action, **body):
         (await self.client().post(f"/staff/chats/{chat_id}/{action}", json=body)).raise_for_status()
 
-    async def rate(self, chat, rating):
-        body = {"index": 1, "rating": rating}
+    async def rate(self, chat, rating, comment=None):
+        body = {"index": 1, "rating": rating, "comment": comment}
         (await self.client(ADA).post(f"/chats/{chat.id}/feedback", json=body)).raise_for_status()
 
     async def comes_to(self, **counts):
@@ -178,6 +178,8 @@ async def test_statuses_follow_a_chat_from_the_handoff_to_the_release(start, sto
         "statuses": ["needs_human"],
         "heldBy": None,
         "handoffReason": "It is \0broken",
+        "failure": None,
+        "comment": None,
         "snippet": None,
     }
 
@@ -206,6 +208,18 @@ async def test_statuses_follow_a_chat_from_the_handoff_to_the_release(start, sto
     await failed.run_turn("Again")
     await desk.rate(failed, "up")
     assert await desk.get("counts") == NOTHING
+
+    for comment in "Wrong", "long" * 100:  # A chat that was resolved comes back.
+        await failed.run_turn("fail")
+        await desk.rate(failed, "down", comment)
+        [shown] = await desk.chats(status="rated_down")
+        assert (shown["failure"], shown["comment"]) == ("No.", comment[:200])
+        await desk.act(failed.id, "resolve")
+        assert await desk.get("counts") == NOTHING
+    assert (await desk.get(f"chats/{failed.id}"))["notes"][-1]["data"] == {
+        "by": {"id": "sam", "tenant": "acme"}
+    }
+    assert (await (await failed.retry())).status == "failed"
     assert await desk.get("counts", STRANGER) == NOTHING | {"needs_human": 1}
 
 
@@ -305,7 +319,7 @@ async def test_the_overview_counts_each_thing_once(start, store):
     waits = [
         each
         for n in range(20)
-        for each in turn(now - 86_400, 2 * n, "Hi", wait=(n + 1) / 10, usage=Usage(5, 2))
+        for each in turn(now - 86_400, 2 * n, "Hi", wait=(n + 1) / 10, usage=Usage(5, 2, cost=0.0001))
     ]
     await write_log(store_of(desk), "old", OWNER, *waits, r.Renamed(now - 86_400, "Title", True, Usage(7, 1)))
     await desk.engine.stop()
@@ -322,13 +336,20 @@ async def test_the_overview_counts_each_thing_once(start, store):
 
     empty, before, last = (await desk.get("overview", days=3))["days"]
     zeros = dict.fromkeys(("turns", "failures", "up", "down", "inputTokens", "outputTokens"), 0)
-    assert empty == zeros | {"day": str(today - timedelta(2)), "firstTokenMs": None}
+    assert empty == zeros | {
+        "day": str(today - timedelta(2)),
+        "firstTokenMs": None,
+        "cost": 0,
+        "unpricedTokens": 0,
+    }
     assert before == zeros | {
         "day": str(today - timedelta(1)),
         "turns": 20,
         "firstTokenMs": {"p50": 1_000, "p95": 1_900},
         "inputTokens": 107,
         "outputTokens": 41,
+        "cost": 0.002,
+        "unpricedTokens": 8,
     }
     spent = sum(usages, Usage())
     assert spent.input_tokens

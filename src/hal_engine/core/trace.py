@@ -123,6 +123,9 @@ def _model_call(reply: r.Replied) -> JsonObject:
         "reason": reply.reason,
         "hidden": reply.hidden,
         "usage": reply.usage,
+        "provider": reply.provider,
+        "model": reply.model,
+        "promptVersion": reply.prompt_version,
     }
 
 

@@ -11,10 +11,13 @@ from hal_engine.core import records as r
 from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import HalError
 from hal_engine.core.state import State
+from hal_engine.core.trace import person
 from hal_engine.orchestrator.checks import checked_post, checked_text
 from hal_engine.orchestrator.sessions import OpenSession
+from hal_engine.plugins.notes import STAFF
 from hal_engine.plugins.staff.access import Access, actor_of
 from hal_engine.plugins.staff.chat_trace import chat_trace
+from hal_engine.plugins.staff.index.summary import RESOLVED
 from hal_engine.transport.http.chats import file_response
 from hal_engine.transport.http.event_stream import event_stream
 from hal_engine.transport.http.openapi import documented
@@ -120,6 +123,13 @@ def action_routes(access: Access) -> APIRouter:
         """Hand the chat back to the model."""
         actor = actor_of(request.user)
         await chat.submit(lambda state, now: second_person.hand_back(state, now, actor))
+        return respond({})
+
+    @router.post("/resolve", **documented({200: None}))
+    async def resolve_chat(chat: Chat, request: Admitted) -> Response:
+        """Take the chat out of the lists `failed` and `rated_down`, until either happens again."""
+        data = {"by": person(request.user.owner)}
+        await chat.submit(lambda state, now: [r.Noted(now, 0, RESOLVED, data, by=STAFF)])
         return respond({})
 
     return router

@@ -10,6 +10,7 @@ import { create, createSvg, fill } from "./elements.js";
  * @property {"bars" | "lines"} shape Bars are stacked.
  * @property {Series[]} series
  * @property {(value: number) => string} format
+ * @property {number} [leastStep] The grid's lines are at multiples of this. The default is 1.
  * @property {(days: Day[]) => [string, string]} total The period's one figure, and a remark on it.
  */
 
@@ -21,10 +22,10 @@ export function dayName({ day }) {
 }
 
 /** The pointer or the arrow keys choose a day, whose figures the legend then shows. @param {Chart} chart @param {Day[]} days */
-export function chartView({ title, shape, series, format, total }, days) {
+export function chartView({ title, shape, series, format, total, leastStep = 1 }, days) {
   const values = days.map((day) => series.map(({ value }) => value(day)));
   const height = (/** @type {number[]} */ day) => (shape === "bars" ? day.reduce((a, b) => a + b) : Math.max(...day));
-  const top = roundUp(Math.max(...values.map((day) => height(day.map(Number)))));
+  const top = roundUp(Math.max(...values.map((day) => height(day.map(Number)))) / leastStep) * leastStep;
   const width = 100 / days.length;
   /** @type {Scale} */
   const scale = { x: (day) => `${day * width}%`, y: (value) => `${100 - (value / top) * 100}%` };

@@ -18,7 +18,7 @@ import { when } from "./format.js";
 import { Loader } from "./loader.js";
 import { linkTo, linkToChat } from "./place.js";
 import { Reply } from "./reply.js";
-import { Timeline } from "./timeline.js";
+import { isUnresolved, Timeline } from "./timeline.js";
 
 const TRACE_PAUSE_MS = 400;
 const SOON_MS = 3_000;
@@ -53,6 +53,7 @@ export class ChatView {
   #extras = new Map();
   /** @type {Kept<ReturnType<typeof approvalCard>>} */
   #approvals = new Kept();
+  #resolveButton = find(document, "#resolve");
   #soon = 0;
   #list;
   #reply;
@@ -67,6 +68,7 @@ export class ChatView {
       this.refresh();
       this.#toBottom();
     });
+    this.#resolveButton.onclick = ({ detail: clicks }) => clicks > 1 || this.#resolve().catch(report);
     const markdown = new Markdown(api.client);
     /** @param {string | undefined} session @param {string} id */
     const file = async (session, id) =>
@@ -124,7 +126,16 @@ export class ChatView {
     find(this.element, "h2").focus();
   }
 
+  async #resolve() {
+    if (!this.id) return;
+    await this.#api.post(`${chatPath(this.id)}/resolve`);
+    announce("The chat is resolved.");
+    this.focus();
+    this.refresh();
+  }
+
   #clear() {
+    this.#resolveButton.hidden = true;
     this.#entries = [];
     this.#chat = null;
     this.#extras = new Map();
@@ -192,6 +203,7 @@ export class ChatView {
     );
     fill(find(document, "#activity ul"), ...chat.staffActions.toReversed().map(activity));
     this.#reply.show(chat);
+    this.#resolveButton.hidden = !isUnresolved(chat);
     this.#placeExtras();
     this.#list.show(this.#entries, this.#extras);
     this.#drawApprovals(chat);

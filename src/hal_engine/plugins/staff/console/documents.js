@@ -79,7 +79,7 @@ export class Documents {
     const remove = create("button", { className: "icon", ariaLabel: `Remove ${name}`, title: "Remove" }, icon("bin"));
     remove.onclick = () => this.#remove(name).catch(report);
     const facts = create("span", "note", ...dotted(bytes(size), relative(addedAt)));
-    return create("li", "", icon("file"), isolated(name, "name"), facts, remove);
+    return create("li", "", icon("file"), create("span", "document", isolated(name, "name"), facts), remove);
   }
 
   /** @param {string} q */

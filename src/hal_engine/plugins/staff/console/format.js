@@ -8,6 +8,7 @@ const FULL = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 const RELATIVE = new Intl.RelativeTimeFormat("en", { style: "narrow" });
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const TWO_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 
 /** A time, with as much of its date as differs from today's. @param {string} iso */
 export function when(iso) {
@@ -41,6 +42,12 @@ export function duration(ms) {
 /** @param {number} number */
 export function compact(number) {
   return number < 10_000 ? number.toLocaleString() : COMPACT.format(number);
+}
+
+/** A turn often costs less than a cent, so a small amount keeps two significant digits. @param {number} amount */
+export function dollars(amount) {
+  if (amount >= 100) return `$${compact(Math.round(amount))}`;
+  return `$${amount > 0 && amount < 0.095 ? TWO_DIGITS.format(amount) : amount.toFixed(2)}`;
 }
 
 /** @param {number} number @param {string} noun */

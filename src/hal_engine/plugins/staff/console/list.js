@@ -24,8 +24,8 @@ const WHEN_EMPTY = {
   approvals: "No call waits for approval.",
   needs_human: "Nobody is waiting for a human.",
   with_staff: "No member of staff holds a chat.",
-  failed: "No chat has ended in a failure.",
-  rated_down: "No answer is rated down.",
+  failed: "No failure is left to look at.",
+  rated_down: "No bad rating is left to look at.",
   search: "There are no chats yet.",
 };
 
@@ -209,8 +209,10 @@ export class List {
 function chatRow(view) {
   const element = create("a", "row");
   /** @param {ChatSummary} chat */
-  function update({ sessionId, title, preview, updatedAt, user, agent, statuses, heldBy, handoffReason, snippet }) {
-    const detail = snippet || (statuses.includes("needs_human") && handoffReason);
+  function update(chat) {
+    const { sessionId, title, preview, updatedAt, user, agent, statuses, heldBy } = chat;
+    const [heading, detail] = [title || preview || "Untitled chat", detailOf(chat, view)];
+    const { q = "" } = currentPlace();
     const tags = QUEUES.filter((queue) => statuses.includes(queue) && (queue !== view || queue === "with_staff")).map((queue) =>
       isolated(queue === "with_staff" && heldBy ? `With ${heldBy}` : VIEWS[queue].title, `tag ${queue}`),
     );
@@ -221,12 +223,28 @@ function chatRow(view) {
       element,
       isolated(user.id, "who"),
       relative(updatedAt),
-      isolated(title || preview || "Untitled chat", "title"),
-      detail && detail !== (title || preview) && isolated(detail, "detail"),
+      create("bdi", "title", ...marked(heading, q)),
+      detail && detail !== heading && create("bdi", "detail", ...marked(detail, q)),
       tags.length > 0 && create("span", "tags", ...tags),
     );
   }
   return { element, update };
+}
+
+/** Why a chat is in a list. @param {ChatSummary} chat @param {View} view */
+function detailOf({ snippet, statuses, handoffReason, failure, comment }, view) {
+  if (view === "failed") return failure;
+  if (view === "rated_down") return comment && `“${comment}”`;
+  // An answer is Markdown, whose marks for bold text are only noise in a snippet.
+  return snippet?.replace(/\*\*(?=\S)(.+?)\*\*/g, "$1") || (statuses.includes("needs_human") && handoffReason);
+}
+
+/** The text, with a `mark` around each word of a search. @param {string} text @param {string} query */
+function marked(text, query) {
+  const words = query.match(/[\p{L}\p{N}]{2,}/gu);
+  if (!words) return [text];
+  const pieces = text.split(new RegExp(`(${words.sort((a, b) => b.length - a.length).join("|")})`, "iu"));
+  return pieces.map((piece, index) => (index % 2 ? create("mark", "", piece) : piece));
 }
 
 /** The start of a day in the browser's time zone. @param {string | undefined} date @param {number} daysLater */

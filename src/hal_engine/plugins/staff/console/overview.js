@@ -7,7 +7,7 @@
 import { find } from "../dom.js";
 import { chartView, dayName } from "./chart.js";
 import { create } from "./elements.js";
-import { compact, counted, duration } from "./format.js";
+import { compact, counted, dollars, duration } from "./format.js";
 import { Loader } from "./loader.js";
 import { linkTo } from "./place.js";
 
@@ -67,6 +67,18 @@ const CHARTS = [
     total(days) {
       const [input, output] = [sum(days, "inputTokens"), sum(days, "outputTokens")];
       return [compact(input + output), `${compact(input)} in, ${compact(output)} out`];
+    },
+  },
+  {
+    title: "Cost",
+    shape: "bars",
+    format: dollars,
+    leastStep: 0.0001,
+    series: [{ name: "Cost in US dollars", tone: "accent", value: (day) => day.cost }],
+    total(days) {
+      const [cost, turns, unpriced] = [sum(days, "cost"), sum(days, "turns"), sum(days, "unpricedTokens")];
+      if (unpriced) return [cost ? dollars(cost) : "–", `${compact(unpriced)} tokens have no known price`];
+      return [dollars(cost), turns ? `${dollars(cost / turns)} a turn` : ""];
     },
   },
 ];

@@ -72,7 +72,7 @@ export class Reply {
 
   /** @param {Chat} chat */
   #whoAnswers({ hold, turns, endings }) {
-    if (!hold) return "The assistant is answering.";
+    if (!hold) return "The assistant has this chat.";
     if (!this.#isMine) return `${hold.author} has this chat until ${when(hold.expiresAt)}.`;
     if (turns.length > endings.length) return "You have this chat. A reply appears once the running turn has ended.";
     return `You have this chat until ${when(hold.expiresAt)}. Writing keeps it.`;

@@ -46,6 +46,10 @@ export class Timeline {
       const words = by ? [isolated(by.id), action === "take" ? " took over" : " handed back"] : ["The hold ran out"];
       placed.push({ index: before(at), at, element: this.#event(`divider ${action}`, "chat", at, words) });
     }
+    for (const { at, data } of resolutions(chat.notes)) {
+      const words = [isolated(data.by.id), " marked this as resolved"];
+      placed.push({ index: before(at), at, element: this.#event("divider resolved", "check", at, words) });
+    }
 
     /** @type {Map<number, HTMLElement[]>} */
     const extras = new Map();
@@ -61,6 +65,19 @@ export class Timeline {
       create("p", `event ${kind}`, icon(iconName), create("span", "", ...words), create("time", { dateTime: at }, when(at))),
     );
   }
+}
+
+/** Whether a failure or a bad rating keeps the chat in the inbox. @param {Chat} chat */
+export function isUnresolved({ parentId, turns, endings, notes }) {
+  const resolvedAt = resolutions(notes).at(-1)?.at ?? "";
+  const failures = endings.filter(({ turnId, status }) => turnId === turns.at(-1)?.turnId && status === "failed");
+  const complaints = latestRatings(notes).filter(({ data }) => data.rating === "down");
+  return !parentId && [...failures, ...complaints].some(({ at }) => at > resolvedAt);
+}
+
+/** @param {Note[]} notes */
+function resolutions(notes) {
+  return notes.filter(({ plugin, name }) => plugin === "staff" && name === "resolved");
 }
 
 /** @param {string} text */

@@ -9,23 +9,24 @@
  * @typedef {"needs_human" | "with_staff" | "failed" | "rated_down"} ChatStatus
  * @typedef {Record<ChatStatus | "approvals", number>} Counts
  * @typedef {{sessionId: string, title: string, preview: string, updatedAt: string, user: Person, agent: string,
- *   statuses: string[], heldBy?: string | null, handoffReason?: string | null, snippet?: string | null}} ChatSummary
+ *   statuses: string[], heldBy?: string | null, handoffReason?: string | null, failure?: string | null,
+ *   comment?: string | null, snippet?: string | null}} ChatSummary
  * @typedef {{sessionId: string, toolCallId: string, toolName: string, toolInput: Record<string, unknown>,
  *   user: Person, approver: string, reason: string, requestedAt: string, expiresAt: string, chatId?: string,
  *   title?: string}} Approval
  * @typedef {{name: string, size: number, addedAt: string}} StoredDocument
  * @typedef {{source: string, heading: string, text: string}} Passage
  * @typedef {{day: string, turns: number, failures: number, firstTokenMs: {p50: number, p95: number} | null,
- *   up: number, down: number, inputTokens: number, outputTokens: number}} Day
+ *   up: number, down: number, inputTokens: number, outputTokens: number, cost: number, unpricedTokens: number}} Day
  */
 
 /**
- * @typedef {{inputTokens: number, outputTokens: number, cachedTokens: number, estimated: boolean}} Usage
+ * @typedef {{inputTokens: number, outputTokens: number, cachedTokens: number, estimated: boolean, cost?: number}} Usage
  * @typedef {{turnId: string, at: string, cause: "message" | "retry" | "notice", notice: string | null,
  *   context: unknown}} TurnStart
  * @typedef {{id: string, turnId: string, rewritten?: string}} Message
  * @typedef {{turnId: string, at: string, seconds: number, secondsToFirstChunk: number | null, reason: string,
- *   hidden: boolean, usage: Usage}} ModelCall
+ *   hidden: boolean, usage: Usage, provider: string, model: string, promptVersion: string}} ModelCall
  * @typedef {{id: string, turnId: string, at: string, name: string, arguments: Record<string, unknown>,
  *   status: ToolState["status"], result: string | null, seconds: number | null}} ToolCall
  * @typedef {{toolCallId: string, at: string, verdict: string, reason: string}} Ruling

@@ -4,7 +4,7 @@
 /** @import { Decision, Ending, Message, ModelCall, Note, Passage, PolicyVerdict, ToolCall, TurnStart, Usage } from "./types.js" */
 import { argumentRows, STATUSES } from "../tool.js";
 import { create, dotted, fill, icon, isolated } from "./elements.js";
-import { counted, duration, when } from "./format.js";
+import { counted, dollars, duration, when } from "./format.js";
 import { linkToChat } from "./place.js";
 
 /**
@@ -54,9 +54,15 @@ function headline({ modelCalls, toolCalls, notes, ending }) {
     passages > 0 && counted(passages, "passage"),
     toolCalls.length > 0 && counted(toolCalls.length, "call"),
     tokens > 0 && counted(tokens, "token"),
+    ending && costOf(ending.usage),
   );
   const label = ending?.failure ? `Failed: ${ending.failure.message}` : modelCalls.length ? "Why this answer" : "Details";
-  return [ending?.failure && icon("alert"), create("span", "", create("b", "", label), " ", create("span", "facts", ...facts))];
+  return [ending?.failure && icon("alert"), create("span", "", create("b", "", label), " ", create("span", "facts", ...facts.map(unbroken)))];
+}
+
+/** A narrow line breaks between facts, and not between a number and its unit. @param {Node | string} fact */
+function unbroken(fact) {
+  return typeof fact === "string" ? fact.replace(/(?<=\d) /g, "\u00a0") : fact;
 }
 
 /** @param {Turn} turn */
@@ -73,7 +79,7 @@ function sections({ start, messages, modelCalls, toolCalls, notes, ending }) {
     section("Steps", steps.length > 0 && create("ol", "steps", ...steps.map((step) => ("name" in step ? toolStep(step) : modelStep(step))))),
     section("Notes of plugins", ...others.map(noteView)),
     section("Failure", ending?.failure && create("p", "", create("code", "", ending.failure.code), ` ${ending.failure.message}`)),
-    section("Usage", ending && ending.usage.inputTokens > 0 && create("p", "", tokensOf(ending.usage))),
+    section("Usage", ending && ending.usage.inputTokens > 0 && usageView(ending.usage)),
   ];
 }
 
@@ -83,14 +89,17 @@ function section(title, ...content) {
 }
 
 /** @param {ModelCall} call */
-function modelStep({ seconds, secondsToFirstChunk, reason, hidden, usage }) {
+function modelStep({ seconds, secondsToFirstChunk, reason, hidden, usage, provider, model, promptVersion }) {
   const facts = dotted(
     secondsToFirstChunk !== null && `First token after ${duration(secondsToFirstChunk * 1000)}`,
     tokensOf(usage),
+    costOf(usage),
     ODD_FINISHES[reason],
     hidden && "Not shown to the customer",
   );
-  return create("li", "", stepLine(seconds, create("b", "", "Model")), create("p", "note", ...facts));
+  const source = dotted(provider, model !== provider && model, promptVersion && `prompt ${promptVersion}`);
+  const title = stepLine(seconds, create("b", "", "Model"), create("span", "source", ...source));
+  return create("li", "", title, create("p", "note", ...facts));
 }
 
 /** @param {Call} call */
@@ -119,6 +128,16 @@ function ruling({ verdict, at, reason }, who) {
 }
 
 /** @param {Usage} usage */
+function usageView(usage) {
+  return create("p", "", ...dotted(tokensOf(usage), costOf(usage) || "The price is not known"));
+}
+
+/** @param {Usage} usage */
+function costOf({ cost }) {
+  return typeof cost === "number" && dollars(cost);
+}
+
+/** @param {Usage} usage */
 function tokensOf({ inputTokens, outputTokens, cachedTokens, estimated }) {
   const cached = cachedTokens ? ` (${cachedTokens.toLocaleString()} cached)` : "";
   return `${counted(inputTokens, "token")} in${cached}, ${outputTokens.toLocaleString()} out${estimated ? ", estimated" : ""}`;
@@ -132,7 +151,7 @@ function block(value, label) {
 
 /** @param {Passage} passage */
 export function passageView({ source, heading, text }) {
-  const place = create("figcaption", "", icon("file"), isolated(source, "source"), isolated(heading ?? ""));
+  const place = create("figcaption", "", icon("file"), create("span", "", isolated(source, "source"), " ", isolated(heading ?? "")));
   return create("figure", "passage", place, create("blockquote", { tabIndex: 0, dir: "auto" }, text));
 }
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
+from hal_engine.core.messages import COST_DIGITS
 from hal_engine.core.text import JsonObject
 
-COUNTS = ("turns", "failures", "up", "down", "inputTokens", "outputTokens")
+COUNTS = ("turns", "failures", "up", "down", "inputTokens", "outputTokens", "unpricedTokens")
 
 DAY_SECONDS = 86_400
 _FIRST_TOKEN = "firstTokenMs:"
@@ -34,6 +35,7 @@ def describe_day(day: int, sums: Mapping[str, float]) -> JsonObject:
     return {
         "day": datetime.fromtimestamp(day * DAY_SECONDS, UTC).date().isoformat(),
         **{name: round(sums.get(name, 0)) for name in COUNTS},
+        "cost": round(sums.get("cost", 0), COST_DIGITS),
         "firstTokenMs": waits,
     }
 

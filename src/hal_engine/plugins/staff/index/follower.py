@@ -81,7 +81,7 @@ class Follower:
             asyncio.Event(),
             asyncio.Event(),
         )
-        self._has_swept, self._writing = asyncio.Event(), asyncio.Lock()
+        self.has_swept, self._writing = asyncio.Event(), asyncio.Lock()
         self._flushed = asyncio.Event()
         """Is set once the hints that are pending now have been dealt with."""
         self._started_at = time.monotonic()
@@ -113,7 +113,7 @@ class Follower:
         with suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_SECONDS):
                 if time.monotonic() < self._started_at + FLUSH_SECONDS:
-                    await self._has_swept.wait()
+                    await self.has_swept.wait()
                 self._has_pending.set()
                 self._is_wanted.set()
                 await self._flushed.wait()
@@ -199,7 +199,7 @@ class Follower:
             try:
                 for kind in SESSION, CHILD:
                     await self._sweep(kind)
-                self._has_swept.set()
+                self.has_swept.set()
                 async with self._writing:
                     await self._database.scrub()
             except Exception as error:

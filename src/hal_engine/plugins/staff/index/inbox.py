@@ -163,6 +163,8 @@ class Inbox:
             "statuses": summary.statuses,
             "heldBy": summary.held_by,
             "handoffReason": summary.handoff_reason,
+            "failure": summary.failure or None,
+            "comment": next(filter(None, reversed(summary.complaints.values())), None),
             "snippet": found,
         }
 

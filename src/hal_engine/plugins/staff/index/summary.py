@@ -15,6 +15,11 @@ from hal_engine.plugins.staff.index.words import Words, searchable_text
 Status = Literal["needs_human", "with_staff", "failed", "rated_down"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
+RESOLVED = "resolved"
+"""The note with which staff take a chat out of `failed` and `rated_down`. Its data is `{by}`."""
+_REASON_CHARS = 200
+"""How much of a failure's message or a rating's comment a list shows."""
+
 
 class Summary(msgspec.Struct, omit_defaults=True):
     """All that the fold must remember in order to go on with later records."""
@@ -23,7 +28,8 @@ class Summary(msgspec.Struct, omit_defaults=True):
     turn_id: str | None = None
     """The id of the turn that is running or waiting."""
     awaits_token_since: float | None = None
-    has_failed: bool = False
+    failure: str | None = None
+    """Why the last turn failed, if it did and staff have not resolved that."""
     needs_human: bool = False
     handoff_reason: str | None = None
     held_by: str | None = None
@@ -33,6 +39,8 @@ class Summary(msgspec.Struct, omit_defaults=True):
     """No member of staff has written since the model asked for one."""
     ratings: dict[int, tuple[str, int]] = {}
     """By an entry's index, its rating and the day on which that was given."""
+    complaints: dict[int, str] = {}
+    """By an entry's index, the comment of each unresolved bad rating. The latest is last."""
     referrals: dict[str, r.Referred] = {}
     """By their ids, the calls that wait for an approver."""
 
@@ -41,8 +49,8 @@ class Summary(msgspec.Struct, omit_defaults=True):
         applies: dict[Status, bool] = {
             "needs_human": self.needs_human,
             "with_staff": self.held_by is not None,
-            "failed": self.has_failed,
-            "rated_down": any(rating == "down" for rating, _ in self.ratings.values()),
+            "failed": self.failure is not None,
+            "rated_down": bool(self.complaints),
         }
         return [status for status in STATUSES if applies[status]]
 
@@ -94,12 +102,16 @@ class IndexedSession:
     def _count_usage(self, at: float, usage: Usage) -> None:
         self._count(at, "inputTokens", usage.input_tokens)
         self._count(at, "outputTokens", usage.output_tokens)
+        if usage.cost is None:
+            self._count(at, "unpricedTokens", usage.total_tokens)
+        else:
+            self._count(at, "cost", usage.cost)
 
     def _follow_turns(self, record: r.Record) -> None:
         summary = self.summary
         match record:
             case r.Started() | r.Retried() | r.Notified():
-                summary.turn_id, summary.has_failed = record.input.turn_id, False
+                summary.turn_id, summary.failure = record.input.turn_id, None
                 summary.awaits_token_since = None if isinstance(record, r.Notified) else record.at
                 if isinstance(record, r.Started) and record.index == 0:
                     summary.agent = record.input.agent
@@ -108,9 +120,11 @@ class IndexedSession:
                     self._count(record.at, first_token_figure(first_chunk_at - summary.awaits_token_since))
                 summary.awaits_token_since = None
             case r.Finished() if record.turn_id == summary.turn_id:
-                summary.turn_id, summary.has_failed = None, record.status == "failed"
+                summary.turn_id = None
                 self._count(record.at, "turns")
-                self._count(record.at, "failures", summary.has_failed)
+                if record.status == "failed":
+                    summary.failure = record.failure.message[:_REASON_CHARS] if record.failure else ""
+                    self._count(record.at, "failures")
 
     def _follow_people(self, record: r.Record) -> None:
         summary = self.summary
@@ -125,7 +139,9 @@ class IndexedSession:
                 summary.needs_human, summary.is_owed_a_person = summary.held_by is None, True
                 summary.handoff_reason = record.data["reason"]
             case r.Noted() if (record.by, record.name) == (STAFF, FEEDBACK):
-                self._rate(record.index, record.data["rating"], day_of(record.at))
+                self._rate(record.index, record.data["rating"], record.data["comment"], day_of(record.at))
+            case r.Noted() if (record.by, record.name) == (STAFF, RESOLVED):
+                summary.failure, summary.complaints = None, {}
             case r.Held():
                 summary.held_by, summary.needs_human = record.author, False
             case r.HandedBack():
@@ -134,8 +150,11 @@ class IndexedSession:
                 if not summary.needs_human:
                     summary.handoff_reason, summary.is_owed_a_person = None, False
 
-    def _rate(self, index: int, rating: str | None, day: int) -> None:
+    def _rate(self, index: int, rating: str | None, comment: str, day: int) -> None:
         """Only an answer's latest rating counts."""
+        self.summary.complaints.pop(index, None)
+        if rating == "down":
+            self.summary.complaints[index] = comment[:_REASON_CHARS]
         if earlier := self.summary.ratings.pop(index, None):
             earlier_rating, earlier_day = earlier
             self.figures[earlier_day, earlier_rating] -= 1
