@@ -1,6 +1,6 @@
 """The built-in tools. A model sees only those that `toolkit.allow` names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import get_args
@@ -25,18 +25,25 @@ _WORKSPACE_TOOLS = frozenset({*get_args(FileTool), "bash", "git"})
 
 def setup(settings: ToolkitSettings, host: Host) -> list[Plugin]:
     settings = settings._for_engine(host.kernel.settings.name)
-    plugins: list[Plugin] = [
-        resolve_name(f"{__package__}.{group}")(settings)
-        for group, names in _GROUPS.items()
-        if any(name in settings.allow for name in names)
-    ]
-    plugins = [replace(plugin, tools=ToolRegistry(_allowed(plugin, settings))) for plugin in plugins]
-    return [*plugins, workspace_plugin(settings, host, _WORKSPACE_TOOLS.intersection(settings.allow))]
+    plugins: list[Plugin] = []
+    for group, names in _GROUPS.items():
+        if any(name in settings.allow for name in names):
+            plugin = resolve_name(f"{__package__}.{group}")(settings)
+            allowed = (tool for tool in plugin.tools if tool.spec.name in settings.allow)
+            plugins.append(replace(plugin, tools=_with_approval(allowed, settings)))
+    if settings.wasi:
+        plugin = resolve_name(f"{__package__}.wasi.tools:wasi_plugin")(settings)
+        plugins.append(replace(plugin, tools=_with_approval(plugin.tools, settings)))
+    in_workspace = {
+        *_WORKSPACE_TOOLS.intersection(settings.allow),
+        *(each.name for each in settings.wasi if each.workspace != "none"),
+    }
+    return [*plugins, workspace_plugin(settings, host, in_workspace)]
 
 
-def _allowed(plugin: Plugin, settings: ToolkitSettings) -> Iterator[Tool]:
-    """Yield the plugin's allowed tools. `toolkit.ask` sets approval for each that does not set its own."""
-    for tool in plugin.tools or ():
-        if tool.spec.name in settings.allow:
-            asks = tool.danger in settings.ask if tool.needs_approval is None else tool.needs_approval
-            yield replace(tool, needs_approval=asks)
+def _with_approval(tools: Iterable[Tool], settings: ToolkitSettings) -> ToolRegistry:
+    """Return the tools, with approval as `toolkit.ask` says for each that does not set its own."""
+    return ToolRegistry(
+        replace(tool, needs_approval=tool.danger in settings.ask) if tool.needs_approval is None else tool
+        for tool in tools
+    )

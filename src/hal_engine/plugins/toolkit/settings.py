@@ -8,6 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from hal_engine.config.section import Section
 from hal_engine.plugins.toolkit.plan.settings import PlanSettings
 from hal_engine.plugins.toolkit.sandbox.settings import SandboxSettings
+from hal_engine.plugins.toolkit.wasi.settings import WasiToolSettings
 from hal_engine.plugins.toolkit.web.settings import WebSettings
 from hal_engine.tools.registry import Danger
 
@@ -44,9 +45,10 @@ class ToolkitSettings(Section):
     web: WebSettings = WebSettings()
     plan: PlanSettings = PlanSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    wasi: list[WasiToolSettings] = []
 
     def _beside(self, directory: Path) -> Self:
-        return self.model_copy(update={"root": directory / self.root}) if self.allow else self
+        return self.model_copy(update={"root": directory / self.root}) if self.allow or self.wasi else self
 
     def _for_engine(self, name: str) -> Self:
         """Return these settings with a root in which no engine of another name keeps workspaces."""

@@ -3,10 +3,9 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from weakref import WeakValueDictionary
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import one_line
@@ -17,6 +16,7 @@ from hal_engine.plugins.toolkit.sandbox.docker import Docker
 from hal_engine.plugins.toolkit.sandbox.host import refuse_folder_of_root
 from hal_engine.plugins.toolkit.sandbox.settings import Sandbox, SandboxCommand
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
+from hal_engine.plugins.toolkit.slots import NoSlot, Slots
 from hal_engine.plugins.toolkit.workspace import Workspaces
 
 MAX_COMMAND_CHARS = 30_000  # As UTF-8, this fits the 128 KiB that Linux allows one argument.
@@ -39,8 +39,7 @@ class Commands:
     def __init__(self, toolkit: ToolkitSettings) -> None:
         self._toolkit, self._settings = toolkit, toolkit.sandbox
         self._sandbox, self._workspaces = _open_sandbox(toolkit), Workspaces(toolkit)
-        self._slots = asyncio.Semaphore(self._settings.max_concurrent)
-        self._slots_by_user: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._slots = Slots(self._settings.max_concurrent, self._settings.max_concurrent_per_user)
         self.longest_seconds = 2 * self._settings.timeout_seconds + _CLEAN_UP_SECONDS
         """The longest time that a call may take to wait for a free slot, run, and be cleaned up."""
 
@@ -73,22 +72,14 @@ class Commands:
             return refusal("a command cannot hold the character U+0000.")
         if len(line) > MAX_COMMAND_CHARS:
             return refusal(f"a command may have {MAX_COMMAND_CHARS} characters. Split it up.")
-        user_slots = self._slots_by_user.setdefault(
-            user.owner, asyncio.Semaphore(settings.max_concurrent_per_user)
-        )
-        async with AsyncExitStack() as held:
-            try:
-                async with asyncio.timeout(settings.timeout_seconds):
-                    # The user's own slot comes first, so that one user's backlog never blocks the others.
-                    await held.enter_async_context(user_slots)
-                    await held.enter_async_context(self._slots)
-            except TimeoutError:
-                return refusal("too many commands are running. Try again, one at a time.")
-            workspace = self._workspaces.path_of(user)
-            network = settings.network and not read_only
-            return await self._run_within_limits(
-                SandboxCommand(arguments, _ENVIRONMENT, workspace, not read_only, network)
-            )
+        workspace, network = self._workspaces.path_of(user), settings.network and not read_only
+        try:
+            async with self._slots.held(user, settings.timeout_seconds):
+                return await self._run_within_limits(
+                    SandboxCommand(arguments, _ENVIRONMENT, workspace, not read_only, network)
+                )
+        except NoSlot:
+            return refusal("too many commands are running. Try again, one at a time.")
 
     async def _run_within_limits(self, command: SandboxCommand) -> ToolResult:
         seconds, max_bytes = self._settings.timeout_seconds, self._settings.max_output_bytes
