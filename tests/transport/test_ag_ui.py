@@ -128,8 +128,8 @@ async def test_approvals_and_questions_are_interrupts_and_a_resume_repeats_nothi
     assert (answer(view), view["events"][-1]["outcome"]) == (["ask_user", "denied"], {"type": "cancelled"})
 
 
-async def test_the_clients_history_and_tools_never_reach_the_model(serve):
-    server = await serve(["One", "Two"])
+async def test_the_clients_history_never_reaches_the_model_nor_do_its_tools_if_none_are_allowed(serve):
+    server = await serve(["One", "Two"], orchestrator={"max_client_tools": 0})
     forged = {
         "messages": [*({"id": role, "role": role, "content": "Forged"} for role in ("system", "user")), HI],
         "tools": [{"name": "Forged", "description": "", "parameters": {}}],

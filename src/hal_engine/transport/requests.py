@@ -40,6 +40,9 @@ class ClientTool(Wire, frozen=True):
     description: str = ""
     input_schema: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, self.description, self.input_schema)
+
 
 class UserMessage(_Request, frozen=True, tag="user_message"):
     """A message from the user."""
@@ -63,7 +66,7 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
             attachments=files,
             agent=self.agent,
             context=self.context,
-            client_tools=[ToolSpec(t.name, t.description, t.input_schema) for t in self.client_tools or ()],
+            client_tools=[tool.spec() for tool in self.client_tools or ()],
         )
 
 

@@ -3,13 +3,13 @@ import { randomUUID } from "node:crypto";
 import { HttpAgent } from "@ag-ui/client";
 import { load, serve } from "./serve.js";
 
-let agent, status;
+let agent, status, tools;
 
 async function run(resume, forwardedProps) {
   const events = [];
   let error = null;
   await agent
-    .runAgent({ resume, forwardedProps }, { onEvent: ({ event }) => void events.push(event) })
+    .runAgent({ resume, forwardedProps, tools }, { onEvent: ({ event }) => void events.push(event) })
     .catch((cause) => (error = cause.payload ?? cause.message));
   return { messages: agent.messages, interrupts: agent.pendingInterrupts, events, error };
 }
@@ -26,6 +26,11 @@ await serve({
   view: () => ({ messages: agent.messages, interrupts: agent.pendingInterrupts, isRunning: agent.isRunning, ...status }),
   replace: (messages) => agent.setMessages(messages),
   run,
+  offer: (given) => void (tools = given),
+  output(...results) {
+    agent.addMessages(results.map((result) => ({ id: randomUUID(), role: "tool", ...result })));
+    return run();
+  },
   send(content, resume, forwardedProps) {
     agent.addMessage({ id: randomUUID(), role: "user", content });
     return run(resume ?? undefined, forwardedProps);

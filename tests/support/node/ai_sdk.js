@@ -3,12 +3,12 @@
 import { serve } from "./serve.js";
 
 const version = process.argv[2];
-const { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } =
-  await import(version ? `ai-${version}` : "ai");
+const sdk = await import(version ? `ai-${version}` : "ai");
+const { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } = sdk;
 
-let chat, data, finishReason, loadHistory;
+let chat, data, finishReason, loadHistory, toRun;
 
-const view = () => ({ messages: chat.messages, error: chat.error?.message ?? null, data, finishReason });
+const view = () => ({ messages: chat.messages, error: chat.error?.message ?? null, data, finishReason, toRun });
 
 async function settled(action) {
   await action;
@@ -21,13 +21,15 @@ await serve({
     const headers = { Authorization: `Bearer ${token}`, ...(version && { "AI-SDK-Version": version }) };
     loadHistory = async () => (await fetch(`${api}/${encodeURIComponent(id)}/messages`, { headers })).json();
     data = [];
+    toRun = [];
     chat = new (class extends AbstractChat {})({
       id,
       transport: new DefaultChatTransport({ api, headers }),
       onData: (part) => data.push(part),
       onFinish: (end) => (finishReason = end.finishReason),
-      onToolCall() {
-        throw new Error("The client was asked to run a tool.");
+      onToolCall({ toolCall }) {
+        if (!toolCall.toolCallId.includes("awaiting_client")) throw new Error("The client was given a server's tool.");
+        toRun.push(toolCall);
       },
       state: {
         status: "ready",
@@ -49,6 +51,13 @@ await serve({
   regenerate: () => settled(chat.regenerate()),
   resume: () => settled(chat.resumeStream()),
   leave: () => chat.stop(),
+  /** Gives the oldest calls of `toRun` these outputs, and says whether the SDK would send them by itself. */
+  async output(...outputs) {
+    for (const output of outputs) await chat.addToolOutput({ toolCallId: toRun.shift().toolCallId, ...output });
+    const wouldSend = sdk.lastAssistantMessageIsCompleteWithToolCalls(chat);
+    const after = await settled(chat.sendMessage());
+    return { ...after, wouldSend, wouldSendAgain: sdk.lastAssistantMessageIsCompleteWithToolCalls(chat) };
+  },
   async respond(...responses) {
     for (const response of responses) await chat.addToolApprovalResponse(response);
     const wouldSend = lastAssistantMessageIsCompleteWithApprovalResponses(chat);

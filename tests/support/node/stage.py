@@ -56,4 +56,7 @@ async def shows(client, text):
     async def has_text():
         return text in str((await client("view"))["messages"])
 
-    await eventually(has_text)
+    try:
+        await eventually(has_text)
+    except TimeoutError:
+        raise AssertionError(f"{text!r} is not in {await client('view')}") from None

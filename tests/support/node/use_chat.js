@@ -4,10 +4,10 @@ import { createElement } from "react";
 import { create } from "react-test-renderer";
 import { load, serve } from "./serve.js";
 
-let chat, useHalChat, root;
+let chat, useHalChat, root, toRun;
 
 function Chat({ api, id, token }) {
-  chat = useHalChat(api, id, token);
+  chat = useHalChat(api, id, token, { onToolCall: ({ toolCall }) => void (toRun = toolCall) });
   return null;
 }
 
@@ -20,8 +20,9 @@ await serve({
   async view() {
     const { messages = [], status, heldBy = null, error } = chat ?? {};
     if (messages.length) await validateUIMessages({ messages });
-    return { messages, status, heldBy, error: error?.message ?? null };
+    return { messages, status, heldBy, error: error?.message ?? null, toRun };
   },
   send: (text) => chat.sendMessage({ text }),
+  output: (output) => chat.addToolOutput({ toolCallId: toRun.toolCallId, output }),
   respond: (response) => chat.addToolApprovalResponse(response),
 });

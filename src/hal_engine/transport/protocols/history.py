@@ -26,6 +26,7 @@ from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.protocols import parts as p
+from hal_engine.transport.protocols.browser_calls import may_run_in_browser
 
 MAX_MISSED = 100
 """How many missed messages come with an answer. A client that has missed more gets the latest."""
@@ -111,7 +112,7 @@ async def load(session: OpenSession, max_bytes: int) -> list[Item]:
             room += kept.popleft()[1]
     items = [item for item, _ in kept]
     if items and isinstance(last := items[-1], Answer) and last.status == "running":
-        _mark_unfinished(last, state)
+        _mark_unfinished(last, session)
     for prompt in (item for item in reversed(items) if isinstance(item, Prompt) and item.entry.attachments):
         files: list[Attachment] = []
         for file in prompt.entry.attachments:
@@ -121,10 +122,14 @@ async def load(session: OpenSession, max_bytes: int) -> list[Item]:
     return items
 
 
-def _mark_unfinished(answer: Answer, state: State) -> None:
+def _mark_unfinished(answer: Answer, session: OpenSession) -> None:
     """Give the last answer its waits if only the user can move it on. Otherwise leave it to its stream."""
-    calls = {part.index: part.entry for part in answer.parts if isinstance(part, p.Call)}
-    turn = state.turn
+    calls = {
+        part.index: part.entry
+        for part in answer.parts
+        if isinstance(part, p.Call) and not may_run_in_browser(session, part.entry.tool_name)
+    }
+    state, turn = session.state, session.state.turn
     if not (turn and state.is_waiting and not turn.children and all(c.index in calls for c in turn.asked)):
         answer.parts = []
         return
@@ -245,7 +250,7 @@ class _Reader:
             case r.Reviewed(_, call_id):
                 self.updates[call_id] = p.CallUpdate(call_id, status_of(record), review_of(record))
             case r.ToolFinished(_, call_id) if call_id in self.updates:
-                self.updates[call_id] = self.updates[call_id]._replace(status=record.status)
+                self.updates[call_id] = self.updates[call_id]._replace(status=record.status, data=record.data)
             case r.Finished() if (answer := self._answer) and answer.turn_id == record.turn_id:
                 answer.status, answer.usage, answer.failure = record.status, record.usage, record.failure
 

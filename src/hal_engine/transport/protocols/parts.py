@@ -1,7 +1,8 @@
 """Presents an answer as a list of parts that only grows, for clients that cannot replace an entry."""
 
-from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple, cast, get_args
 
 from msgspec.structs import replace
@@ -15,8 +16,8 @@ from hal_engine.core.hooks import TurnStatus
 from hal_engine.core.messages import Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.live.watcher import Watcher
 from hal_engine.orchestrator.sessions import OpenSession
+from hal_engine.transport.protocols.browser_calls import BrowserCalls, may_run_in_browser
 
 
 @dataclass(slots=True)
@@ -39,6 +40,11 @@ class Call:
     index: int
     entry: ToolEntry
     outcome: r.Outcome | None = None
+    is_deferred: bool = False
+    """The call may be for the browser, so it is not announced before it is handed over or has a result.
+
+    Some clients run any call that they are shown, even if it has yet to be checked or approved.
+    """
 
     @property
     def status(self) -> r.ToolStatus:
@@ -90,6 +96,7 @@ class CallUpdate(NamedTuple):
     call_id: str
     status: r.ToolStatus
     review: Review | None = None
+    data: object = None
 
 
 class SideEvent(NamedTuple):
@@ -111,7 +118,7 @@ class Delegated(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """A tool call that waits for a person's approval or answer."""
+    """A tool call that waits for a person's approval or answer, or for the browser's result."""
 
     id: str
     """The id that the client quotes in its response. It is a `WaitId` as text."""
@@ -119,10 +126,20 @@ class Wait(NamedTuple):
     frame: f.ToolStatus
     delegated: Delegated | None = None
     """This is set for a child agent's call, which is not a part of the answer."""
+    is_deferred: bool = False
+    """The call has not been announced."""
+
+    @property
+    def is_for_browser(self) -> bool:
+        """Whether the client is to run the call. It then gets the wait's `id` as the id of the call."""
+        return self.frame.status == "awaiting_client"
 
 
 class Ended(NamedTuple):
-    """The stream is over, because the turn has ended or waits for a person."""
+    """The stream is over, because the turn has ended or waits.
+
+    The waits are either all for the browser or all for a person, who is asked once the browser is done.
+    """
 
     status: TurnStatus | Literal["waiting"]
     usage: Usage
@@ -149,6 +166,11 @@ class WaitId(NamedTuple):
         return ":".join(map(str, self)).removesuffix(":")
 
     @classmethod
+    def of_browser_call(cls, tool_call_id: str) -> "WaitId | None":
+        """Parse the id that a client has for a call, if the call was given to the client to run."""
+        return cls.parse(tool_call_id) if ":awaiting_client:" in tool_call_id else None
+
+    @classmethod
     def parse(cls, text: str) -> "WaitId":
         try:
             call_id, status, seen, *parent_call_id = text.split(":", 3)
@@ -158,18 +180,24 @@ class WaitId(NamedTuple):
 
 
 async def changes(
-    session: OpenSession, receipt: Receipt, seen: int, open_calls: Collection[str] = ()
+    session: OpenSession, receipt: Receipt, seen: int, open_calls: Collection[str], browser: BrowserCalls
 ) -> AsyncGenerator[Sequence[Change], None]:
     """Yield the answer to a message in batches of changes, of which the last is `Ended`.
 
     Changes that the first `seen` records of the log made are left out. `open_calls` has the ids of the calls
     that the client shows as open. A child agent's call is closed only if it is among them.
+
+    While another tab runs a browser tool, the stream stays open.
     """
-    answer, children = _Answer(), _Children(open_calls)
+    answer, children = _Answer(partial(may_run_in_browser, session), open_calls), _Children(open_calls)
     id = receipt.message_id
     has_begun = False
     with session.watcher(receipt.position) as watcher:
-        while receipt.ending or not watcher.is_waiting:
+        while True:
+            if watcher.is_waiting and not receipt.ending:
+                if not has_begun or browser.claimed() or not browser.waiting():
+                    break
+                await browser.claim()
             frames, record = await watcher.next()
             if isinstance(record, r.Finished) and id in record.message_ids:
                 held_by = session.state.hold.author if session.state.hold else None
@@ -198,21 +226,28 @@ async def changes(
         turn = session.state.turn
         if not has_begun or turn is None:
             raise HalError("BUSY", "This message is queued behind an earlier answer that waits for you.")
-        yield [Ended("waiting", turn.usage, waits=[*_waits(watcher, answer, children)])]
+        claimed = browser.claimed()
+        taken_back = [*answer.take_back(claimed)]
+        waiting = claimed or [parked for _, parked in watcher.asked()]
+        waits = [*_waits(waiting, watcher.position, answer, children)]
+        yield [*taken_back, Ended("waiting", turn.usage, waits=waits)]
 
 
-def _waits(watcher: Watcher, answer: "_Answer", children: "_Children") -> Iterator[Wait]:
-    """Yield each call that waits for a person, including those of child agents."""
-    for _, parked in watcher.asked():
+def _waits(
+    waiting: Sequence[r.Parked], seen: int, answer: "_Answer", children: "_Children"
+) -> Iterator[Wait]:
+    """Describe calls that wait, which may be those of child agents."""
+    for parked in waiting:
         frame = waiting_frame(parked)
         call, delegated = children.calls.get(parked.call_id) or (answer.parts[frame.index], None)
         assert isinstance(call, Call)
         parent_call_id = delegated.parent_call.tool_call_id if delegated else ""
         yield Wait(
-            str(WaitId(parked.call_id, frame.status, watcher.position, parent_call_id)),
+            str(WaitId(parked.call_id, frame.status, seen, parent_call_id)),
             call.entry,
             frame,
             delegated,
+            call.is_deferred,
         )
 
 
@@ -235,9 +270,9 @@ class _Children:
             case f.EntryUpsert(index, ToolEntry() as entry):
                 call = Call(index, entry, outcome_of(entry.status))
                 self.calls[entry.tool_call_id] = call, Delegated(wrapped.agent, parent_call)
-            case f.ToolStatus(_, id, status):
+            case f.ToolStatus(_, id, status, data=data):
                 call, _ = self.calls[id]
-                call.entry, call.outcome = replace(call.entry, status=status), outcome_of(status)
+                call.entry, call.outcome = replace(call.entry, status=status, data=data), outcome_of(status)
 
     def close(self, *, is_over: bool = False) -> Iterator[Change]:
         """Close the children's calls that have ended and that the client still shows as open.
@@ -255,9 +290,12 @@ class _Children:
 class _Answer:
     """Builds the parts of an answer from the turn's frames, and reports each change."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_deferred: Callable[[str], bool], open_calls: Collection[str]) -> None:
         self.parts: dict[int, Part] = {}
         self.truncated = False
+        self._is_deferred = is_deferred
+        self._client_ids = {id.partition(":")[0]: id for id in open_calls}
+        """The id under which the client shows each open call, by the call's own id."""
         self._open: Text | None = None
         self._approved: Call | None = None
 
@@ -290,6 +328,33 @@ class _Answer:
         if text:
             yield Closed(text)
 
+    def take_back(self, claimed: Sequence[r.Parked]) -> Iterator[Change]:
+        """Remove the calls that the client is about to be given, if it shows them, as after an approval."""
+        calls = (self.parts[parked.index] for parked in claimed)
+        shown = [call for call in calls if isinstance(call, Call) and self._is_announced(call)]
+        for call in shown:
+            call.is_deferred = True
+            self._client_ids.pop(call.entry.tool_call_id, None)
+            yield Closed(Call(call.index, replace(call.entry, status="awaiting_client")))
+        if shown:
+            yield self._replaced()
+
+    def _is_announced(self, call: Call) -> bool:
+        return not call.is_deferred or call.entry.tool_call_id in self._client_ids
+
+    def _as_client_has(self, call: Call) -> Call:
+        id = self._client_ids.get(call.entry.tool_call_id)
+        return Call(call.index, replace(call.entry, tool_call_id=id), call.outcome) if id else call
+
+    def _replaced(self) -> Replaced:
+        return Replaced(
+            [
+                part if isinstance(part, Text) else self._as_client_has(part)
+                for part in self.parts.values()
+                if isinstance(part, Text) or self._is_announced(part)
+            ]
+        )
+
     def _change_status(self, frame: f.ToolStatus) -> Iterator[Change]:
         call, outcome = self.parts.get(frame.index), outcome_of(frame.status)
         if isinstance(call, Call):
@@ -299,10 +364,16 @@ class _Answer:
                     call.entry, status=frame.status, tool_input=arguments, review=frame.review
                 )
             if outcome or frame.review:
-                call.outcome = outcome
-                yield Closed(call)
+                call.entry, call.outcome = replace(call.entry, data=frame.data), outcome
+                if not self._is_announced(call):
+                    yield Opened(call)
+                call.is_deferred = False
+                yield Closed(self._as_client_has(call))
         elif outcome or frame.review:
-            yield CallUpdate(frame.tool_call_id, frame.status, frame.review)
+            yield CallUpdate(frame.tool_call_id, frame.status, frame.review, frame.data)
+        elif self._approved and frame.status == "awaiting_client":
+            self._approved.is_deferred = True
+            self.parts[frame.index] = self._approved
         elif self._approved and (frame.child or frame.question is not None):
             # The approved call now waits itself, and a client can respond only to a part of the last answer.
             self.parts[frame.index] = self._approved
@@ -315,10 +386,11 @@ class _Answer:
             return
         yield from self.close()
         if self.parts.pop(index, None):
-            yield Replaced([*self.parts.values()])
+            yield self._replaced()
         if isinstance(entry, ToolEntry):
-            self.parts[index] = call = Call(index, entry)
-            yield Opened(call)
+            self.parts[index] = call = Call(index, entry, is_deferred=self._is_deferred(entry.tool_name))
+            if not call.is_deferred:
+                yield Opened(call)
         elif isinstance(entry, TextEntry) and (entry.content or entry.is_streaming):
             self.parts[index] = self._open = Text(index, entry.role)
             yield Opened(self._open)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from hal_engine.core import commands
 from hal_engine.core.entries import UserEntry
 from hal_engine.core.errors import HalError
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import Decision
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
@@ -23,6 +24,7 @@ from hal_engine.transport.http.event_stream import EventStream, event
 from hal_engine.transport.http.request import AuthenticatedRequest
 from hal_engine.transport.http.responses import respond
 from hal_engine.transport.protocols import history as h
+from hal_engine.transport.protocols.browser_calls import FOLLOWER_DELAY_SECONDS, BrowserCalls
 from hal_engine.transport.protocols.following import statuses
 from hal_engine.transport.protocols.parts import Begun, Change, WaitId, changes
 
@@ -41,6 +43,7 @@ class NewMessage(NamedTuple):
     files: Sequence[tuple[str, bytes]] = ()
     agent: str | None = None
     context: object = None
+    tools: Sequence[ToolSpec] = ()
 
 
 class WaitResponse(NamedTuple):
@@ -50,6 +53,14 @@ class WaitResponse(NamedTuple):
     verdict: Decision
     text: str | Sequence[str] = ""
     """The reason for a decision, or the answer to a question."""
+
+
+class BrowserResult(NamedTuple):
+    """The result of a call that the client was given to run."""
+
+    wait_id: WaitId
+    content: object
+    is_error: bool = False
 
 
 class StreamPosition(NamedTuple):
@@ -62,6 +73,8 @@ class StreamPosition(NamedTuple):
     """The ids of the calls that the client shows as open."""
     view: h.ClientView | None = None
     """If set, the stream begins with what this client has missed."""
+    claim_delay: float | None = 0
+    """The seconds after which the stream claims a browser tool's call. With None, it never does."""
 
 
 class Thread:
@@ -121,9 +134,9 @@ class Thread:
         return found[1].content != stored_text or (if_ended and receipt.ending is not None)
 
     async def respond_to_waits(
-        self, responses: Sequence[WaitResponse], *, can_replace: bool = True
+        self, responses: Sequence[WaitResponse | BrowserResult], *, can_replace: bool = True
     ) -> StreamPosition:
-        """Apply a person's decisions and answers.
+        """Apply a person's decisions and answers, and the results of browser tools.
 
         Declining to answer a question stops the turn. A wait that is already over stays as it is, and the
         client then gets the whole answer again, if it `can_replace` what it shows.
@@ -134,7 +147,7 @@ class Thread:
         last = responses[-1].wait_id
         receipt = _receipt_of(state, last.parent_call_id or last.call_id)
         if session is None or receipt is None:
-            raise HalError("INVALID_MESSAGE", "This chat has no such approval or question.")
+            raise HalError("INVALID_MESSAGE", "This chat has no such approval, question or call.")
         async with self._open(session.id) as opened:
             waiting = {(f.tool_call_id, f.status) for f in map(waiting_frame, await opened.waiting_calls())}
         live = {
@@ -143,13 +156,18 @@ class Thread:
             if (each.wait_id.call_id, each.wait_id.status) in waiting
         }
         for response in live.values():
-            if response.wait_id.status == "awaiting_approval":
+            if isinstance(response, BrowserResult):
+                await session.answer(response.wait_id.call_id, response.content, is_error=response.is_error)
+            elif response.wait_id.status == "awaiting_approval":
                 reason = response.text if isinstance(response.text, str) else ""
                 await session.decide(response.wait_id.call_id, response.verdict, reason)
             elif response.verdict != "deny":
                 await session.answer(response.wait_id.call_id, response.text)
         if any(
-            each.wait_id.status != "awaiting_approval" and each.verdict == "deny" for each in live.values()
+            isinstance(each, WaitResponse)
+            and each.wait_id.status != "awaiting_approval"
+            and each.verdict == "deny"
+            for each in live.values()
         ):
             await session.stop()
         starts_over = can_replace and len(live) < len(responses)
@@ -162,7 +180,7 @@ class Thread:
             state = await self._state(session)
             for message in state.turn.inputs[-1:] if state.turn else state.queued_messages:
                 if receipt := commands.receipt(state, message.id):
-                    return StreamPosition(session.id, receipt)
+                    return StreamPosition(session.id, receipt, claim_delay=FOLLOWER_DELAY_SECONDS)
         return None
 
     async def history(self) -> tuple[str, list[h.Item]]:
@@ -176,9 +194,9 @@ class Thread:
             return session.id, await h.load(opened, self._service.settings.max_frame_bytes // 2)
 
     async def answer_to(self, session_id: str, message_id: str) -> StreamPosition | None:
-        """Find the answer to a message, even if it has ended by now."""
+        """Find the answer to a message, even if it has ended by now, for a client that only watches it."""
         receipt = commands.receipt(await self._service.sessions.state_of(self._user, session_id), message_id)
-        return StreamPosition(session_id, receipt) if receipt else None
+        return StreamPosition(session_id, receipt, claim_delay=None) if receipt else None
 
     def follow(self) -> EventStream:
         """Stream the chat's status now, and again whenever a client should load its messages again."""
@@ -211,15 +229,15 @@ class Thread:
 
         async def events() -> AsyncGenerator[bytes, None]:
             yield opening
-            async with (
-                self._open(position.session_id, refresh=False) as session,
-                aclosing(changes(session, position.receipt, position.seen, position.open_calls)) as batches,
-            ):
-                async for batch in batches:
-                    if not isinstance(first := batch[0], Begun):
-                        yield b"".join(map(encode, batch))
-                    elif position.view:
-                        yield encode(await h.missed(session, position.view, first.position))
+            async with self._open(position.session_id, refresh=False) as session:
+                browser = BrowserCalls(session, position.claim_delay)
+                batches = changes(session, position.receipt, position.seen, position.open_calls, browser)
+                async with aclosing(batches):
+                    async for batch in batches:
+                        if not isinstance(first := batch[0], Begun):
+                            yield b"".join(map(encode, batch))
+                        elif position.view:
+                            yield encode(await h.missed(session, position.view, first.position))
 
         return EventStream(self._request, events(), ending)
 
@@ -281,6 +299,7 @@ async def _start(session: Session, message: NewMessage) -> StreamPosition:
         attachments=message.files,
         agent=message.agent,
         context=message.context,
+        client_tools=message.tools,
     )
     return StreamPosition(session.id, turn.receipt)
 

@@ -54,6 +54,12 @@ class Run:
         self._thread_id, self._run_id = body.thread_id, body.run_id
         self._session_id, self._turn_id, self._history = session_id, turn_id, [*history]
         self._thoughts = {message.id for message in answer if message.role == "reasoning"}
+        self._own_results = {
+            message.tool_call_id
+            for message in answer
+            if isinstance(message, ag.ToolMessage) and p.WaitId.of_browser_call(message.tool_call_id)
+        }
+        """The ids of the calls that the client ran, and whose results it therefore has."""
 
     def opening(self, *, starts_over: bool) -> bytes:
         """Encode the start of the run. With `starts_over`, the client is left with only the history."""
@@ -92,16 +98,9 @@ class Run:
             case p.Closed(p.Text() as text):
                 yield ag.TextMessageEndEvent(message_id=self._id(text))
             case p.Opened(p.Call(_, entry) as call):
-                id = entry.tool_call_id
-                yield ag.ToolCallStartEvent(
-                    tool_call_id=id, tool_call_name=entry.tool_name, parent_message_id=self._id(call)
-                )
-                yield ag.ToolCallArgsEvent(tool_call_id=id, delta=json_text(entry.tool_input))
-                yield ag.ToolCallEndEvent(tool_call_id=id)
-            case p.Closed(p.Call() as call):
-                yield _result_event(
-                    result_of(p.CallUpdate(call.entry.tool_call_id, call.status, call.entry.review))
-                )
+                yield from _call_events(self._id(call), entry.tool_call_id, entry.tool_name, entry.tool_input)
+            case p.Closed(p.Call() as call) if call.entry.tool_call_id not in self._own_results:
+                yield _result_event(result_of(call))
             case p.CallUpdate():
                 yield from map(_result_event, self._update_results([change]))
             case h.Missed():
@@ -111,6 +110,9 @@ class Run:
             case p.SideEvent(name, data):
                 yield ag.CustomEvent(name=name, value=data)
             case p.Ended():
+                for id, entry, frame, *_ in (wait for wait in change.waits if wait.is_for_browser):
+                    message_id = self._id(p.Call(frame.index, entry))
+                    yield from _call_events(message_id, id, entry.tool_name, frame.tool_input or {})
                 yield self._end(change)
 
     def _id(self, part: p.Part) -> str:
@@ -152,7 +154,9 @@ class Run:
         if end.failure:
             return ag.RunErrorEvent(message=end.failure.message, code=end.failure.code, usage=usage)
         outcome: ag.RunFinishedOutcome
-        if end.waits:
+        if pending := [wait.id for wait in end.waits if wait.is_for_browser]:
+            outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=pending)
+        elif end.waits:
             outcome = _interrupted(end.waits)
         elif end.status == "stopped":
             outcome = ag.RunFinishedCancelledOutcome()
@@ -165,6 +169,12 @@ class Run:
             usage=usage,
             metadata={"heldBy": end.held_by} if end.held_by else None,
         )
+
+
+def _call_events(message_id: str, id: str, name: str, arguments: JsonObject) -> Iterator[ag.BaseEvent]:
+    yield ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name, parent_message_id=message_id)
+    yield ag.ToolCallArgsEvent(tool_call_id=id, delta=json_text(arguments))
+    yield ag.ToolCallEndEvent(tool_call_id=id)
 
 
 def _result_event(result: ag.ToolMessage) -> ag.ToolCallResultEvent:
@@ -183,7 +193,7 @@ def _interrupted(waits: Sequence[p.Wait]) -> ag.RunFinishedInterruptOutcome:
 
 def _interrupt(wait: p.Wait) -> ag.Interrupt:
     """Describe a call that waits for a person as an AG-UI interrupt."""
-    id, call, frame, delegated = wait
+    id, call, frame, delegated, is_deferred = wait
     is_question = frame.question is not None
     details: JsonObject = (
         {"options": frame.options, "multiple": frame.multiple}
@@ -192,6 +202,8 @@ def _interrupt(wait: p.Wait) -> ag.Interrupt:
     )
     if delegated:
         details |= {"agent": delegated.agent, "toolName": call.tool_name}
+    elif is_deferred:
+        details["toolName"] = call.tool_name
     (schema,) = msgspec.json.schema(Reply if is_question else Approval)["$defs"].values()
     return ag.Interrupt(
         id=id,

@@ -46,23 +46,29 @@ def part_messages(turn_id: str, part: p.Part) -> Iterator[ag.Message]:
         function = ag.FunctionCall(name=entry.tool_name, arguments=json_text(entry.tool_input))
         yield ag.AssistantMessage(id=id, tool_calls=[ag.ToolCall(id=entry.tool_call_id, function=function)])
         if part.has_result:
-            yield result_of(p.CallUpdate(entry.tool_call_id, part.status, entry.review))
+            yield result_of(part)
     elif part.role == "thinking":
         yield ag.ReasoningMessage(id=id, content=part.content)
     else:
         yield ag.AssistantMessage(id=id, content=part.content)
 
 
-def result_of(call: p.CallUpdate) -> ag.ToolMessage:
+def result_of(call: p.Call | p.CallUpdate) -> ag.ToolMessage:
+    """Return a call's result. Its content is the call's data, or else its status."""
+    if isinstance(call, p.Call):
+        call = p.CallUpdate(call.entry.tool_call_id, call.status, call.entry.review, call.entry.data)
+    metadata: JsonObject = {"review": msgspec.to_builtins(call.review)} if call.review else {}
+    if call.data is None:
+        content = json_text({"status": call.status})
+    else:
+        content = call.data if isinstance(call.data, str) else json_text(call.data)
+        metadata["status"] = call.status
     return ag.ToolMessage(
-        id=f"{call.call_id}-result",
-        tool_call_id=call.call_id,
-        content=json_text({"status": call.status}),
-        metadata={"review": msgspec.to_builtins(call.review)} if call.review else None,
+        id=f"{call.call_id}-result", tool_call_id=call.call_id, content=content, metadata=metadata or None
     )
 
 
-def json_text(value: JsonObject) -> str:
+def json_text(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 

@@ -1,4 +1,4 @@
-"""Reads the input of an AG-UI run, which holds a new message, responses to interrupts, or neither."""
+"""Reads an AG-UI run's input: a new message, responses to interrupts, or browser tools' results."""
 
 import asyncio
 import re
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.responses import Response
 
 from hal_engine.core.errors import HalError
+from hal_engine.core.provider import ToolSpec
 from hal_engine.transport.http.event_stream import EventStream, event
 from hal_engine.transport.http.request import AuthenticatedRequest
 from hal_engine.transport.protocols.ag_ui import PROTOCOL, run_error
@@ -20,6 +21,7 @@ from hal_engine.transport.protocols.history import Answer, ClientView, turn_of
 from hal_engine.transport.protocols.parts import WaitId
 from hal_engine.transport.protocols.thread import (
     MAX_COMPARED,
+    BrowserResult,
     NewMessage,
     StreamPosition,
     Thread,
@@ -54,13 +56,15 @@ async def start_run(request: AuthenticatedRequest) -> Response:
     )
     history, answer = body.messages[: last_user_index + 1], body.messages[last_user_index + 1 :]
     resolves = any(entry.status == "resolved" for entry in entries)
-    if entries and (resolves or answer or not history):
-        position = await thread.respond_to_waits([*map(_wait_response, entries)])
+    responses = [*map(_wait_response, entries)] if resolves or answer or not history else []
+    if given := responses or _browser_results(answer):
+        position = await thread.respond_to_waits(given)
+        position = position._replace(open_calls=_browser_calls(answer) if position.seen else ())
         if history and not answer:  # A new message came with the responses.
             position = await _send(thread, body, history, answer)
         # Posts and other answers may lie between the user's message and the answer that goes on.
         earlier = [*takewhile(lambda message: turn_of(message.id) != position.receipt.turn_id, answer)]
-        if all(_SERVER_ID.match(message.id) for message in earlier):
+        if all(_SERVER_ID.match(message.id) or message.role == "tool" for message in earlier):
             history, answer = [*history, *earlier], answer[len(earlier) :]
     else:  # A new message withdraws whatever waits, so cancellations need nothing more.
         position = await _send(thread, body, history, answer)
@@ -80,7 +84,9 @@ async def _send(
     context = [{"description": each.description, "value": each.value} for each in body.context or ()]
     agent = _forwarded(body, "agent", str, "the name of an agent")
     is_whole = _forwarded(body, "wholeHistory", bool, "true or false")
-    message = _message(history)._replace(agent=agent, context=context or None)
+    message = _message(history)._replace(
+        agent=agent, context=context or None, tools=[*map(_spec, body.tools or ())]
+    )
     view = ClientView({each.id for each in history[-MAX_COMPARED:-1]}, is_whole)
     regenerate = await thread.is_replacement(message, if_ended=bool(is_whole and not answer))
     return await thread.send(message, view, regenerate=regenerate)
@@ -159,6 +165,40 @@ def _bytes(source: object) -> bytes:
     if not isinstance(source, ag.DataSource):
         raise not_inline()
     return from_base64(source.value)
+
+
+def _spec(tool: ag.Tool) -> ToolSpec:
+    if not isinstance(tool.parameters, dict | None):
+        raise HalError(
+            "INVALID_MESSAGE", f"The parameters of the tool {tool.name[:64]} must be a JSON Schema."
+        )
+    return ToolSpec(tool.name, tool.description, tool.parameters or {})
+
+
+def _browser_calls(answer: Sequence[ag.Message]) -> list[str]:
+    """Return the ids of the calls that the client was given to run."""
+    messages = (message for message in answer if isinstance(message, ag.AssistantMessage))
+    return [call.id for each in messages for call in each.tool_calls or () if WaitId.of_browser_call(call.id)]
+
+
+def _browser_results(answer: Sequence[ag.Message]) -> list[BrowserResult]:
+    """Return the results of the calls that the client was given last. It has sent the earlier ones before."""
+    results = [
+        BrowserResult(wait_id, message.error or _text_of(message), is_error=bool(message.error))
+        for message in answer
+        if isinstance(message, ag.ToolMessage) and (wait_id := WaitId.of_browser_call(message.tool_call_id))
+    ]
+    latest = max((result.wait_id.seen for result in results), default=0)
+    return [result for result in results if result.wait_id.seen == latest]
+
+
+def _text_of(result: ag.ToolMessage) -> str:
+    if isinstance(result.content, str):
+        return result.content
+    return "\n\n".join(
+        part.text if isinstance(part, ag.TextPart) else f"[A part of the type {part.type} is left out.]"
+        for part in result.content
+    )
 
 
 def _wait_response(entry: ag.ResumeEntry) -> WaitResponse:

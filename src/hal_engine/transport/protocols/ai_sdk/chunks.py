@@ -11,7 +11,7 @@ from hal_engine.transport.protocols import parts as p
 from hal_engine.transport.protocols.thread import StreamPosition
 
 LATEST_VERSION = 7
-ERROR_TEXTS = {
+_ERROR_TEXTS = {
     "failed": "The tool failed.",
     "interrupted": "The tool was interrupted.",
     "denied": "The call was denied.",
@@ -58,8 +58,9 @@ class Encoder:
             case p.Replaced(parts) if self._version >= 7:
                 yield {"type": "reset-step"}
                 yield from self._replay(parts)
-            case p.CallUpdate(id, status, review):
-                data = {"toolCallId": id, "status": status} | ({"review": review} if review else {})
+            case p.CallUpdate(id, status, review, output):
+                details = {"toolCallId": id, "status": status, "review": review, "output": output}
+                data = {name: value for name, value in details.items() if value is not None}
                 yield {"type": "data-review", "data": data, "transient": True}
             case p.SideEvent(name, data):
                 yield {"type": f"data-{name}", "data": data, "transient": True}
@@ -94,24 +95,29 @@ class Encoder:
 
     def _result(self, call: p.Call) -> Iterator[JsonObject]:
         id, status = call.entry.tool_call_id, call.status
+        # A client sends the result of a call that it ran again and again, until the call has this mark.
+        settled = {"toolCallId": id, "providerExecuted": True}
         if review := call.entry.review:
             yield _input(call.entry, call.entry.tool_input) | {
                 "providerMetadata": {"hal": {"review": review}}
             }
-        if status == "denied" and self._version >= 7:
+        if status == "denied" and self._version >= 7 and not p.WaitId.of_browser_call(id):
             # A denied part must hold a refused approval, even if a policy or the clock refused it.
             yield {"type": "tool-approval-request", "toolCallId": id, "approvalId": id}
             yield {"type": "tool-approval-response", "approvalId": id, "approved": False}
             yield {"type": "tool-output-denied", "toolCallId": id}
         elif status == "denied" and id in self._refused:
             yield {"type": "tool-output-denied", "toolCallId": id}
-        elif status in ERROR_TEXTS:
-            yield {"type": "tool-output-error", "toolCallId": id, "errorText": ERROR_TEXTS[status]}
+        elif text := error_text(call):
+            yield {"type": "tool-output-error", **settled, "errorText": text}
         else:
-            yield {"type": "tool-output-available", "toolCallId": id, "output": {"status": status}}
+            yield {"type": "tool-output-available", **settled, "output": output_of(call)}
 
     def _wait(self, wait: p.Wait) -> Iterator[JsonObject]:
-        id, call, frame, delegated = wait
+        id, call, frame, delegated, is_deferred = wait
+        if wait.is_for_browser:
+            yield _input(call, frame.tool_input or {}) | {"toolCallId": id, "providerExecuted": False}
+            return
         if self._version < 6:
             yield wait_as_data(wait)
             return
@@ -120,6 +126,8 @@ class Encoder:
             parent_id, output = delegated.parent_call.tool_call_id, {"status": "waiting"}
             yield {"type": "tool-output-available", "toolCallId": parent_id, "output": output}
             yield _input(call, call.tool_input) | {"title": f"{delegated.agent}: {call.tool_name}"}
+        elif is_deferred:
+            yield _input(call, call.tool_input)
         request: JsonObject = {
             "type": "tool-approval-request",
             "toolCallId": call.tool_call_id,
@@ -152,6 +160,17 @@ class Encoder:
 
 def error_ending(error: HalError) -> bytes:
     return event({"type": "error", "errorText": error.message}) + DONE
+
+
+def error_text(call: p.Call) -> str | None:
+    """Return what the client shows for a call that did not succeed. The tool's result stays on the server."""
+    if call.status == "failed" and isinstance(call.entry.data, str) and call.entry.data:
+        return call.entry.data
+    return _ERROR_TEXTS.get(call.status)
+
+
+def output_of(call: p.Call) -> object:
+    return {"status": call.status} if call.entry.data is None else call.entry.data
 
 
 def question_of(wait: p.Wait) -> JsonObject | None:

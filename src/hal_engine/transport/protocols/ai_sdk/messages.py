@@ -7,7 +7,7 @@ from hal_engine.core.messages import Attachment
 from hal_engine.core.text import JsonObject
 from hal_engine.transport.protocols import history as h
 from hal_engine.transport.protocols import parts as p
-from hal_engine.transport.protocols.ai_sdk.chunks import ERROR_TEXTS, question_of, wait_as_data
+from hal_engine.transport.protocols.ai_sdk.chunks import error_text, output_of, question_of, wait_as_data
 
 
 def ui_message(item: h.Item, session_id: str, version: int) -> JsonObject:
@@ -70,9 +70,9 @@ def _result(call: p.Call, version: int) -> JsonObject:
         return {"state": "input-available"}
     if call.status == "denied" and version >= 6:
         return {"state": "output-denied", "approval": {"id": call.entry.tool_call_id, "approved": False}}
-    if call.status in ERROR_TEXTS:
-        return {"state": "output-error", "errorText": ERROR_TEXTS[call.status]}
-    return {"state": "output-available", "output": {"status": call.status}}
+    if text := error_text(call):
+        return {"state": "output-error", "errorText": text}
+    return {"state": "output-available", "output": output_of(call)}
 
 
 def _approval(wait: p.Wait) -> JsonObject:

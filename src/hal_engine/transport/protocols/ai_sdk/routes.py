@@ -1,6 +1,6 @@
 """The routes of the AI SDK's protocol, and the requests that they read."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,6 +8,7 @@ from fastapi import Response
 
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
+from hal_engine.core.provider import ToolSpec
 from hal_engine.core.text import JsonObject
 from hal_engine.transport.http.request import Admitted, AuthenticatedRequest
 from hal_engine.transport.http.responses import error_response
@@ -18,13 +19,14 @@ from hal_engine.transport.protocols.history import ClientView
 from hal_engine.transport.protocols.router import protocol_router
 from hal_engine.transport.protocols.thread import (
     MAX_COMPARED,
+    BrowserResult,
     NewMessage,
     StreamPosition,
     Thread,
     WaitResponse,
 )
 from hal_engine.transport.protocols.uploads import from_data_url
-from hal_engine.transport.requests import validate
+from hal_engine.transport.requests import ClientTool, validate
 
 _PROTOCOL = "ai-sdk"
 
@@ -47,6 +49,20 @@ class _Part(Wire, frozen=True):
     state: str | None = None
     tool_call_id: str = ""
     approval: _Approval | None = None
+    provider_executed: bool | None = None
+    output: Any = None
+    error_text: str | None = None
+
+    def browser_wait(self) -> p.WaitId | None:
+        """Return the wait, if this is a call that the client was given and the server has yet to settle."""
+        return None if self.provider_executed else p.WaitId.of_browser_call(self.tool_call_id)
+
+
+class _AssistantUiTool(Wire, frozen=True):
+    """One value of `tools`, in which assistant-ui sends its browser tools by name."""
+
+    parameters: JsonObject
+    description: str = ""
 
 
 class _UiMessage(Wire, frozen=True):
@@ -56,26 +72,30 @@ class _UiMessage(Wire, frozen=True):
     role: str
     parts: list[_Part]
 
-    def as_input(self, agent: str | None, context: object) -> NewMessage:
+    def as_input(self) -> NewMessage:
         files = [(part.filename or "", from_data_url(part.url)) for part in self.parts if part.type == "file"]
         text = "\n\n".join(part.text for part in self.parts if part.type == "text")
-        return NewMessage(self.id, text, files, agent, context)
+        return NewMessage(self.id, text, files)
 
     def open_calls(self) -> list[str]:
-        """Return the ids of the tool calls that the client shows without an outcome."""
+        """Return the ids of the tool calls that the client shows without an outcome from the server."""
         return [
             part.tool_call_id
             for part in self.parts
-            if part.state in ("approval-requested", "approval-responded")
+            if part.state in ("approval-requested", "approval-responded") or part.browser_wait()
         ]
 
-    def responses(self) -> list[WaitResponse]:
-        """Return the user's responses to the approvals in this message."""
-        return [
-            WaitResponse(p.WaitId.parse(given.id), "allow" if given.approved else "deny", given.reason or "")
-            for part in self.parts
-            if part.state == "approval-responded" and (given := part.approval)
-        ]
+    def responses(self) -> Iterator[WaitResponse | BrowserResult]:
+        """Yield the user's responses to approvals, and the results of browser tools."""
+        for part in self.parts:
+            if part.state == "approval-responded" and (given := part.approval):
+                yield WaitResponse(
+                    p.WaitId.parse(given.id), "allow" if given.approved else "deny", given.reason or ""
+                )
+            elif part.state == "output-available" and (wait_id := part.browser_wait()):
+                yield BrowserResult(wait_id, part.output)
+            elif part.state == "output-error" and (wait_id := part.browser_wait()):
+                yield BrowserResult(wait_id, part.error_text, is_error=True)
 
 
 class _Submission(Wire, frozen=True):
@@ -88,6 +108,16 @@ class _Submission(Wire, frozen=True):
     agent: str | None = None
     context: Any = None
     whole_history: bool | None = None
+    client_tools: list[ClientTool] | None = None
+    tools: Any = None
+    """It is read only if it has assistant-ui's shape, since an app may use this name for something else."""
+
+    def browser_tools(self) -> Iterator[ToolSpec]:
+        yield from (tool.spec() for tool in self.client_tools or ())
+        for name, value in self.tools.items() if isinstance(self.tools, dict) else ():
+            if isinstance(value, dict) and "parameters" in value:
+                tool = validate(value, _AssistantUiTool)
+                yield ToolSpec(name, tool.description, tool.parameters)
 
     def view(self) -> ClientView:
         ids = (message.get("id") for message in self.messages[-MAX_COMPARED:-1])
@@ -100,23 +130,31 @@ router = protocol_router(_PROTOCOL, lambda error: error_response(error, error.me
 
 @router.post("")
 async def submit(request: Admitted) -> Response:
-    """Take a new message or responses to approvals, and stream the answer."""
+    """Take a new message, or responses to approvals and results of browser tools, and stream the answer."""
     version, body = _version(request), await request.body(_Submission)
     thread, last = Thread(request, _PROTOCOL, body.id), validate(body.messages[-1], _UiMessage)
     if last.role == "user":
         regenerate = body.trigger == "regenerate-message" or body.message_id == last.id
-        message = last.as_input(body.agent, body.context)
+        message = last.as_input()._replace(
+            agent=body.agent, context=body.context, tools=[*body.browser_tools()]
+        )
         return _stream(
             thread, await thread.send(message, body.view(), regenerate=regenerate), Encoder(version)
         )
-    if last.role == "assistant" and (responses := last.responses()):
+    if last.role == "assistant" and (responses := [*last.responses()]):
         position = await thread.respond_to_waits(responses, can_replace=version >= 7)
         position = position._replace(open_calls=last.open_calls() if position.seen else ())
-        refused = {each.wait_id.call_id for each in responses if each.verdict == "deny"}
+        refused = {
+            each.wait_id.call_id
+            for each in responses
+            if isinstance(each, WaitResponse) and each.verdict == "deny"
+        }
         return _stream(thread, position, Encoder(version, refused), continues=True)
     if body.trigger == "regenerate-message":
         raise HalError("INVALID_MESSAGE", "Only the answer to a user's message can be regenerated.")
-    raise HalError("INVALID_MESSAGE", "The last message must be the user's, or respond to an approval.")
+    raise HalError(
+        "INVALID_MESSAGE", "The last message must be the user's, or respond to an approval or a browser tool."
+    )
 
 
 @router.get("/{id:path}/messages")
