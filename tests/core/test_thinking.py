@@ -12,7 +12,7 @@ def parse(chunks, **options):
     parser, pieces = ThinkingParser(**options), []
     for chunk in chunks:
         pieces += [Text(chunk)] if parser.is_plain_answer(chunk) else parser.feed(chunk)
-    pieces = [piece for piece in pieces + parser.flush() if piece.text]
+    pieces = [piece for piece in pieces + parser.flush(is_complete=True) if piece.text]
     return [kind("".join(piece.text for piece in run)) for kind, run in groupby(pieces, type)]
 
 
@@ -28,14 +28,17 @@ def assert_however_cut(text, expected, **options):
         ("<think>hm</think>Yes", [Thinking("hm"), Text("Yes")]),
         ("\n<thinking>\n hm</thinking>\n\nYes", [Thinking("hm"), Text("Yes")]),
         ("<think>\n\n</think>\n\nYes", [Text("Yes")]),
+        ("[THINK]hm[/THINK]Yes", [Thinking("hm"), Text("Yes")]),
+        ("<|channel>thought\nhm<channel|>Yes", [Thinking("hm"), Text("Yes")]),
+        ("<Reasoning>a </think> b</reasoning>Yes", [Thinking("a </think> b"), Text("Yes")]),
         ("A <think>b</think> c", [Text("A "), Thinking("b"), Text("c")]),
         ("<think>never closed </thi", [Thinking("never closed </thi")]),
         ("<think>a `tick\n```\nfence</think>Yes", [Thinking("a `tick\n```\nfence"), Text("Yes")]),
         ("a ` stray\n<think>hm</think>", [Text("a ` stray\n"), Thinking("hm")]),
-        ("`a`<think>hm", [Text("`a`"), Thinking("hm")]),
-        ("```a```\n<think>hm", [Text("```a```\n"), Thinking("hm")]),
-        ("```\r\na\r\n```\r\n<think>hm", [Text("```\r\na\r\n```\r\n"), Thinking("hm")]),
-        ("1. ```\n   a\n   ```\n<think>hm", [Text("1. ```\n   a\n   ```\n"), Thinking("hm")]),
+        ("`a`<think>hm</think>", [Text("`a`"), Thinking("hm")]),
+        ("```a```\n<think>hm</think>", [Text("```a```\n"), Thinking("hm")]),
+        ("```\r\na\r\n```\r\n<think>hm</think>", [Text("```\r\na\r\n```\r\n"), Thinking("hm")]),
+        ("1. ```\n   a\n   ```\n<think>hm</think>", [Text("1. ```\n   a\n   ```\n"), Thinking("hm")]),
     ],
 )
 def test_tags_split_thinking_from_the_answer(text, expected):
@@ -52,6 +55,9 @@ def test_tags_split_thinking_from_the_answer(text, expected):
         "````\n```\n<think>\n````",
         "```\n```python\n<think>",
         "1 < 2, <thinker> and </think> and <thi",
+        "Models write <think> and then reason.\n\nThat is all.",
+        "Open with <think>, and close with `</think>`.",
+        "Your XML: <reason>late</reason>",
         "    indented",
         " \n",
     ],
@@ -64,6 +70,11 @@ def test_what_only_looks_like_a_tag_stays_text(text):
 def test_a_reply_can_start_in_thinking(start):
     expected = [Thinking("weighing it"), Text("Blue.")]
     assert_however_cut(f"{start}weighing it</think>Blue.", expected, starts_in_thinking=True)
+
+
+def test_more_tags_can_be_set():
+    expected = [Text("A "), Thinking("b"), Text("c")]
+    assert_however_cut("A [PLAN]b[/PLAN]c", expected, own_tags=["[PLAN]...[/PLAN]"])
 
 
 def test_only_a_leading_tag_counts_in_structured_output():

@@ -192,12 +192,12 @@ async def test_a_call_shows_life_while_it_is_written_and_is_not_run_if_cut_off(c
         ),
         (
             {"model": BOUND, "thinking": "low"},
-            None,
-            {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
+            {"maxTokens": 32_000},
+            {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": "low"}},
         ),
         (
             {"model": "us.anthropic.claude-sonnet-5-5", "thinking": "off"},
-            None,
+            {"maxTokens": 32_000},
             {"thinking": {"type": "between_tools"}},
         ),
         ({"model": "openai.gpt-oss-20b-1:0", "thinking": "low"}, None, {"reasoning_effort": "low"}),
@@ -319,7 +319,7 @@ async def test_each_user_has_their_own_key_also_after_a_restart(connect):
     vendor.api_key = "key-of-ada"
     await ask(provider, user=User("ada"))
     await provider.aclose()
-    with pytest.raises(ProviderError, match="AWS refused") as refused:
+    with pytest.raises(ProviderError, match="Check the AWS credentials") as refused:
         await ask(provider, user=User("bob"))
     assert refused.value.detail == "status=403 type=AccessDeniedException"
     assert said(await ask(provider, user=User("ada"))).text == "b"

@@ -228,7 +228,7 @@ async def test_each_failure_names_its_cause(connect):
     cases = [
         ([json.dumps(fault(429), indent=2).encode()], "limiting requests"),
         ([fault(503)], "overloaded"),
-        ([event(reason="MALFORMED_FUNCTION_CALL")], "before it was complete"),
+        ([event(reason="MALFORMED_FUNCTION_CALL")], "could not read"),
         ([b"data: {broken\n\n"], "expected format"),
         ([DROP], "could not be reached"),
         (web.Response(status=502, text="<html>" * 9000), "overloaded"),

@@ -18,11 +18,11 @@ async def test_a_users_provider_gets_its_tags_parsed_even_with_usage_inside_one(
 
 async def test_held_text_is_released_before_a_call_or_a_failure():
     provider = build_provider(MockProvider([["<thi", ToolCall("f")], ["<thi", KeyError()]]))
-    assert (await collect(provider))[:2] == [Text("<thi"), ToolCall("f")]
+    assert (await collect(provider))[:3] == [Text(""), Text("<thi"), ToolCall("f")]
     chunks = []
     with pytest.raises(KeyError):
         await collect(provider, into=chunks)
-    assert chunks == [Text("<thi")]
+    assert joined(chunks) == "<thi"
 
 
 async def test_native_thinking_and_echoes_pass_untouched():

@@ -87,6 +87,7 @@ class ProviderSettings(Section):
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
     extra: JsonObject = Field(default={}, repr=False)
+    thinking_tags: list[str] | Literal[False] = []
     starts_in_thinking: bool = False
     delay_seconds: NonNegativeFloat = 0.02
     first_chunk_timeout_seconds: PositiveFloat = 180
@@ -128,6 +129,11 @@ class ProviderSettings(Section):
         if isinstance(level, bool):
             return "medium" if level else "off"
         return level
+
+    @field_validator("thinking_tags")
+    @classmethod
+    def _check_thinking_tags(cls, tags: list[str] | Literal[False]) -> list[str] | Literal[False]:
+        return tags and [_tag_pair(each.strip()) for each in tags]
 
     @field_validator("base_url")
     @classmethod
@@ -216,6 +222,16 @@ class RouteSettings(Section):
         if not (self.name or self.min_tokens or self.needs or self.audience):
             raise ValueError("needs a name, or a condition: min_tokens, needs or audience")
         return self
+
+
+def _tag_pair(text: str) -> str:
+    """Write a tag's name, or its opening tag, in the form `OPENING...CLOSING`."""
+    if name := re.fullmatch(r"<?([\w:-]+)>?", text):
+        return f"<{name[1]}>...</{name[1]}>"
+    opening, _, closing = (each.strip() for each in text.partition("..."))
+    if not (opening and closing):
+        raise ValueError("must hold names, such as scratchpad, or pairs, such as [PLAN]...[/PLAN]")
+    return f"{opening}...{closing}"
 
 
 def _header_value(value: str) -> str:

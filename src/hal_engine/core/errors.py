@@ -51,6 +51,14 @@ class ProviderError(HalError):
         """The vendor's own words. They may quote a key or a message, so only `log_error_text` logs them."""
 
 
+class Filtered(ProviderError):
+    """The vendor's content filter refused the request. What was new in it is not sent again."""
+
+
+class Malformed(ProviderError):
+    """The vendor could not read what its own model wrote. Asking again usually works."""
+
+
 def cut_short(detail: str = "") -> ProviderError:
     message = "The model's reply ended before it was complete."
     return ProviderError("UPSTREAM_ERROR", message, retryable=True, detail=detail)

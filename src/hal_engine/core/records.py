@@ -119,6 +119,8 @@ class Failure(Value, frozen=True):
     code: ErrorCode
     message: str
     retry_after: float | None = None
+    filtered: bool = False
+    """Whether the vendor's content filter refused the request."""
 
 
 class Line(Value, frozen=True):

@@ -100,6 +100,8 @@ class TurnState(Value, frozen=True):
     recoveries: int = 0
     answered: bool = False
     """The model's last reply made no calls, so the turn can end."""
+    filtered: bool = False
+    """The last reply was a refusal without words, as when a vendor's filter blocks the prompt."""
     suppressed: bool = False
     """A tool asked that the model's text in this turn be hidden."""
     stopping: bool = False
@@ -390,6 +392,7 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
         Call(call_id(reply.turn_id, index), index, number, request, request.arguments)
         for number, (index, request) in enumerate(requests, turn.call_count + 1)
     )
+    said_something = calls or any(line.role == "assistant" for line in texts)
     turn = replace(
         turn,
         calls=calls,
@@ -402,9 +405,9 @@ def _reply(state: State, turn: TurnState, reply: r.Replied) -> State:
         rounds=turn.rounds + bool(calls),
         call_count=turn.call_count + len(calls),
         answered=not calls,
+        filtered=reply.reason == "refusal" and not said_something,
     )
     state = replace(state, turn=turn, entry_count=reply.index + len(texts) + len(calls))
-    said_something = calls or any(line.role == "assistant" for line in texts)
     return _add_to_history(state, AssistantMessage(reply.parts)) if said_something else state
 
 
@@ -460,6 +463,20 @@ def _without(fingerprints: tuple[str, ...], removed: tuple[str, ...]) -> tuple[s
     return tuple(each for each in fingerprints if each not in removed)
 
 
+def _without_unanswered(history: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Blank what follows the model's last reply, or the filter that refused it would refuse every turn."""
+    note = "[The provider's content filter refused this, so it is left out.]"
+    messages = list(history)
+    for position, message in reversed(list(enumerate(history))):
+        if isinstance(message, AssistantMessage):
+            break
+        if isinstance(message, UserMessage):
+            messages[position] = UserMessage(note, message.id)
+        else:
+            messages[position] = ToolMessage(tuple(replace(each, content=note) for each in message.outputs))
+    return tuple(messages)
+
+
 def _finish(state: State, end: r.Finished) -> State:
     """Ends the running turn, or a message that never left the queue."""
     running = state.turn if state.turn and state.turn.id == end.turn_id else None
@@ -479,6 +496,8 @@ def _finish(state: State, end: r.Finished) -> State:
         # The vendor may have refused a damaged file, which must not fail every later turn too.
         suspects = {id(file) for message in running.messages for file in message.attachments}
         history = with_files(history, lambda file: None if id(file) in suspects else file)
+    if running and (running.filtered or (end.failure and end.failure.filtered)):
+        history = _without_unanswered(history)
     return replace(
         state,
         history=history,

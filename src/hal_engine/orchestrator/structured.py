@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
-from hal_engine.core.errors import ConfigError, ProviderError, cut_short
+from hal_engine.core.errors import ConfigError, Malformed, ProviderError, cut_short
 from hal_engine.core.messages import FOLLOW_UP, AssistantMessage, Text, UserMessage
 from hal_engine.core.provider import Provider, Request
 from hal_engine.core.redaction import Redactor
@@ -34,7 +34,11 @@ async def generate_structured(
     output_schema = schema if isinstance(schema, dict) else schema.model_json_schema()
     request = replace(request, system=fix_surrogates(request.system), output_schema=output_schema)
     for _ in range(retries + 1):
-        text = await _complete(provider, request, redactor)
+        try:
+            text = await _complete(provider, request, redactor)
+        except Malformed:
+            problem = "the provider could not enforce it"
+            continue
         try:
             return parse(_strip_code_fence(text))
         except ValueError as error:

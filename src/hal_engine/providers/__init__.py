@@ -12,8 +12,9 @@ from hal_engine.providers.mock.provider import MockProvider
 from hal_engine.providers.prices import model_info
 from hal_engine.providers.wrappers.cache import Cached
 from hal_engine.providers.wrappers.emulation import INSTRUCTION_TOKENS, EmulatedTools
-from hal_engine.providers.wrappers.failover import Fallbacks, Retried, Timed
+from hal_engine.providers.wrappers.failover import Fallbacks, Regenerated, Retried, Timed
 from hal_engine.providers.wrappers.fitting import Fitted, room_in
+from hal_engine.providers.wrappers.mended_tools import MendedTools
 from hal_engine.providers.wrappers.routes import Routed
 from hal_engine.providers.wrappers.thinking_tags import TagThinking
 
@@ -87,10 +88,19 @@ def _wrapped_model(source: Source, caches: list[Cached]) -> Provider:
     """Build one model's adapter, with the wrappers that its settings ask for."""
     if not isinstance(source, ProviderSettings):
         return Fitted(TagThinking(source), model_info(source), _context_window(source))
-    # With emulated tools only a leading tag counts, since a later one may be inside a call's arguments.
-    model: Provider = TagThinking(
-        _adapter(source), starts_in_thinking=source.starts_in_thinking, leading_only=source.emulate_tools
-    )
+    model = _adapter(source)
+    if source.type not in ("mock", "custom"):
+        model = MendedTools(model)
+    if source.thinking_tags is not False:
+        # With emulated tools only a leading tag counts, since a later one may be inside a call's arguments.
+        model = TagThinking(
+            model,
+            own_tags=source.thinking_tags,
+            starts_in_thinking=source.starts_in_thinking,
+            leading_only=source.emulate_tools,
+        )
+    if source.retries:
+        model = Regenerated(model, source.retries)
     model = Timed(model, source.first_chunk_timeout_seconds, source.idle_timeout_seconds)
     if source.emulate_tools:
         model = EmulatedTools(model, source.tool_choice, parallel=source.parallel_tool_calls is not False)

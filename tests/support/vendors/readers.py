@@ -50,5 +50,5 @@ async def outcome(name, reads):
     except ProviderError as error:
         ending = error.message
     usage = [Usage(), *only(Usage, chunks)][-1]
-    assert all(0 <= count < 2**63 for count in astuple(usage)), "budgets and stores cannot count this usage"
+    assert all(0 <= (n or 0) < 2**63 for n in astuple(usage)), "budgets and stores cannot count this usage"
     return stored(chunks), usage, ending

@@ -7,7 +7,7 @@ from typing import get_args
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.commands import WITHHELD
-from hal_engine.core.errors import ErrorCode, HalError, ProviderError
+from hal_engine.core.errors import ErrorCode, Filtered, HalError, ProviderError
 from hal_engine.core.hooks import (
     ErrorEvent,
     InputEvent,
@@ -170,5 +170,7 @@ class Runner:
         await self._run.notify("on_error", self._run.hooks.on_error, ErrorEvent(*self._run.who(turn), error))
         if isinstance(error, HalError):
             code = error.code if error.code in get_args(ErrorCode) else "SERVER_ERROR"
-            return r.Failure(code, fix_surrogates(error.message), error.retry_after)
+            return r.Failure(
+                code, fix_surrogates(error.message), error.retry_after, isinstance(error, Filtered)
+            )
         return r.Failure("SERVER_ERROR", "Something went wrong on the server.")

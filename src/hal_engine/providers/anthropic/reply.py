@@ -31,7 +31,7 @@ class Content(Struct, gc=False):
     partial_json: str = ""
     signature: str | None = None
     data: str = ""
-    id: str = ""
+    id: str | int = ""
     name: str = ""
     input: JsonObject | None = None
     stop_reason: str | None = None
@@ -102,6 +102,8 @@ class MessageReply:
 
     def read(self, data: bytes) -> None:
         event = decode(data)
+        if tokens := event.message.usage if event.message else event.usage:
+            self.batch.usage = self._usage = tokens.update(self._usage)
         if event.type == "content_block_delta" and event.delta:
             self._extend(self._blocks[event.index], event.delta)
         elif event.type == "content_block_start" and event.content_block:
@@ -111,13 +113,16 @@ class MessageReply:
         elif event.type == "message_start":
             self.started = True
         elif event.type == "message_delta" and event.delta and event.delta.stop_reason:
+            if event.delta.stop_reason == "schema_enforcement_failed":
+                raise failures.malformed(f"stop_reason={event.delta.stop_reason}")
             self.reason = _REASONS.get(event.delta.stop_reason, "stop")
+        elif event.type == "ping":
+            # Pings are all that shows of a model that thinks unseen. Outside a block they prove no work.
+            self.batch.is_working |= not all(block.has_stopped for block in self._blocks.values())
         elif event.type == "message_stop":
             self.done = True
         elif event.error:
             raise failures.vendor_error(event.error)
-        if tokens := event.message.usage if event.message else event.usage:
-            self.batch.usage = self._usage = tokens.update(self._usage)
 
     def finish(self) -> None:
         self._close_blocks()
@@ -166,7 +171,7 @@ class MessageReply:
 
 
 def _call(block: _Block, arguments: str, cut_off: bool) -> ToolCall:
-    name, id = fix_surrogates(block.start.name), fix_surrogates(block.start.id)
+    name, id = fix_surrogates(block.start.name), fix_surrogates(str(block.start.id))
     if cut_off and not arguments:
         return ToolCall(name, {}, id, CUT_OFF)
     return ToolCall.parse(name, arguments or block.initial_arguments, id)

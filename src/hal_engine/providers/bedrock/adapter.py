@@ -77,10 +77,10 @@ class Client:
 
 def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ProviderError:
     labels = {"type": response.headers.get("x-amzn-errortype", "").partition(":")[0]}
-    error = failures.refused(response.status, labels, body.decode(errors="replace"))
-    if response.status == 403:
-        message = (
-            "AWS refused the call. Check the credentials or provider.api_key, and their access to the model."
-        )
-        return ProviderError(error.code, message, detail=error.detail, vendor_text=error.vendor_text)
-    return error
+    return failures.refused(
+        response.status,
+        labels,
+        body.decode(errors="replace"),
+        credentials="the AWS credentials or provider.api_key, and their access to the model",
+        address="provider.region",
+    )

@@ -6,6 +6,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.wire.claude import Claude, thinking_budget
+from hal_engine.providers.wrappers.fitting import reply_tokens
 
 _NOVA = re.compile(r"amazon\.nova-")
 _WITHOUT_STOP = re.compile(r"\b(openai|xai|qwen|google|zai|moonshot(ai)?|minimax|nvidia)\.")
@@ -37,7 +38,7 @@ class Model:
     def inference_config(self) -> JsonObject:
         settings = self.settings
         config = {
-            "maxTokens": settings.max_tokens or (self.budget and self.budget + _ANSWER_TOKENS),
+            "maxTokens": self._max_tokens(),
             "temperature": settings.temperature,
             "topP": settings.top_p,
             "stopSequences": settings.stop or None,
@@ -48,6 +49,11 @@ class Model:
         if not (top_k := self.settings.top_k):
             return {}
         return {"inferenceConfig": {"topK": top_k}} if self.is_nova else {"top_k": top_k}
+
+    def _max_tokens(self) -> int | None:
+        if self._claude_version >= (4, 6):  # Without a limit, Bedrock cuts these models at 4,096 tokens.
+            return reply_tokens(self.settings.context_window, self.settings.max_tokens)
+        return self.settings.max_tokens or (self.budget and self.budget + _ANSWER_TOKENS)
 
     def _budget(self) -> int | None:
         level = self.settings.thinking
@@ -70,7 +76,9 @@ class Model:
         if self.budget:
             return {"thinking": {"type": "enabled", "budget_tokens": self.budget}}
         if self._claude_version >= (4, 6):
-            return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
+            # From 4.7 the text of the thinking is left out unless it is asked for.
+            shown = {"display": "summarized"} if self._claude_version >= (4, 7) else {}
+            return {"thinking": {"type": "adaptive", **shown}, "output_config": {"effort": level}}
         if "amazon.nova-2" in model:
             return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": level}}
         if "gpt-oss" in model:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from hal_engine.core.errors import cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, Usage
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.frames import Frame
@@ -92,14 +91,14 @@ class ConverseReply:
             self._open_calls.discard(event.content_block_index)
             self._close_thinking()
         elif event.stop_reason in ("malformed_tool_use", "malformed_model_output"):
-            raise cut_short(f"stopReason={event.stop_reason}")
+            raise failures.malformed(f"stopReason={event.stop_reason}")
         elif event.stop_reason:
             self.reason = _REASONS.get(event.stop_reason, "stop")
         elif event.usage:
             self.batch.usage = event.usage.as_usage()
 
     def finish(self) -> None:
-        self.batch.add(*self._calls.finish(self._vendor, self.reason == "length"))
+        self.batch.add(*self._calls.take(self._vendor, self.reason == "length"))
 
     def _read_block(self, block: Block, index: int) -> None:
         if use := block.tool_use:
@@ -109,8 +108,7 @@ class ConverseReply:
         if self._calls and not self._open_calls:
             # Signed thinking must keep its place among the calls. The last ones wait for the stop
             # reason, which tells a call without arguments from one that was cut off.
-            self.batch.add(*self._calls.finish(self._vendor, cut_off=False))
-            self._calls = Calls()
+            self.batch.add(*self._calls.take(self._vendor, cut_off=False))
         if block.text:
             self.batch.write(Text, block.text)
         elif block.reasoning_content:

@@ -37,7 +37,11 @@ class OpenAI:
         if self._api == "chat":
             # One compatible server refuses the fields that another one needs back.
             vendor = f"openai-chat:{host}"
-            path, make_body, reader = "/chat/completions", chat_body, ChatReply(vendor)
+            path, make_body, reader = (
+                "/chat/completions",
+                chat_body,
+                ChatReply(vendor, [tool.name for tool in request.tools]),
+            )
         else:
             # Encrypted reasoning is of use only to the model that wrote it.
             vendor = f"openai-responses:{host}:{settings.model}"

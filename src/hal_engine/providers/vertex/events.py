@@ -86,11 +86,14 @@ class ApiError(Struct):
             if delay := _DURATION.fullmatch(detail.retry_delay):
                 retry_after = failures.retry_after({"retry-after": delay[1]})
         status = 401 if reason == "API_KEY_INVALID" else self.code
-        error = failures.refused(status, {"type": self.status, "reason": reason}, self.message, retry_after)
-        if status not in (401, 403):
-            return error
-        message = "Vertex refused the credentials. Check them, and that they may use it in provider.project."
-        return ProviderError(error.code, message, detail=error.detail, vendor_text=error.vendor_text)
+        return failures.refused(
+            status,
+            {"type": self.status, "reason": reason},
+            self.message,
+            retry_after,
+            credentials="that they are valid, and may use the model in their project",
+            address="provider.location",
+        )
 
 
 class Event(Struct, rename="camel", gc=False):
@@ -101,4 +104,4 @@ class Event(Struct, rename="camel", gc=False):
 
 
 # This refuses half a surrogate pair, since joining a pair later would shift the signed pieces of a text.
-decode = msgspec.json.Decoder(Event).decode
+decode = msgspec.json.Decoder(Event, strict=False).decode

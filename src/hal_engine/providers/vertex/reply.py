@@ -15,10 +15,8 @@ _BLOCKED = (
     *("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
     *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
 )
-_FAILED = (
-    *("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS"),
-    *("MALFORMED_RESPONSE", "MISSING_THOUGHT_SIGNATURE", "OTHER"),
-)
+_MALFORMED = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS", "MALFORMED_RESPONSE")
+_FAILED = ("MISSING_THOUGHT_SIGNATURE", "OTHER")
 
 
 class GeminiReply:
@@ -54,6 +52,8 @@ class GeminiReply:
                 elif part.text or part.thought_signature:
                     self._add_text(part)
             if reason := candidate.finish_reason:
+                if reason in _MALFORMED:
+                    raise failures.malformed(f"finish_reason={reason}")
                 if reason in _FAILED:
                     raise cut_short(f"finish_reason={reason}")
                 if reason in _CUT_OFF:

@@ -9,18 +9,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 
-from hal_engine.core.errors import ErrorCode, ProviderError, cut_short
+from hal_engine.core.errors import Malformed, ProviderError, cut_short
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.wire.remedies import MALFORMED, TOO_SLOW, remedy_for
 
 _MAX_RETRY_AFTER_SECONDS = 24 * 3600
-_TOO_SLOW = "The model provider took too long."
+_MAX_SEARCHED_CHARS = 4096
 _LABEL = re.compile(r"[A-Za-z_.]{1,64}|\d{1,6}")
-_OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|(prompt|input) is too long|input token count", re.IGNORECASE
-)
 _STATUS_OF_LABEL = {
     "invalid_request_error": 400,
+    "authentication_error": 401,
     "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
     "rate_limit_exceeded": 429,
     "rate_limit_error": 429,
     "timeout_error": 504,
@@ -28,44 +29,27 @@ _STATUS_OF_LABEL = {
 
 
 def refused(
-    status: int, labels: Mapping[str, object], vendor_message: str = "", retry_after: float | None = None
+    status: int,
+    labels: Mapping[str, object],
+    vendor_message: str = "",
+    retry_after: float | None = None,
+    *,
+    credentials: str = "provider.api_key",
+    address: str = "provider.base_url",
 ) -> ProviderError:
-    """The error for an HTTP status. `labels` are the vendor's names for it, such as its type and code."""
+    """The error for an HTTP status. `labels` are the vendor's names for it, such as its type and code.
+
+    `credentials` and `address` are what to check at this vendor, if it refuses the caller or lacks the model.
+    """
     named = " ".join(
         f"{key}={value}" for key, value in labels.items() if value and _LABEL.fullmatch(str(value))
     )
-    code: ErrorCode = "UPSTREAM_ERROR"
-    if "insufficient_quota" in named or status == 402:
-        message = "The account with the model provider is out of credit. Check its billing."
-    elif status == 429:
-        code, message = "RATE_LIMITED", "The model provider is limiting requests. Try again shortly."
-    elif status in (401, 403):
-        message = "The model provider refused the credentials. Check provider.api_key."
-    elif status == 404:
-        message = (
-            "The model provider has no such model or address. Check provider.model and provider.base_url."
-        )
-    elif status == 413 or _OVERFLOW.search(f"{named} {vendor_message}"):
-        message = (
-            "The conversation does not fit the model's context window. "
-            "Check provider.context_window, or send a shorter message."
-        )
-    elif status in (408, 504):
-        code, message = "TIMEOUT", _TOO_SLOW
-    elif status >= 500:
-        code, message = (
-            "SERVICE_UNAVAILABLE",
-            "The model provider failed or is overloaded. Try again shortly.",
-        )
-    else:
-        message = (
-            "The model provider refused the request. Check that the model supports the provider settings."
-        )
-    return ProviderError(
-        code,
-        message,
+    remedy = remedy_for(status, f"{named} {vendor_message[:_MAX_SEARCHED_CHARS]}")
+    return remedy.error(
+        remedy.code,
+        remedy.message.format(credentials=credentials, address=address),
         retry_after=retry_after,
-        retryable=code != "UPSTREAM_ERROR",
+        retryable=remedy.code != "UPSTREAM_ERROR" or remedy.error is Malformed,
         detail=f"status={status} {named}".rstrip(),
         vendor_text=vendor_message,
     )
@@ -76,6 +60,8 @@ def vendor_error(error: object, status: int | None = None) -> ProviderError:
 
     In mid-stream there is no status, so its code or type gives one.
     """
+    if isinstance(error, list) and error:  # Gemini's OpenAI endpoint puts the object in a list.
+        error = error[0]
     fields: JsonObject = error if isinstance(error, dict) else {"message": error}
     if isinstance(fields.get("error"), dict):
         fields = fields["error"]
@@ -84,7 +70,10 @@ def vendor_error(error: object, status: int | None = None) -> ProviderError:
         code, kind = str(labels["code"]), str(labels["type"])
         named = _STATUS_OF_LABEL.get(code) or _STATUS_OF_LABEL.get(kind, 500)
         status = int(code) if len(code) == 3 and code.isdecimal() else named
-    return refused(status, labels, str(fields.get("message") or ""))
+    texts = [fields.get(name) for name in ("message", "error", "detail")]
+    if isinstance(metadata := fields.get("metadata"), dict):
+        texts.append(metadata.get("raw"))  # OpenRouter passes on the words of the vendor behind it here.
+    return refused(status, labels, " ".join(str(text) for text in texts if text))
 
 
 @contextmanager
@@ -111,7 +100,7 @@ def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
     error = first_cause(error)
     detail = type(error).__name__
     if isinstance(error, TimeoutError):
-        return ProviderError("TIMEOUT", _TOO_SLOW, retryable=True, detail=detail)
+        return ProviderError("TIMEOUT", TOO_SLOW, retryable=True, detail=detail)
     if replying:
         return cut_short(detail)
     message = "The model provider could not be reached. Check provider.base_url, and that its server is up."
@@ -121,6 +110,10 @@ def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
 def unreadable(detail: str) -> ProviderError:
     message = "The model provider's reply is not in the expected format. Check provider.base_url."
     return ProviderError("UPSTREAM_ERROR", message, detail=detail)
+
+
+def malformed(detail: str) -> ProviderError:
+    return Malformed("UPSTREAM_ERROR", MALFORMED, retryable=True, detail=detail)
 
 
 def too_large(what: str) -> ProviderError:

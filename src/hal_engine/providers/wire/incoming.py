@@ -17,14 +17,14 @@ _MAX_TOKENS = 2**31 - 1
 
 def decoder(shape: type[T]) -> Callable[[bytes], T]:
     """Make a function that decodes JSON into `shape`. That function raises ValueError or RecursionError."""
-    fast = msgspec.json.Decoder(shape).decode
+    fast = msgspec.json.Decoder(shape, strict=False).decode  # Some servers write the count 3 as 3.0.
 
     def decode(data: bytes) -> T:
         try:
             return fast(data)
         except ValueError:
             # msgspec refuses half a surrogate pair, which a server sends when a token ends inside an emoji.
-            return msgspec.convert(json.loads(data.decode(errors="replace")), shape)
+            return msgspec.convert(json.loads(data.decode(errors="replace")), shape, strict=False)
 
     return decode
 

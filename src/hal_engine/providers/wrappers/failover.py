@@ -1,16 +1,16 @@
-"""Timeouts, retries and fallbacks. A call is never retried or replaced once its reply has begun."""
+"""Timeouts, retries and fallbacks. A call is never retried or replaced once its answer has begun."""
 
 import asyncio
 import random
 from asyncio import sleep
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 
 from hal_engine.callbacks import notify
 from hal_engine.core.call_report import report_retry
-from hal_engine.core.errors import ProviderError, cut_short
+from hal_engine.core.errors import Malformed, ProviderError, cut_short
 from hal_engine.core.hooks import Callback, FallbackEvent
-from hal_engine.core.messages import Text, Usage
+from hal_engine.core.messages import Echo, Text, Thinking, Usage
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.diagnostics import failure_detail, logger
 from hal_engine.providers.wrappers.closing import close
@@ -21,6 +21,8 @@ MAX_WAIT_SECONDS = 30
 _FIRST_WAIT_SECONDS = 0.5
 _CALLBACK_SECONDS = 5
 _FALLBACK_CODES = ("RATE_LIMITED", "SERVICE_UNAVAILABLE", "TIMEOUT", "UPSTREAM_ERROR")
+_DISCARDED = Echo("discarded", {})
+"""Closes a failed attempt's thinking, so that the next attempt's signature covers only its own."""
 
 
 class Timed:
@@ -86,6 +88,41 @@ class Retried:
                 await sleep(backoff if error.retry_after is None else error.retry_after)
         async with stack:
             yield chunks
+
+    async def aclose(self) -> None:
+        await close(self._inner)
+
+
+class Regenerated:
+    """Asks again when a model thinks and then writes a malformed call. By then `Retried` no longer can."""
+
+    def __init__(self, inner: Provider, retries: int) -> None:
+        self._inner, self._retries = inner, retries
+
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        return aclosing(self._attempts(request)) if request.tools else self._inner.stream(request)
+
+    async def _attempts(self, request: Request) -> AsyncGenerator[Chunk]:
+        has_thought = has_answered = False
+        spent = usage = Usage()
+        for retries_left in range(self._retries, -1, -1):
+            try:
+                async with self._inner.stream(request) as chunks:
+                    async for chunk in chunks:
+                        if type(chunk) is Usage:
+                            chunk = usage = spent + chunk if spent.total_tokens else chunk
+                        elif type(chunk) is Thinking:
+                            has_thought = True
+                        elif not has_answered:
+                            has_answered = type(chunk) is not Text or bool(chunk.text.strip())
+                        yield chunk
+                return
+            except Malformed:
+                if has_answered or not (has_thought and retries_left):
+                    raise
+            spent = usage
+            report_retry()
+            yield Thinking("", _DISCARDED)
 
     async def aclose(self) -> None:
         await close(self._inner)

@@ -3,9 +3,10 @@
 The event types have only the fields that we read, and any of those may be null.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hal_engine.core.errors import cut_short
 from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, Usage
@@ -31,7 +32,7 @@ class Function(Struct, frozen=True):
 
 class CallFragment(Struct):
     index: int | None = None
-    id: str | None = None
+    id: str | int | None = None
     function: Function | None = None
     extra_content: JsonObject | None = None
 
@@ -48,32 +49,55 @@ class Delta(Struct, gc=False):
     reasoning: str | None = None
     reasoning_details: list[JsonObject] | None = None
     tool_calls: list[CallFragment] | None = None
+    function_call: Function | None = None
+    """The form of a call that came before `tool_calls`."""
+
+
+class Tokens(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
+    # These are the names that Mistral, DeepSeek and Moonshot have for cached tokens.
+    num_cached_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    cached_tokens: int | None = None
+
+    def as_usage(self) -> Usage:
+        usage = usage_of(
+            self.prompt_tokens,
+            self.completion_tokens,
+            self.prompt_tokens_details,
+            self.completion_tokens_details,
+        )
+        cached = self.num_cached_tokens or self.prompt_cache_hit_tokens or self.cached_tokens or 0
+        # Gemini and xAI count reasoning in the total, but not in the completion.
+        uncounted = max((self.total_tokens or 0) - usage.total_tokens, 0) if usage.input_tokens else 0
+        return replace(
+            usage,
+            output_tokens=usage.output_tokens + uncounted,
+            cached_tokens=usage.cached_tokens or cached,
+            reasoning_tokens=usage.reasoning_tokens or uncounted,
+        )
 
 
 class Choice(Struct, gc=False):
     index: int | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
+    usage: Tokens | None = None
+    """Moonshot reports usage here."""
 
 
-class Tokens(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: TokenDetails | None = None
-    completion_tokens_details: TokenDetails | None = None
-
-    def as_usage(self) -> Usage:
-        return usage_of(
-            self.prompt_tokens,
-            self.completion_tokens,
-            self.prompt_tokens_details,
-            self.completion_tokens_details,
-        )
+class GroqFields(Struct):
+    usage: Tokens | None = None
 
 
 class Event(Struct, gc=False):
     choices: list[Choice] | None = None
     usage: Tokens | None = None
+    x_groq: GroqFields | None = None
     error: JsonObject | str | None = None
 
 
@@ -81,13 +105,13 @@ decode = decoder(Event)
 
 
 class ChatReply:
-    def __init__(self, vendor: str) -> None:
+    def __init__(self, vendor: str, tool_names: Collection[str] = ()) -> None:
         self.batch = Batch()
         self.started = self.done = False
         self.reason: FinishReason | None = None
         self._vendor = vendor
         self._refused = False
-        self._calls = Calls()
+        self._calls = Calls(tool_names)
         self._echo: JsonObject = {}
         """The data that the server will want back with the current thinking."""
         self._detail_chars = 0
@@ -99,13 +123,15 @@ class ChatReply:
                 self.reason = self.reason or "stop"
             return
         event = decode(data)
-        if event.usage:
-            self.batch.usage = event.usage.as_usage()
+        if tokens := event.usage or (event.x_groq and event.x_groq.usage):
+            self.batch.usage = tokens.as_usage()
         if event.error:
             raise failures.vendor_error(event.error)
         for choice in event.choices or ():
             if not choice.index:
                 self.started = True
+                if choice.usage and not event.usage:
+                    self.batch.usage = choice.usage.as_usage()
                 if choice.delta:
                     self._read_delta(choice.delta)
                 if choice.finish_reason:
@@ -115,9 +141,11 @@ class ChatReply:
         if self._refused:
             self.reason = "refusal"
         self._close_thinking()
-        self.batch.add(*self._calls.finish(self._vendor, self.reason == "length"))
+        self.batch.add(*self._calls.take(self._vendor, self.reason == "length"))
 
     def _read_reason(self, reason: str) -> None:
+        if "malformed_function_call" in reason.lower():
+            raise failures.malformed("finish_reason=malformed_function_call")
         if reason in _FAILED:
             raise cut_short(f"finish_reason={reason}")
         self.reason = _REASONS.get(reason, "stop")
@@ -130,15 +158,15 @@ class ChatReply:
         if delta.refusal:
             self._refused = True
             self._add(Text, delta.refusal)
-        if delta.tool_calls:
+        if delta.tool_calls or delta.function_call:
             # A model that skipped thinking before a call still wants the empty field back.
             if delta.reasoning_content is not None:
                 self._echo["field"] = "reasoning_content"
-            for fragment in delta.tool_calls:
+            for fragment in delta.tool_calls or [CallFragment(function=delta.function_call)]:
                 function = fragment.function or Function()
-                id, name, arguments = fragment.id or "", function.name or "", as_text(function.arguments)
+                id = "" if fragment.id is None else str(fragment.id)
                 echoed = {"extra_content": fragment.extra_content} if fragment.extra_content else None
-                self._calls.add(fragment.index, id, name, arguments, echoed)
+                self._calls.add(fragment.index, id, function.name or "", as_text(function.arguments), echoed)
             self.batch.is_working = True
 
     def _read_reasoning(self, delta: Delta) -> None:

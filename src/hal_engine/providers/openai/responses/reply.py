@@ -8,11 +8,11 @@ import re
 from msgspec import Struct
 
 from hal_engine.core.errors import ProviderError
-from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, ToolCall, Usage
-from hal_engine.core.text import JsonObject, fix_surrogates
+from hal_engine.core.messages import Echo, FinishReason, Text, Thinking, Usage
+from hal_engine.core.text import JsonObject
 from hal_engine.providers.openai.usage import TokenDetails, usage_of
 from hal_engine.providers.wire import failures
-from hal_engine.providers.wire.calls import CUT_OFF, as_text, check_size
+from hal_engine.providers.wire.calls import Calls, as_text
 from hal_engine.providers.wire.incoming import Batch, decoder
 
 _REQUEST_AT_FAULT = re.compile(r"invalid|image|policy|mismatch")
@@ -24,9 +24,12 @@ class Item(Struct):
     status: str | None = None
     phase: str | None = None
     encrypted_content: str | None = None
-    call_id: str | None = None
+    call_id: str | int | None = None
     name: str | None = None
     arguments: str | JsonObject | None = None
+
+    def call_fields(self) -> tuple[str, str, str]:
+        return "" if self.call_id is None else str(self.call_id), self.name or "", as_text(self.arguments)
 
 
 class Tokens(Struct):
@@ -42,6 +45,7 @@ class Tokens(Struct):
 
 
 class Response(Struct):
+    output: list[Item] | None = None
     usage: Tokens | None = None
     error: JsonObject | str | None = None
     incomplete_details: JsonObject | None = None
@@ -50,6 +54,7 @@ class Response(Struct):
 class Event(Struct, gc=False):
     type: str | None = None
     delta: str | JsonObject | None = None
+    output_index: int | None = None
     summary_index: int | None = None
     item: Item | None = None
     response: Response | None = None
@@ -75,8 +80,9 @@ class ResponsesReply:
         """Whether the item's text is the reasoning itself, as open models give it, and not a summary."""
         self._has_reasoned = False
         """Whether reasoning will be sent back. If so, the ids of the items after it go back too."""
-        self._open_call: Item | None = None
-        self._calls = self._argument_chars = 0
+        self._calls = Calls()
+        self._has_called = False
+        self._open_calls = 0
 
     def read(self, data: bytes) -> None:
         if data[:6] == b"[DONE]":
@@ -84,15 +90,14 @@ class ResponsesReply:
         event = decode(data)
         self.started = self.started or event.type is not None
         if isinstance(event.delta, str):
-            self._read_delta(event.type, event.delta)
+            self._read_delta(event.type, event.delta, event.output_index)
         else:
             self._read_event(event)
 
     def finish(self) -> None:
-        if call := self._open_call:
-            self.batch.add(ToolCall(call.name or "", {}, call.call_id or "", CUT_OFF))
+        self.batch.add(*self._calls.take(self._vendor, self.reason == "length"))
 
-    def _read_delta(self, kind: str | None, delta: str) -> None:
+    def _read_delta(self, kind: str | None, delta: str, index: int | None) -> None:
         match kind:
             case "response.output_text.delta":
                 self.batch.write(Text, delta)
@@ -104,15 +109,18 @@ class ResponsesReply:
             case "response.refusal.delta":
                 self._refused = True
                 self.batch.write(Text, delta)
+            case "response.function_call_arguments.delta" if self._calls:
+                self._calls.add(index, "", "", delta)
+                self.batch.is_working = True
             case _:
                 self.batch.is_working = True
 
     def _read_event(self, event: Event) -> None:
         match event.type:
             case "response.output_item.added" if event.item:
-                self._begin_item(event.item)
+                self._begin_item(event.item, event.output_index)
             case "response.output_item.done" if event.item:
-                self._end_item(event.item)
+                self._end_item(event.item, event.output_index)
             case "response.reasoning_summary_part.added" if event.summary_index:
                 self.batch.write(Thinking, "\n\n")
             case "keepalive" if self._reasoning:
@@ -123,21 +131,26 @@ class ResponsesReply:
                 flat = {"code": event.code, "message": event.message, "param": event.param}
                 raise _failure(event.error or flat)
 
-    def _begin_item(self, item: Item) -> None:
+    def _begin_item(self, item: Item, index: int | None) -> None:
         self._close_reasoning()  # llama.cpp ends no item until the whole reply ends.
         self.batch.is_working = True
         if item.type == "reasoning":
             self._reasoning = item
         elif item.type == "function_call":
-            self._open_call = item
+            self._has_called = True
+            self._open_calls += 1
+            self._calls.add(index, *item.call_fields())
 
-    def _end_item(self, item: Item) -> None:
+    def _end_item(self, item: Item, index: int | None) -> None:
         data: JsonObject = {"id": item.id} if self._has_reasoned else {}
         if item.type == "reasoning":
             self._close_reasoning(item.encrypted_content)
         elif item.type == "function_call":
-            self._open_call = None
-            self.batch.add(self._call(item, Echo(self._vendor, data) if data else None))
+            self._has_called = True
+            self._open_calls = max(self._open_calls - 1, 0)
+            self._calls.complete(index, *item.call_fields(), data)
+            if not self._open_calls:
+                self.batch.add(*self._calls.take(self._vendor, cut_off=item.status == "incomplete"))
         elif item.type == "message":
             if item.phase:
                 data["phase"] = item.phase
@@ -153,21 +166,15 @@ class ResponsesReply:
                 self._has_reasoned = True
         self._reasoning, self._has_raw_reasoning = None, False
 
-    def _call(self, item: Item, echo: Echo | None) -> ToolCall:
-        name, id = fix_surrogates(item.name or ""), fix_surrogates(item.call_id or "")
-        arguments = as_text(item.arguments)
-        self._calls += 1
-        self._argument_chars += len(arguments)
-        check_size(self._calls, self._argument_chars)
-        if item.status == "incomplete":
-            return ToolCall(name, {}, id, CUT_OFF, echo)
-        return ToolCall.parse(name, arguments, id, echo)
-
     def _end(self, kind: str, response: Response) -> None:
         if response.usage:
             self.batch.usage = response.usage.as_usage()
         if response.error or kind == "response.failed":
             raise _failure(response.error or {})
+        if not self._has_called:  # Some servers give their calls only here.
+            for index, item in enumerate(response.output or ()):
+                if item.type == "function_call":
+                    self._calls.complete(index, *item.call_fields())
         if response.incomplete_details or kind == "response.incomplete":
             filtered = (response.incomplete_details or {}).get("reason") == "content_filter"
             self.reason = "refusal" if filtered else "length"
