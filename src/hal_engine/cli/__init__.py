@@ -6,6 +6,7 @@ import typer
 
 from hal_engine.cli.chat import chat
 from hal_engine.cli.check import check
+from hal_engine.cli.eval import evaluate
 from hal_engine.cli.failure import one_line_errors
 from hal_engine.cli.serve import serve
 from hal_engine.cli.sessions import sessions_app
@@ -19,6 +20,7 @@ def commands() -> typer.Typer:
     app.callback()(_options)
     for command in (serve, chat, check):
         app.command()(command)
+    app.command("eval")(evaluate)
     app.add_typer(sessions_app(), name="sessions")
     app.add_typer(users_app(), name="users")
     app.add_typer(webhooks_app(), name="webhooks")

@@ -26,10 +26,14 @@ def summary(head: Head) -> JsonObject:
     }
 
 
-def export_of(head: Head, log: Sequence[bytes]) -> JsonObject:
+def decoded(head: Head, log: Sequence[bytes]) -> list[r.Record]:
     try:
-        records = [r.decode(data) for data in log]
+        return [r.decode(data) for data in log]
     except msgspec.DecodeError as error:
         raise HalError("SERVER_ERROR", f"Session {head.id} has a damaged record: {error}") from None
+
+
+def export_of(head: Head, log: Sequence[bytes]) -> JsonObject:
+    records = decoded(head, log)
     # `records` comes from the bytes, because decoding drops the fields that this release does not know.
     return {"session": summary(head), **trace(records), "records": [*map(msgspec.json.decode, log)]}

@@ -10,9 +10,11 @@ import typer
 
 from hal_engine.cli import archive
 from hal_engine.cli.copy import Outcome
-from hal_engine.cli.export import export_of, summary
-from hal_engine.cli.tables import print_json, print_table, printable
+from hal_engine.cli.export import decoded, export_of, summary
+from hal_engine.cli.tables import print_json, print_table
 from hal_engine.core.store import Head
+from hal_engine.core.text import printable
+from hal_engine.core.user import User
 
 Config = Annotated[
     str | None,
@@ -31,9 +33,12 @@ _COLUMNS = {
 
 
 def sessions_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, help="List, export, delete or copy stored sessions.")
+    app = typer.Typer(
+        no_args_is_help=True, help="List, export, delete or copy stored sessions, or make a case of one."
+    )
     app.command("list")(list_sessions)
     app.command()(export)
+    app.command()(case)
     app.command()(delete)
     app.command()(copy)
     return app
@@ -68,6 +73,16 @@ def export(
 ) -> None:
     """Print a session's full trace as JSON."""
     print_json(export_of(*asyncio.run(archive.read(archive.source_store(config, store), id))))
+
+
+def case(
+    id: Annotated[str, typer.Argument(metavar="ID")], config: Config = None, store: Store = None
+) -> None:
+    """Print a session as a case for `hal eval`, with the results that its tools gave."""
+    from hal_engine.evaluation.recorded import case_file
+
+    head, log = asyncio.run(archive.read(archive.source_store(config, store), id))
+    sys.stdout.buffer.write(case_file(id, User.from_owner(head.owner), decoded(head, log)))
 
 
 def delete(

@@ -4,16 +4,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 
-from hal_engine.core.text import JsonObject
-
-# Python calls these unprintable, but they are harmless, and Persian words and emoji need them.
-_ZERO_WIDTH_JOINERS = "\u200c\u200d"
-
-
-def printable(value: object) -> str:
-    """Escape the characters in a user's text that a terminal would treat as commands."""
-    text = "" if value is None else str(value)
-    return "".join(c if c.isprintable() or c in _ZERO_WIDTH_JOINERS else ascii(c)[1:-1] for c in text)
+from hal_engine.core.text import JsonObject, printable
 
 
 def print_json(value: JsonObject) -> None:

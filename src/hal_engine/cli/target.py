@@ -8,6 +8,7 @@ from hal_engine.config.imports import REFERENCE, import_reference
 from hal_engine.config.parse import parse_section
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
+from hal_engine.core.provider import Provider
 from hal_engine.engine import Engine
 from hal_engine.factory import build_engine
 from hal_engine.settings import Settings, load_config, parse_settings
@@ -43,6 +44,13 @@ def local_auth(token: str) -> AuthSettings:
 def settings_of(target: str | None) -> Settings:
     loaded = _load(target)
     return loaded.settings if isinstance(loaded, Engine) else loaded
+
+
+def model_of(target: str) -> ProviderSettings | Provider:
+    """The provider of a config file, or else the one that `TYPE:MODEL` names."""
+    if Path(target).suffix.lower() in SUFFIXES:
+        return load_config(target).provider
+    return parse_section(ProviderSettings, target, "provider")
 
 
 def directory_of(target: str | None) -> Path:

@@ -3,11 +3,13 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic.alias_generators import to_snake
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
@@ -32,7 +34,7 @@ class Unquoted:
     value: object
 
 
-def read_document(path: Path) -> object:
+def read_document(path: Path, max_bytes: int = MAX_BYTES) -> object:
     """Read a file in the format that its suffix names.
 
     A failure raises ConfigError, with the line of a syntax error. The message never quotes the file, which
@@ -40,11 +42,11 @@ def read_document(path: Path) -> object:
     """
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise ConfigError(f"cannot read it: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"it is larger than {MAX_BYTES:,} bytes.")
+    if len(data) > max_bytes:
+        raise ConfigError(f"it is larger than {max_bytes:,} bytes.")
     try:
         match path.suffix.lower():
             case ".yaml" | ".yml":
@@ -62,6 +64,31 @@ def read_document(path: Path) -> object:
     except ValueError:
         raise ConfigError("it holds a number that cannot be read. Quote it if it is text.") from None
     raise ConfigError(f"the name of a config file ends in one of {', '.join(SUFFIXES)}.")
+
+
+def line_of(path: Path, problem: str) -> int:
+    """The line of the key with which an error starts, such as `agents[1].name`, in a YAML or JSON file.
+
+    For a key that the file lacks, this is the line of the nearest key above it.
+    """
+    try:
+        node = next(each for each in YAML(typ="safe", pure=True).compose_all(path.read_bytes()) if each.value)
+    except (StopIteration, YAMLError):  # The file is empty, or is the rare JSON that is not YAML too.
+        return 1
+    line, rest = _line(node), f".{problem}"
+    while found := [each for each in _steps(node) if re.match(rf"{re.escape(each[0])}[.[: ]", rest)]:
+        step, name_node, node = max(found, key=lambda each: len(each[0]))
+        line, rest = _line(name_node), rest.removeprefix(step)
+    return line
+
+
+def _steps(node: Node) -> Iterator[tuple[str, Node, Node]]:
+    """For each child of a node: how a key goes on to it, the node that names it, and the child itself."""
+    if isinstance(node, SequenceNode):
+        yield from ((f"[{index}]", item, item) for index, item in enumerate(node.value))
+    elif isinstance(node, MappingNode):
+        for name, item in node.value:
+            yield from ((f".{spelling}", name, item) for spelling in (name.value, to_snake(name.value)))
 
 
 def _read_json(data: bytes) -> object:

@@ -8,6 +8,8 @@ JsonObject = dict[str, Any]
 T = TypeVar("T")
 
 MAX_JSON_DEPTH = 64
+# Python calls these unprintable, but they are harmless, and Persian words and emoji need them.
+_ZERO_WIDTH_JOINERS = "\u200c\u200d"
 
 
 def fix_surrogates(text: str) -> str:
@@ -52,6 +54,12 @@ def parse_json(source: str | bytes, *, strict: bool = True) -> object:
 def one_line(text: str, limit: int) -> str:
     """The start of a text as a label. It has no line breaks, and no U+0000, which some databases refuse."""
     return " ".join(text.lstrip()[: limit * 4].replace("\0", " ").split())[:limit]
+
+
+def printable(value: object) -> str:
+    """Escape the characters in a user's text that a terminal would treat as commands."""
+    text = "" if value is None else str(value)
+    return "".join(c if c.isprintable() or c in _ZERO_WIDTH_JOINERS else ascii(c)[1:-1] for c in text)
 
 
 def cap(text: str, limit: int) -> str:

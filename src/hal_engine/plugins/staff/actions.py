@@ -16,6 +16,7 @@ from hal_engine.orchestrator.checks import checked_post, checked_text
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.plugins.notes import STAFF
 from hal_engine.plugins.staff.access import Access, actor_of
+from hal_engine.plugins.staff.chat_case import chat_case
 from hal_engine.plugins.staff.chat_trace import chat_trace
 from hal_engine.plugins.staff.index.summary import RESOLVED
 from hal_engine.transport.http.chats import file_response
@@ -71,6 +72,12 @@ def action_routes(access: Access) -> APIRouter:
         """Stream the chat's frames as server-sent events."""
         await access.record_read(chat)
         return event_stream(request, chat, last_event_id, access.is_staff)
+
+    @router.get("/case", **documented({200: None}))
+    async def download_case(chat: Chat, request: Admitted) -> Response:
+        """The chat as a YAML file of cases for `hal eval`, with the results that its tools gave."""
+        await access.record_read(chat)
+        return await chat_case(request, chat)
 
     @router.get("/files/{file_id}", **documented({200: None}))
     async def download_as_staff(chat: Chat, request: Admitted, file_id: str) -> Response:
