@@ -184,7 +184,7 @@ async def test_a_refused_document_names_the_cause_and_leaves_the_earlier_version
             ("a.md", Path("a.md"), ACME, "bytes or str"),
             ("a.md", "x" * 101, ACME, "max_file_bytes"),
             ("a.md", "x" * 31, ACME, "max_added_bytes"),
-            ("a.xlsx", b"x", ACME, "must end in one of"),
+            ("a.xls", b"x", ACME, "must end in one of"),
             *((name, "x", ACME, "1 to 200") for name in ("", "a\nb", "\ud83d", "a" * 201, None)),
             ("a.md", "x", {"tenant": "acme"}, "audience.tenant"),
             ("a.md", "x", {"tenants": [None]}, "audience.tenants.0"),

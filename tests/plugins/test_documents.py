@@ -12,7 +12,7 @@ from playwright.async_api import expect
 
 from hal_engine import ConfigError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.factory import build_engine
-from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.retrieval.chunking import chunk
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.settings import load_config
 from tests.support.browser import browser, chromium  # noqa: F401
@@ -243,9 +243,9 @@ async def test_a_file_that_hangs_or_crashes_the_converter_is_skipped_and_the_nex
         "for line in sys.stdin.buffer:\n"
         "    text = sys.stdin.buffer.read(json.loads(line)['size']).decode()\n"
         "    {'hang': signal.pause, 'crash': sys.exit}.get(text, str)()\n"
-        "    print(len(answer := json.dumps({'text': text})), answer, sep='\\n', end='', flush=True)\n"
+        "    print(f'done {len(text)}', text, sep='\\n', end='', flush=True)\n"
     )
-    monkeypatch.setattr("hal_engine.plugins.knowledge.documents.conversion_program.__file__", str(program))
+    monkeypatch.setattr("hal_engine.plugins.conversion.converter.PROGRAM", str(program))
     for name, text in {"a.pdf": "hang", "b.pdf": "crash", "c.pdf": "otter"}.items():
         (folder / name).write_text(text)
     [(_, sources)] = await ask({"sources": [folder], "timeout_seconds": 1.5}, "otter")

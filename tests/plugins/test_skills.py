@@ -50,7 +50,7 @@ async def use(skills, *calls, message="Hi"):
 async def test_skills_are_listed_briefly_and_loaded_with_their_files_and_tools(caplog):
     pack("skills/quote", files={"rates.md": "Chain: 38", "tools.py": TOOLS}, encoding="utf-16")
     pack("skills/more/404", "Find a café.", "Look around.", encoding="cp1252")
-    pack("skills/broken", "Use when: ever")
+    pack("skills/broken", "")
     calls = load("quote"), load("quote", "./rates.md"), ToolCall("double", {"number": 21}), load("404")
     request, results = await use("skills", *calls)
     assert request.system[: request.stable_chars].endswith("- 404: Find a café.\n- quote: Write a quote.")
@@ -61,7 +61,7 @@ async def test_skills_are_listed_briefly_and_loaded_with_their_files_and_tools(c
         "42",
         "Look around.",
     ]
-    assert "broken/SKILL.md: its front matter is not valid YAML" in caplog.text
+    assert "broken/SKILL.md: its front matter needs a description" in caplog.text
 
 
 async def test_nothing_hidden_or_outside_a_pack_can_be_read(tmp_path):
@@ -144,3 +144,24 @@ async def test_a_bad_source_fails_at_start_up(tmp_path, skills, cause):
         pack(folder, files={"tools.py": code})
     with pytest.raises(ConfigError, match=cause):
         await use(skills)
+
+
+async def test_front_matter_is_read_as_its_author_meant_it(tmp_path):
+    meant = {
+        "description: Set up: hooks and more": "Set up: hooks and more",
+        "description: Fix ticket #12 and others": "Fix ticket #12 and others",
+        "description: [beta] Use it\n  when: asked\nlicense: MIT": "[beta] Use it when: asked",
+        'description: "Quoted" words, and more': '"Quoted" words, and more',
+        'description: "Fix #12: now" # A comment': "Fix #12: now",
+        "description: >-\n  Fix #12\n\n  at once\nargument-hint: [a] or [b]": "Fix #12 at once",
+        "Description:\t`git` help": "`git` help",
+        "metadata:\n  description: inner\ndescription: Outer: yes": "Outer: yes",
+    }
+    for number, fields in enumerate(meant):
+        (tmp_path / f"skills/{number}").mkdir(parents=True)
+        name = f"name: {number} # A comment\n" if number % 2 else ""
+        (tmp_path / f"skills/{number}/SKILL.md").write_text(f"---\n{name}{fields}\n---\nDo it.")
+    request, _ = await use("skills")
+    assert request.system.splitlines()[-len(meant) :] == [
+        f"- {number}: {description}" for number, description in enumerate(meant.values())
+    ]

@@ -1,26 +1,19 @@
 """Finds and reads the host's files. Everything here blocks, so call it in a thread."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from bs4 import UnicodeDammit
-
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import logger
+from hal_engine.plugins.conversion.formats import Unreadable
+from hal_engine.plugins.conversion.text import decode
 
-MARKDOWN = (".md", ".markdown")
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
 MAX_TEXT_BYTES = 1_000_000
 
 _IGNORED = (".", "~$", "__pycache__")  # Word and Excel keep ~$NAME beside an open file.
-
-
-class Unreadable(Exception):
-    """A file cannot be read. The message gives the cause, without a path or any of the file's content."""
 
 
 def files_under(root: Path, key: str, *, warns: bool = True) -> dict[str, Path]:
@@ -53,18 +46,6 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def read_text(path: Path) -> str:
     """Read and decode a text file. Raises Unreadable."""
     return decode(read_bytes(path, MAX_TEXT_BYTES))
-
-
-def decode(data: bytes, declared: str | None = None) -> str:
-    """Decode by the byte-order mark, or else as UTF-8, `declared` or Windows-1252. Raises Unreadable.
-
-    Line ends become line feeds, and no-break spaces become ordinary ones.
-    """
-    encodings = ["utf-8", declared or "utf-8", "windows-1252"]
-    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup if data else ""
-    if text is None or "\0" in text:
-        raise Unreadable("it is not text. Save it as UTF-8")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 
 def warn_skipped(name: object, cause: object) -> None:

@@ -14,7 +14,7 @@ from hal_engine.core.text import cap
 from hal_engine.core.tool import Note
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
-from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.conversion.formats import MARKDOWN, Unreadable
 from hal_engine.plugins.knowledge.collection import (
     MessageSearch,
     by_audience,
@@ -22,9 +22,10 @@ from hal_engine.plugins.knowledge.collection import (
     replace_sources,
     visible_names,
 )
-from hal_engine.plugins.knowledge.files import MARKDOWN, Unreadable, files_under, read_text
+from hal_engine.plugins.knowledge.files import files_under, read_text
 from hal_engine.plugins.knowledge.settings import RuleSource, RulesSettings
 from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.chunking import chunk
 from hal_engine.plugins.retrieval.shared import retriever_for
 
 

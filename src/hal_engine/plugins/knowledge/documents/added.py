@@ -14,9 +14,10 @@ from dataclasses import replace
 from hal_engine.core.errors import HalError
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
+from hal_engine.plugins.conversion.formats import Unreadable, suffix_of
 from hal_engine.plugins.knowledge.documents.catalog import ABANDONED_AFTER_SECONDS, Catalog, Group, Version
-from hal_engine.plugins.knowledge.documents.reader import Reader, suffix_of
-from hal_engine.plugins.knowledge.files import Unreadable, warn_skipped
+from hal_engine.plugins.knowledge.documents.reader import Reader
+from hal_engine.plugins.knowledge.files import warn_skipped
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.tasks import BackgroundTasks

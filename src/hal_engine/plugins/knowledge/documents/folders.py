@@ -22,9 +22,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import log_failure, logger
-from hal_engine.plugins.knowledge.documents.conversion import SUFFIXES
+from hal_engine.plugins.conversion.formats import SUFFIXES, Unreadable
 from hal_engine.plugins.knowledge.documents.reader import Reader
-from hal_engine.plugins.knowledge.files import Unreadable, files_under, read_bytes, warn_skipped
+from hal_engine.plugins.knowledge.files import files_under, read_bytes, warn_skipped
 from hal_engine.plugins.retrieval.retriever import Retriever
 
 _SETTING = "documents.sources"

@@ -18,11 +18,9 @@ from hal_engine.core.text import fix_surrogates
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
 from hal_engine.host import Host, shared
+from hal_engine.plugins.conversion.formats import HTML, SEPARATED, SUFFIXES, Unreadable, suffix_of
 from hal_engine.plugins.knowledge.documents.catalog import Group, Version
-from hal_engine.plugins.knowledge.documents.conversion import HTML, SUFFIXES
 from hal_engine.plugins.knowledge.documents.corpus import Corpus
-from hal_engine.plugins.knowledge.documents.reader import suffix_of
-from hal_engine.plugins.knowledge.files import Unreadable
 from hal_engine.plugins.quoting import Passage
 
 MAX_NAME_CHARS = 200
@@ -152,9 +150,9 @@ class Documents:
             raise HalError("TOO_LARGE", message)
         suffix = suffix_of(name)
         if isinstance(data, str):
-            # Text needs no conversion unless it is HTML, even if it was taken from a PDF and keeps that name.
+            # Only HTML and CSV need converting. Text that was taken from a PDF may keep that name.
             data = await asyncio.to_thread(lambda text: fix_surrogates(text).encode(), data)
-            suffix = suffix if suffix in HTML else ".txt"
+            suffix = suffix if suffix in (*HTML, *SEPARATED) else ".txt"
         elif suffix and suffix not in SUFFIXES:
             raise Unreadable(f"its name must end in one of {', '.join(SUFFIXES)}")
         text = await self._reader.converter.convert(data, suffix or ".txt")

@@ -1,22 +1,19 @@
 """Turns a document's bytes into text, and its text into passages."""
 
 import asyncio
-from pathlib import PurePosixPath
+from importlib import import_module
 
 from hal_engine.core.errors import HalError
+from hal_engine.extras import needs
 from hal_engine.host import Host
-from hal_engine.plugins.knowledge.chunking import chunk
+from hal_engine.plugins.conversion.converter import Converter
+from hal_engine.plugins.conversion.formats import PLAIN, Unreadable
 from hal_engine.plugins.knowledge.collection import digest
-from hal_engine.plugins.knowledge.documents.conversion import PLAIN, Converter
-from hal_engine.plugins.knowledge.files import Unreadable
 from hal_engine.plugins.knowledge.settings import DocumentsSettings
 from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.chunking import chunk
 
-_READER_VERSION = 1  # Raise it when the same file and settings would give other passages.
-
-
-def suffix_of(name: str) -> str:
-    return PurePosixPath(name).suffix.lower()
+_READER_VERSION = 2  # Raise it when the same file and settings would give other passages.
 
 
 class Reader:
@@ -24,7 +21,10 @@ class Reader:
 
     def __init__(self, settings: DocumentsSettings, host: Host) -> None:
         redact = host.kernel.settings.redact
-        self.settings, self.converter = settings, Converter(settings)
+        with needs("documents", "documents"):
+            import_module("markitdown")
+        self.settings = settings
+        self.converter = Converter("documents", settings.max_file_bytes, settings.timeout_seconds)
         self._hide = host.redact
         self._redaction = (redact.secrets, redact.patterns, redact.key) if redact else None
 

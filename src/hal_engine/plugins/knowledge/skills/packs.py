@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from hal_engine.config.imports import import_file
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.diagnostics import logger
-from hal_engine.plugins.knowledge.files import FRONT_MATTER, Unreadable, files_under, read_text, warn_skipped
+from hal_engine.plugins.conversion.formats import Unreadable
+from hal_engine.plugins.conversion.text import FRONT_MATTER
+from hal_engine.plugins.knowledge.files import files_under, read_text, warn_skipped
 from hal_engine.plugins.knowledge.settings import SkillSource
 from hal_engine.plugins.knowledge.skills.checkout import check_out, without_credentials
 from hal_engine.tools.registry import Tool, ToolRegistry
@@ -73,16 +76,11 @@ def _pack(path: Path, source: SkillSource) -> Skill:
     folder, text = path.parent.resolve(), read_text(path)
     if not (front := FRONT_MATTER.match(text)):
         raise Unreadable("it must start with a name and a description between two lines of ---")
-    try:
-        fields = YAML(typ="base").load(front[1])  # Every value stays text, so a skill can be named 404.
-    except (YAMLError, RecursionError):
-        raise Unreadable("its front matter is not valid YAML. Quote text that holds a colon") from None
-    match fields:
-        case {"name": str(name), "description": str(description)} if description.strip():
-            if not _NAME.fullmatch(name):
-                raise Unreadable("its name must be up to 64 letters, digits, spaces, dots, _ and -")
-        case _:
-            raise Unreadable("its front matter needs a name and a description")
+    name, description = _field(front[1], "name") or folder.name, _field(front[1], "description")
+    if not description:
+        raise Unreadable("its front matter needs a description")
+    if not _NAME.fullmatch(name):
+        raise Unreadable("its name must be up to 64 letters, digits, spaces, dots, _ and -")
     files = {
         relative: file
         for relative, file in files_under(folder, "skills.sources").items()
@@ -91,6 +89,27 @@ def _pack(path: Path, source: SkillSource) -> Skill:
     tools = _tools(files.pop("tools.py"), name, source) if "tools.py" in files else []
     description = one_line(fix_surrogates(description), MAX_DESCRIPTION_CHARS)
     return Skill(name, description, text[front.end() :].strip(), folder, files, tools, source.audience)
+
+
+def _field(front_matter: str, key: str) -> str:
+    """Read one field by itself, so that a mistake in another does not matter.
+
+    People write front matter by hand, and seldom quote a colon or a #. So a description is read as YAML only
+    if it is quoted or a block. Otherwise it is taken as it stands.
+    """
+    with suppress(YAMLError, RecursionError):
+        whole = YAML(typ="base").load(front_matter)  # Every value stays text, so a skill can be named 404.
+        if isinstance(whole, dict) and isinstance(value := whole.get(key), str) and "#" not in front_matter:
+            return value.strip()
+    pattern = rf"^[\"']?{key}[\"']?[ \t]*:(.*(?:\n(?:[ \t].*)?$)*)"
+    if not (found := re.search(pattern, front_matter, re.MULTILINE | re.IGNORECASE)):
+        return ""
+    written = found[1].strip()
+    if key == "name" or written.startswith(('"', "'", "|", ">")):
+        with suppress(YAMLError, RecursionError):
+            if isinstance(value := YAML(typ="base").load(f"{key}: {written}")[key], str):
+                return value.strip()
+    return written
 
 
 def _tools(path: Path, skill: str, source: SkillSource) -> list[Tool]:

@@ -14,6 +14,7 @@ from hal_engine.core.tool import Note, ToolContext, ToolResult, is_among
 from hal_engine.core.user import User
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
+from hal_engine.plugins.conversion.formats import Unreadable
 from hal_engine.plugins.knowledge.collection import (
     MessageSearch,
     by_audience,
@@ -21,7 +22,6 @@ from hal_engine.plugins.knowledge.collection import (
     replace_sources,
     visible_names,
 )
-from hal_engine.plugins.knowledge.files import Unreadable
 from hal_engine.plugins.knowledge.settings import SkillSource, SkillsSettings
 from hal_engine.plugins.knowledge.skills.packs import Skill, read_skills
 from hal_engine.plugins.quoting import Passage

@@ -2,28 +2,76 @@
 
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from markdown_it import MarkdownIt
 from semantic_text_splitter import TextSplitter
 
 from hal_engine.core.text import one_line
-from hal_engine.plugins.knowledge.files import FRONT_MATTER
+from hal_engine.plugins.conversion.text import FRONT_MATTER
 from hal_engine.plugins.quoting import Passage
 
 _MAX_HEADING_CHARS = 100
 # The splitter's time grows with the square of a paragraph's length, so it gets a stretch at a time.
 _STRETCH = re.compile(r".{1,50000}(?:\n|\Z)|.{1,50000}\s|.{1,50000}", re.DOTALL)
+_TABLE = re.compile(
+    r"^(?=.*\|).+\n(?=.*\|)(?=.*-)[ \t|:-]++(?:\n(?=.*\|).+)++$",  # A header, a rule, and rows.
+    re.MULTILINE,
+)
+_CELL = re.compile(r'( "[^"\n]*+" |(?:\\.|[^|])*+)\|')
 
 
 def chunk(source: str, text: str, *, by_heading: bool, size: int, overlap: int = 0) -> list[Passage]:
     """Cut a text into passages of up to `size` characters, at the largest breaks. A blank one gives none."""
-    splitter = TextSplitter(size, overlap=overlap)
     return [
         Passage(source, piece, heading)
         for heading, body in (_sections(text) if by_heading else [("", text)])
-        for stretch in _STRETCH.findall(body)
-        for piece in splitter.chunks(stretch)
+        for piece in _pieces(body, size, overlap)
     ]
+
+
+def _pieces(text: str, size: int, overlap: int) -> Iterator[str]:
+    splitter, start = TextSplitter(size, overlap=overlap), 0
+    for table in _TABLE.finditer(text):
+        if len(table[0]) > size - overlap:
+            yield from _prose_pieces(text[start : table.start()], splitter)
+            yield from _table_pieces(table[0], size)
+            start = table.end()
+    yield from _prose_pieces(text[start:], splitter)
+
+
+def _prose_pieces(text: str, splitter: TextSplitter) -> Iterator[str]:
+    return (piece for stretch in _STRETCH.findall(text) for piece in splitter.chunks(stretch))
+
+
+def _table_pieces(table: str, size: int) -> Iterator[str]:
+    """Cut a table between its rows, and repeat its header, without which a row says little."""
+    header, _, *rows = (line.strip() for line in table.strip().split("\n"))
+    if not header.strip("| ") and len(rows) > 1:  # A table from Word or HTML may not mark its header.
+        header = rows.pop(0)
+    names = _cells(header)
+    piece = top = f"{header}\n|{'-|' * len(names)}"
+    for row in rows:
+        if piece != top and len(piece) + len(row) >= size:
+            yield piece
+            piece = top
+        if len(top) + len(row) < size:
+            piece += f"\n{row}"
+        else:
+            yield from _wide_row_pieces(names, _cells(row), size)
+    if piece != top:
+        yield piece
+
+
+def _wide_row_pieces(names: list[str], cells: list[str], size: int) -> Iterator[str]:
+    """Put each value after its column's name. Every piece starts with the first, which tells the row."""
+    fields = [f"{name}: {cell}" for name, cell in zip_longest(names, cells, fillvalue="") if cell]
+    label = fields.pop(0) + "\n" if len(fields) > 1 and len(fields[0]) < size // 4 else ""
+    return (label + piece for piece in _prose_pieces("\n".join(fields), TextSplitter(size - len(label))))
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in _CELL.findall(row.removeprefix("|").removesuffix("|") + "|")]
 
 
 def _sections(markdown: str) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,1 @@
+"""Turns files into what a model can read. Documents and attachments share it."""
