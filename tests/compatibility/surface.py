@@ -20,7 +20,9 @@ from hal_engine.transport import requests
 
 RECORDED = Path(__file__).with_name("surface.txt")
 MADE_BY_THE_ENGINE = {"Documents", "Engine", "Host", "Logs", "Session", "Turn"}
-PRIVATE = re.compile(r"route (HEAD |\w+ /hal/ui/(api/|plugins/|\{))|argument ToolRegistry tools")
+PRIVATE = re.compile(
+    r"route (HEAD |\w+ /hal/ui/(api/|plugins/|\{))|argument ToolRegistry tools|browser HalClient.wantsHtml"
+)
 WITH_EVERY_ROUTE = {
     "auth": {"tokens": [{"token": "t", "user": "u"}], "guests": True},
     "memory": True,

@@ -16,6 +16,7 @@ from hal_engine import HalError, ProviderError, ToolCall, ToolRegistry, ToolResu
 from hal_engine.stores.memory import MemoryStore
 from hal_engine.transport.ui.browser_client import joined_source
 from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.node.driver import documented
 from tests.support.node.stage import SETTINGS, team
 from tests.support.server import eventually
 
@@ -224,6 +225,15 @@ async def test_the_client_is_served_without_the_chat_page(shop):
         tag = (await http.get("/ui/hal-client.js")).headers["ETag"]
         assert (await http.get("/ui/hal-client.js", headers={"If-None-Match": tag})).status_code == 304
         assert (await http.get("/ui/hal-client.js", headers={"If-None-Match": '"old"'})).status_code == 200
+
+
+async def test_the_first_example_of_the_manual_shows_an_answer(shop):
+    await shop.serve(["Sunny."])
+    await shop.page.route("**/my-token", lambda route: route.fulfill(body="ada"))
+    await shop.page.goto(shop.origin)
+    example = documented("clients/browser-client.md", "chat.js").replace("https://chat.example/hal", shop.url)
+    await shop.page.add_script_tag(content=example, type="module")
+    await expect(shop.page.locator("p")).to_have_text("Sunny.")
 
 
 async def test_a_message_arrives_once_whether_it_or_its_reply_was_lost(shop):

@@ -13,28 +13,29 @@ from tests.support.programs import need
 HERE = Path(__file__).parent
 
 
-def _install():
-    npm, wanted = need("npm"), (HERE / "package.json").read_text()
-    stamp = HERE / "node_modules" / ".installed"
-    with (HERE / "package.json").open() as lock:
+def install(folder=HERE):
+    """Install what the folder's package.json lists, unless that has been done."""
+    npm, wanted = need("npm"), (folder / "package.json").read_text()
+    stamp = folder / "node_modules" / ".installed"
+    with (folder / "package.json").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another xdist worker may be installing.
         if not stamp.exists() or stamp.read_text() != wanted:
             flags = "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"
-            subprocess.run([npm, "install", *flags], cwd=HERE, check=True)
+            subprocess.run([npm, "install", *flags], cwd=folder, check=True)
             stamp.write_text(wanted)
 
 
 def documented(page, title):
-    """The source of the page's JavaScript example with this title."""
+    """The source of the page's example with this title."""
     text = (HERE.parents[2] / "docs" / page).read_text(encoding="utf-8")
-    return text.partition(f'```js title="{title}"\n')[2].partition("```")[0]
+    return text.partition(f' title="{title}"\n')[2].partition("```")[0]
 
 
 @asynccontextmanager
 async def script(name, *arguments):
     """Gives `call(command, *args)`, which starts one of the script's commands and can be awaited."""
     node = need("node")
-    await asyncio.to_thread(_install)
+    await asyncio.to_thread(install)
     process = await asyncio.create_subprocess_exec(
         node, HERE / name, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24
     )

@@ -14,7 +14,7 @@ import { pause, randomId } from "./random.js";
  * @property {AbortSignal} [claimedOn] The connection on which the claim was made.
  * @property {boolean} [hasStarted]
  * @property {ToolAnswer} [answer]
- * @property {AbortSignal} [answeredOn] The connection during which the answer was last sent.
+ * @property {AbortSignal | undefined} [answeredOn] The connection during which the answer was last sent.
  */
 
 const LONGEST_ERROR_CHARS = 2_000;
