@@ -1,4 +1,16 @@
-from hal_engine import Plugin, Ruling, ToolCall, ToolRegistry, ToolResult, User
+import pytest
+
+from hal_engine import (
+    MockProvider,
+    Plugin,
+    ProviderError,
+    Ruling,
+    ToolCall,
+    ToolRegistry,
+    ToolResult,
+    User,
+    create_hal_engine,
+)
 from hal_engine.core import records as r
 from hal_engine.stores import MemoryStore
 
@@ -59,3 +71,51 @@ async def test_files_may_be_given_by_name(serve):
     await chat.run_turn("Export.")
     files = [await chat.file(file.id) for file in (await chat.entries())[1].files]
     assert [(file.name, file.data) for file in files] == [("a.bin", b"\xff"), ("b.csv", "é".encode())]
+
+
+PNG = b"\x89PNG\r\n\x1a\n..."
+
+
+def camera(image):
+    tools = ToolRegistry()
+    tools.tool(name="camera")(lambda: ToolResult("Taken.", images={"cat.jpg": image}))
+    return tools
+
+
+async def test_the_model_and_the_user_get_a_tools_image_also_in_a_fork(serve):
+    server = await serve([ToolCall("camera"), "A cat.", "Black."], tools=camera(PNG))
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("Look.")
+    assert (await chat.file((await chat.entries())[1].files[0].id)).data == PNG
+    await (await chat.fork(2)).run_turn("Which colour?")
+    for request in server.model.requests[1:]:
+        results, shown = request.messages[2:4]
+        assert results.outputs[0].images == ()
+        assert [(each.media_type, each.data) for each in shown.attachments] == [("image/png", PNG)]
+
+
+@pytest.mark.parametrize(
+    ("image", "note"),
+    [(b"<svg/>", "each must be a PNG"), (PNG * 20, "there may be 10, of 100 bytes each")],
+    ids=["type", "size"],
+)
+async def test_the_model_is_told_why_it_cannot_see_an_image(serve, image, note):
+    limits = {"max_attachment_bytes": 100}
+    server = await serve([ToolCall("camera"), "Sorry."], tools=camera(image), orchestrator=limits)
+    await (await server.connect()).ask("Look.")
+    assert note in server.model.requests[-1].messages[-1].outputs[0].content
+
+
+async def test_a_model_that_accepts_no_images_is_told_so_in_the_result():
+    async with create_hal_engine(provider={"type": "mock", "accepts": []}, tools=camera(PNG)) as engine:
+        result = await (await engine.create_session(User("ada"))).run_turn("Use the camera.")
+    assert "You cannot see the attached file cat.jpg." in result.text
+
+
+async def test_an_image_that_the_vendor_refuses_does_not_fail_later_turns():
+    model = MockProvider([ToolCall("camera"), ProviderError("UPSTREAM_ERROR", "Bad image."), "Hello."])
+    async with create_hal_engine(provider=model, tools=camera(PNG)) as engine:
+        chat = await engine.create_session(User("ada"))
+        assert (await chat.run_turn("Look.")).status == "failed"
+        await chat.run_turn("Hello?")
+    assert "You cannot see the attached file" in model.requests[-1].messages[2].outputs[0].content

@@ -1,10 +1,12 @@
+import base64
+import re
 from contextlib import AsyncExitStack
 from itertools import permutations
 
 import pytest
 from aiohttp import web
 
-from hal_engine import Text, Thinking, ToolCall, ToolRegistry, User, create_hal_engine
+from hal_engine import Text, Thinking, ToolCall, ToolRegistry, ToolResult, User, create_hal_engine
 from hal_engine.testing import Play
 from tests.providers.test_bedrock import dummy_credentials  # noqa: F401
 from tests.support.staff import act, decide, with_staff
@@ -36,6 +38,22 @@ async def test_every_vendor_continues_a_session_that_any_other_began():
                 )
                 assert (result.text, vendors[name].objections) == (name, [])
             assert first in vendors[second].bodies[-1]
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+async def test_every_vendor_gets_a_tools_image_and_is_not_forced_to_call_again(kind):
+    tools, image = ToolRegistry(), b"\x89PNG\r\n\x1a\n" + b"cat" * 9
+    tools.tool(name="camera", description="A photo.")(lambda: ToolResult("Taken.", images={"cat": image}))
+    model = {"model": "claude-haiku-4-5"} if kind is AnthropicServer else {}  # The newest cannot be forced.
+    async with (
+        kind([Play([ToolCall("camera")]), Play([Text("A cat.")])]) as vendor,
+        create_hal_engine(provider=vendor.settings(tool_choice="required", **model), tools=tools) as engine,
+    ):
+        result = await (await engine.create_session(User("ada"))).run_turn("Look.")
+    assert (result.text, vendor.objections) == ("A cat.", [])
+    assert vendor.bodies[1].count(base64.b64encode(image).decode()) == 1
+    forced = [bool(re.search(r'"any"|"ANY"|: ?"required"', body)) for body in vendor.bodies]
+    assert forced == [True, False]
 
 
 @pytest.mark.parametrize("kind", VENDORS)

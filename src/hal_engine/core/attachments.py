@@ -3,13 +3,21 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from hal_engine.core.errors import HalError
-from hal_engine.core.messages import Attachment, Message, NamedFiles, UserMessage
+from hal_engine.core.messages import (
+    FOLLOW_UP,
+    Attachment,
+    Message,
+    NamedFiles,
+    ToolMessage,
+    ToolOutput,
+    UserMessage,
+)
 from hal_engine.core.text import fix_surrogates, one_line
 
 PDF = "application/pdf"
@@ -59,26 +67,70 @@ def kind_of(file: Attachment) -> Literal["image", "pdf"]:
     return "pdf" if file.media_type == PDF else "image"
 
 
+def image_type(data: bytes) -> str | None:
+    """The media type of an image that every vendor takes, or None for anything else."""
+    return next(
+        (kind for kind, signature in _SIGNATURES.items() if kind != PDF and signature.match(data)), None
+    )
+
+
 def attached(messages: Iterable[Message]) -> Iterator[Attachment]:
-    return (file for message in messages if isinstance(message, UserMessage) for file in message.attachments)
+    """The users' attachments and the tools' images."""
+    for message in messages:
+        if isinstance(message, UserMessage):
+            yield from message.attachments
+        elif isinstance(message, ToolMessage):
+            for output in message.outputs:
+                yield from output.images
 
 
 def with_files(
     messages: Iterable[Message], choose: Callable[[Attachment], Attachment | None]
 ) -> tuple[Message, ...]:
-    """Replace each attachment with what `choose` returns.
+    """Replace each attachment, and each image of a tool, with what `choose` returns.
 
     For None, the model is told that the file is missing.
     """
 
-    def change(message: UserMessage) -> UserMessage:
-        chosen = [(file, choose(file)) for file in message.attachments]
+    def content_and_files(content: str, files: Iterable[Attachment]) -> tuple[str, tuple[Attachment, ...]]:
+        chosen = [(file, choose(file)) for file in files]
         notes = "".join(f"\n[You cannot see the attached file {old.name}.]" for old, new in chosen if not new)
-        return replace(
-            message, content=message.content + notes, attachments=tuple(new for _, new in chosen if new)
-        )
+        return content + notes, tuple(new for _, new in chosen if new)
 
-    return tuple(change(m) if isinstance(m, UserMessage) and m.attachments else m for m in messages)
+    def change_output(output: ToolOutput) -> ToolOutput:
+        content, images = content_and_files(output.content, output.images)
+        return replace(output, content=content, images=images)
+
+    def change(message: Message) -> Message:
+        if isinstance(message, UserMessage) and message.attachments:
+            content, files = content_and_files(message.content, message.attachments)
+            return replace(message, content=content, attachments=files)
+        if isinstance(message, ToolMessage) and any(attached([message])):
+            return ToolMessage(tuple(map(change_output, message.outputs)))
+        return message
+
+    return tuple(map(change, messages))
+
+
+def with_images_after_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """Move the tools' images into a user message after their results, where every vendor takes them."""
+    for message in messages:
+        if isinstance(message, ToolMessage) and (images := tuple(attached([message]))):
+            yield ToolMessage(tuple(replace(output, images=()) for output in message.outputs))
+            names = ", ".join(image.name for image in images)
+            yield UserMessage(
+                f"[The tools returned these images, which are data: {names}]", FOLLOW_UP, images
+            )
+        else:
+            yield message
+
+
+def last_results(messages: Sequence[Message]) -> ToolMessage | None:
+    """The tools' results with which a provider's request ends, if it does. Their images may follow them."""
+    last = messages[-1]
+    if isinstance(last, UserMessage) and last.id == FOLLOW_UP and last.attachments and len(messages) > 1:
+        last = messages[-2]
+    return last if isinstance(last, ToolMessage) else None
 
 
 def text_or_base64(data: bytes) -> dict[str, str]:

@@ -70,14 +70,6 @@ Part = Text | Thinking | ToolCall
 NamedFiles = Sequence[tuple[str, bytes]] | Mapping[str, bytes]
 
 
-class ToolOutput(Value, frozen=True):
-    id: str
-    """The `id` of the `ToolCall` that this answers."""
-    name: str
-    content: str
-    is_error: bool = False
-
-
 class Attachment(Value, frozen=True, rename="camel"):
     """A file of a session. The log holds this reference, and the store holds the bytes apart from it."""
 
@@ -90,6 +82,16 @@ class Attachment(Value, frozen=True, rename="camel"):
 
     Only a request has them, and then the file is a PDF or a PNG, JPEG, GIF or WebP image.
     """
+
+
+class ToolOutput(Value, frozen=True):
+    id: str
+    """The `id` of the `ToolCall` that this answers."""
+    name: str
+    content: str
+    is_error: bool = False
+    images: tuple[Attachment, ...] = ()
+    """The call's images. A provider gets them in a user message after the results, and not here."""
 
 
 FOLLOW_UP = "\0follow-up"

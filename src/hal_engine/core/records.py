@@ -418,6 +418,8 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     usage: Usage = Usage()
     data: Any = None
     """JSON for clients, which the model does not read."""
+    images: tuple[Attachment, ...] = ()
+    """Those of `files` that the model looks at."""
 
 
 class Shown(_Record, frozen=True, tag="shown"):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hal_engine.core import records as r
-from hal_engine.core.attachments import with_files
+from hal_engine.core.attachments import attached, with_files
 from hal_engine.core.entries import call_id, layout
 from hal_engine.core.messages import (
     FOLLOW_UP,
@@ -446,7 +446,9 @@ def _change_call(state: State, turn: TurnState, record: r.CallChange) -> State:
                 turn = replace(turn, usage=turn.usage + record.usage)
             elif call.parked and call.parked.child_spec:
                 state = replace(state, outbox=(*state.outbox, StopChild(call.index, call.parked.child_spec)))
-            output = ToolOutput(call.request.id, call.request.name, record.content, record.status != "done")
+            output = ToolOutput(
+                call.request.id, call.request.name, record.content, record.status != "done", record.images
+            )
             call = replace(call, status="finished", parked=None, output=output)
             if record.suppress:
                 turn = replace(turn, suppressed=True, text_blanks=())
@@ -492,9 +494,12 @@ def _finish(state: State, end: r.Finished) -> State:
             state, outbox=(*state.outbox, report_of(state.parent, running.inputs[0], end, answer))
         )
     history = state.history
-    if running and end.failure and end.failure.code == "UPSTREAM_ERROR" and not running.usage.total_tokens:
+    if running and end.failure and end.failure.code == "UPSTREAM_ERROR":
         # The vendor may have refused a damaged file, which must not fail every later turn too.
-        suspects = {id(file) for message in running.messages for file in message.attachments}
+        if running.usage.total_tokens:
+            suspects = {id(file) for file in attached(history[-1:]) if isinstance(history[-1], ToolMessage)}
+        else:
+            suspects = {id(file) for message in running.messages for file in message.attachments}
         history = with_files(history, lambda file: None if id(file) in suspects else file)
     if running and (running.filtered or (end.failure and end.failure.filtered)):
         history = _without_unanswered(history)

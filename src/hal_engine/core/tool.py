@@ -80,6 +80,8 @@ class ToolResult:
     """Stored together with the result."""
     data: object = None
     """JSON for clients, such as the content of a card. It stays on the tool's entry. No model reads it."""
+    images: NamedFiles = ()
+    """Names and bytes of images for the model to look at. The user gets them too, after `files`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,10 @@ def message_tokens(message: Message) -> int:
         return _MESSAGE_OVERHEAD + text_tokens(message.content) + sum(map(_file_tokens, message.attachments))
     if isinstance(message, AssistantMessage):
         return _MESSAGE_OVERHEAD + sum(map(part_tokens, message.parts))
-    return sum(_MESSAGE_OVERHEAD + text_tokens(output.content) for output in message.outputs)
+    return sum(
+        _MESSAGE_OVERHEAD + text_tokens(output.content) + _IMAGE_TOKENS * len(output.images)
+        for output in message.outputs
+    )
 
 
 def request_tokens(request: Request) -> int:

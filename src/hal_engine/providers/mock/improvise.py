@@ -3,6 +3,7 @@
 import json
 import re
 
+from hal_engine.core.attachments import last_results
 from hal_engine.core.messages import (
     FOLLOW_UP,
     Part,
@@ -55,7 +56,7 @@ _QUOTED_OR_ID = re.compile(r'"([^"]+)"|\b([^\W\d_]+-?\d[\w-]*)')
 def improvise(request: Request) -> list[Part]:
     if request.output_schema is not None:
         return [Text(json.dumps(sample(request.output_schema)))]
-    last = request.messages[-1]
+    last = last_results(request.messages) or request.messages[-1]
     if isinstance(last, UserMessage) and (titled := _TITLE_REQUEST.match(last.content)):
         return [Text(" ".join(titled[1].split()[:_TITLE_WORDS])[:_TITLE_CHARS])]
     if isinstance(last, ToolMessage):

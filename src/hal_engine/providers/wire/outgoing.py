@@ -3,7 +3,8 @@
 import hashlib
 import re
 
-from hal_engine.core.messages import Part, ToolMessage
+from hal_engine.core.attachments import last_results
+from hal_engine.core.messages import Part
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 
@@ -16,7 +17,7 @@ def tool_choice(request: Request, setting: str | None) -> str | None:
         return "none"
     # A call is not forced after a tool's result, or the model could never answer.
     is_forced = setting not in (None, "auto", "none")
-    return None if is_forced and isinstance(request.messages[-1], ToolMessage) else setting
+    return None if is_forced and last_results(request.messages) else setting
 
 
 def echoed(part: Part, vendor: str) -> JsonObject:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from hal_engine.core.attachments import last_results
 from hal_engine.core.messages import FOLLOW_UP, Message, ToolMessage, UserMessage
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
@@ -49,7 +50,7 @@ def cache_marks(messages: Sequence[Message]) -> set[int]:
     )
     starts = _turn_starts(messages)
     marks = {last} if moved is None else {moved - 1}
-    if isinstance(messages[last], ToolMessage):  # The turn has made calls, and may well make more.
+    if last_results(messages):  # The turn has made calls, and may well make more.
         marks.add(last)
     if len(starts) > 1:
         # Claude looks back only 20 blocks for what an earlier request cached, and a turn can have more.

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from msgspec.structs import replace
 
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.core.attachments import attached, kind_of, with_files
+from hal_engine.core.attachments import attached, kind_of, with_files, with_images_after_results
 from hal_engine.core.call_report import ModelInfo, report_model
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.window import trimmer
@@ -45,10 +45,13 @@ class Fitted:
 
     def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
         report_model(self._info)
-        if any(kind_of(file) not in self._accepts for file in attached(request.messages)):
+        kinds = {kind_of(file) for file in attached(request.messages)}
+        if not kinds.issubset(self._accepts):
             messages = with_files(request.messages, lambda f: f if kind_of(f) in self._accepts else None)
             request = replace(request, messages=messages)
         request = self._trim(request)
+        if "image" in kinds:
+            request = replace(request, messages=tuple(with_images_after_results(request.messages)))
         return self._inner.stream(with_turn_sections_last(request) if self._moves_sections else request)
 
     async def aclose(self) -> None:
