@@ -22,6 +22,8 @@ OPEN = {
     "/ui/{name}",
     "/ui/plugins/{name}",
     "/ui/hal-client.js",
+    "/ui/api/look",
+    "/ui/api/logo",
     "/ui/staff",
     "/ui/staff/",
     "/ui/staff/{name}",

@@ -159,12 +159,14 @@ async def test_editing_and_regenerating_keep_the_attachment_and_the_old_chat(ser
     await expect(answers(page)).to_have_text(["Second"])
     await press(page, "Edit")
     await page.get_by_label("Edited message").fill("Look again")
-    await press(page, "Send in a new chat")
+    await press(page, "Send as a new version")
     await expect(answers(page)).to_have_text(["Third"])
     await expect(page.locator(".bubble")).to_have_text(["Look again"])
+    await page.get_by_alt_text("dot.png").click()
     async with page.expect_download() as download:
-        await page.get_by_alt_text("dot.png").click()
+        await press(page.get_by_role("dialog"), "Save")
     assert (await download.value).suggested_filename == "dot.png"
+    await press(page, "Close")
     await page.go_back()
     await expect(answers(page)).to_have_text(["Second"])
 
@@ -214,14 +216,12 @@ async def test_chats_are_made_renamed_and_deleted_on_a_phone(serve, page):
     await page.get_by_label("Title").fill("<b>Mine</b>")
     await page.keyboard.press("Enter")
     await expect(page.locator("#chats a")).to_contain_text(["<b>Mine</b>"])
-    await press(page, "Show chats")
     await page.get_by_role("link", name="Two").hover()
     await press(page.get_by_role("listitem").filter(has_text="Two"), "Delete")
     await press(page.get_by_role("dialog"), "Delete")
     await expect(page.locator("#chats a")).to_have_text(["<b>Mine</b>"])
     await expect(page.get_by_text("How can I help?")).to_be_visible()
     await expect(page.locator("#notice")).to_be_hidden()
-    await press(page, "Show chats")
     await page.get_by_role("link", name="Mine").click()
     await expect(answers(page)).to_have_text(["A" * 300])
 

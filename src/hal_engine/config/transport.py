@@ -15,6 +15,7 @@ from starlette.routing import Router
 
 from hal_engine.config.plans import CountLimit, RateLimit
 from hal_engine.config.section import Section
+from hal_engine.config.ui import UiSettings
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
@@ -49,7 +50,7 @@ class TransportSettings(Section):
     recheck_seconds: PositiveFloat | None = 300
     forward_headers: list[str] = []
     trusted_proxies: list[IPv4Network | IPv6Network] = [ip_network("127.0.0.0/8"), ip_network("::1")]
-    ui: bool = True
+    ui: bool | UiSettings = True
     protocols: list[Literal["openai", "ai_sdk", "ag_ui"]] = ["openai", "ai_sdk", "ag_ui"]
     additional_routes: object = None
     root_routes: object = None

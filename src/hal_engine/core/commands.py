@@ -83,9 +83,10 @@ def send(
 def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> list[r.Record]:
     """Answer the first question and withdraw the other calls, so a client without buttons is not stuck."""
     question = next((call for call in parked if call.question), None)
+    shown = r.ShownOutcome(question.question.text) if question and question.question else None
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [
-        r.ToolFinished(now, call.call_id, call.index, "done", message.content or ONLY_FILES)
+        r.ToolFinished(now, call.call_id, call.index, "done", message.content or ONLY_FILES, outcome=shown)
         if call is question
         else withdraw(call, now, withdrawn)
         for call in parked
@@ -155,10 +156,8 @@ def decide(state: State, now: float, call_id: str, verdict: r.Decision, reason: 
     decision = r.Decided(now, call_id, parked.index, verdict, reason)
     if verdict != "deny":
         return [decision]
-    return [
-        decision,
-        r.ToolFinished(now, call_id, parked.index, "denied", f"The user declined. {reason}".strip()),
-    ]
+    content, shown = f"The user declined. {reason}".strip(), r.ShownOutcome(reason=reason) if reason else None
+    return [decision, r.ToolFinished(now, call_id, parked.index, "denied", content, outcome=shown)]
 
 
 def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> list[r.Record]:
@@ -167,7 +166,8 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
         raise HalError("INVALID_MESSAGE", "That tool call waits for a decision, not for an answer.")
     if len(choices) > 1 and not parked.question.multiple:
         raise HalError("INVALID_MESSAGE", "That question takes one answer.")
-    return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices))]
+    shown = r.ShownOutcome(parked.question.text, tuple(choices))
+    return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices), outcome=shown)]
 
 
 def claim(state: State, now: float, call_id: str, tab: str) -> list[r.Record]:
@@ -198,9 +198,17 @@ def report(state: State, now: float, report: Report) -> list[r.Record]:
         )
         return [] if receipt(state, notice.id) else [r.Queued(now, replace(notice, content=content))]
     status: r.Outcome = "failed" if report.is_error else "done"
+    shown = r.ShownOutcome(error=report.content) if report.is_error else None
     return [
         r.ToolFinished(
-            now, p.call_id, p.index, status, report.content, child=p.child_spec.child, usage=report.usage
+            now,
+            p.call_id,
+            p.index,
+            status,
+            report.content,
+            child=p.child_spec.child,
+            usage=report.usage,
+            outcome=shown,
         )
         for p in (state.turn.parked if state.turn else ())
         if p.child_spec and p.call_id == report.parent.call_id

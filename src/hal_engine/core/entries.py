@@ -55,6 +55,7 @@ class ToolEntry(Wire, frozen=True):
     child: r.Child | None = None
     review: Review | None = None
     data: Any = None
+    outcome: r.ShownOutcome | None = None
 
 
 Entry = UserEntry | TextEntry | ToolEntry
@@ -151,7 +152,7 @@ def transcribe(entries: dict[int, Entry | None], record: r.Record) -> None:
         entries.update(entries_of(record))
     elif isinstance(entry := entries.get(record.index), ToolEntry):
         if isinstance(record, r.ToolFinished):
-            entry = replace(entry, files=record.files, data=record.data)
+            entry = replace(entry, files=record.files, data=record.data, outcome=record.outcome)
         elif isinstance(record, r.Parked) and record.child_spec:
             entry = replace(entry, child=record.child_spec.child)
         elif isinstance(record, r.Referred):

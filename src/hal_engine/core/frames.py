@@ -59,6 +59,7 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     data: Any = None
     tab: str | None = None
     """The client that has claimed a call which is `awaiting_client`."""
+    outcome: r.ShownOutcome | None = None
 
 
 class EntryNote(_Frame, frozen=True, tag="entry_note"):

@@ -405,6 +405,17 @@ class ToolStarted(_CallRecord, frozen=True, tag="tool_started"):
     arguments: JsonObject
 
 
+class ShownOutcome(Value, frozen=True):
+    """The part of a call's result that its user may read."""
+
+    question: str = ""
+    answer: tuple[str, ...] = ()
+    reason: str = ""
+    """Why the user denied the call."""
+    error: str = ""
+    """Why a child did not finish. A tool's own error is for the model alone."""
+
+
 class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     """A call's result. The model reads `content`."""
 
@@ -420,6 +431,7 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     """JSON for clients, which the model does not read."""
     images: tuple[Attachment, ...] = ()
     """Those of `files` that the model looks at."""
+    outcome: ShownOutcome | None = None
 
 
 class Shown(_Record, frozen=True, tag="shown"):

@@ -107,7 +107,12 @@ class View:
                 yield f.ToolStatus(record.index, record.call_id, "running")
             case r.ToolFinished():
                 yield f.ToolStatus(
-                    record.index, record.call_id, record.status, files=record.files, data=record.data
+                    record.index,
+                    record.call_id,
+                    record.status,
+                    files=record.files,
+                    data=record.data,
+                    outcome=record.outcome,
                 )
                 yield from map(f.ClientMessage, record.client_messages)
             case r.Finished():

@@ -102,7 +102,9 @@ def create_app(
     for name, protocol in _PROTOCOLS.items():
         if name in settings.protocols:
             app.include_router(protocol, prefix=base)
-    app.include_router(file_routes(views, with_page=settings.ui, with_console=service.has_staff), prefix=base)
+    app.include_router(
+        file_routes(views, with_page=bool(settings.ui), with_console=service.has_staff), prefix=base
+    )
     if settings.ui:
         app.include_router(page_routes(service, views), prefix=base)
     add_plugin_routes(app, service, plugins)

@@ -15,7 +15,7 @@ from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.plugin import Plugin
 from hal_engine.transport.ui.browser_client import joined_source
 
-_STATIC = Path(__file__).with_name("static")
+STATIC = Path(__file__).with_name("static")
 # `mimetypes` is not used because it follows the Windows registry, and browsers refuse a module that is sent
 # as text/plain.
 _MEDIA_TYPES = {
@@ -25,7 +25,7 @@ _MEDIA_TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
-_HEADERS = {
+SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
@@ -62,7 +62,7 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: boo
     client_tag = f'"{zlib.crc32(client_source):08x}"'
 
     async def file(name: str, request: Request) -> Response:
-        return await static_file(_STATIC, name, request)
+        return await static_file(STATIC, name, request)
 
     async def view(name: str, request: Request) -> Response:
         if name not in views:
@@ -70,7 +70,7 @@ def file_routes(views: Mapping[str, Path], *, with_page: bool, with_console: boo
         return await static_file(views[name].parent, views[name].name, request)
 
     async def client(request: Request) -> Response:
-        headers = {**_HEADERS, "ETag": client_tag}
+        headers = {**SECURITY_HEADERS, "ETag": client_tag}
         if client_tag in request.headers.get("If-None-Match", ""):
             return Response(status_code=304, headers=headers)
         return Response(client_source, headers=headers, media_type=_MEDIA_TYPES[".js"])
@@ -100,7 +100,7 @@ async def static_file(folder: Path, name: str, request: Request) -> Response:
         response = await StaticFiles(directory=folder, check_dir=False).get_response(name, request.scope)
     except (KeyError, HTTPException):
         raise _no_such_file() from None
-    response.headers.update({**_HEADERS, "Content-Type": f"{media_type}; charset=utf-8"})
+    response.headers.update({**SECURITY_HEADERS, "Content-Type": f"{media_type}; charset=utf-8"})
     return response
 
 

@@ -1,21 +1,25 @@
-"""Routes that only the chat page uses. They are not public API, and may change with the page."""
+"""Routes that only the chat page and the widget use. They are not public API, and may change."""
 
 from collections.abc import Collection
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
-from starlette.responses import RedirectResponse
+from starlette.responses import FileResponse, RedirectResponse
 
 from hal_engine.config.transport import TransportSettings
+from hal_engine.config.ui import LOGO_TYPES, UiSettings
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.transport.http.request import admitted
 from hal_engine.transport.http.responses import respond
 from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
+from hal_engine.transport.ui.files import SECURITY_HEADERS, STATIC
+from hal_engine.transport.ui.look import check_look, look_of
 from hal_engine.transport.ui.markdown.batch import Source, render_all
 from hal_engine.transport.ui.markdown.budget import MAX_CHARS
+from hal_engine.transport.ui.search import search_chats
 
 _MAX_BODY_BYTES = 6 * MAX_CHARS + 10_000
 """JSON may spend six bytes on a character."""
@@ -43,17 +47,37 @@ class _Info(Wire, frozen=True):
 
 def page_routes(service: Service, views: Collection[str]) -> APIRouter:
     router = APIRouter(prefix="/ui/api", include_in_schema=False)
+    ui = service.settings.ui if isinstance(service.settings.ui, UiSettings) else UiSettings()
+    check_look(ui)
+
+    @router.get("/look")
+    async def look(preferred: str = "", plain: str = "") -> Response:
+        """The staff console asks for the `plain` look, since its own texts are in English."""
+        chosen = look_of(UiSettings() if plain else ui, preferred.split(","))
+        return respond(chosen, 200, {"Cache-Control": "no-cache"})
+
+    @router.get("/logo")
+    async def logo() -> Response:
+        path = ui.logo or STATIC / "icon.svg"
+        headers = {**SECURITY_HEADERS, "Cache-Control": "max-age=300"}
+        return FileResponse(path, media_type=LOGO_TYPES[path.suffix.lower()], headers=headers)
+
+    @router.get("/search")
+    async def search(request: Request, text: str = "") -> Response:
+        caller = await service.admit(request)
+        return respond(service.listed(await search_chats(service.sessions, caller.user, text)))
 
     @router.get("/info")
     async def info(request: Request) -> Response:
-        await service.admit(request, "renders")
+        caller = await service.admit(request, "renders")
         limits = service.sessions.runtime.settings
+        may_attach = not caller.user.is_guest or service.sessions.runtime.guests_may_attach
         frame_bytes = service.settings.max_frame_bytes
         return respond(
             _Info(
                 service.is_mock,
                 service.has_staff,
-                limits.max_attachments,
+                limits.max_attachments if may_attach else 0,
                 limits.max_attachment_bytes,
                 frame_bytes,
                 [*views],

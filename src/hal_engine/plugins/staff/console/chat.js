@@ -47,7 +47,7 @@ export class ChatView {
   #entries = [];
   #loader = new Loader(find(this.element, ".state"), TRACE_PAUSE_MS);
   #toBottom = follow(find(document, "#scroller"), find(document, "#latest"));
-  #pluginViews = new PluginViews();
+  #pluginViews = new PluginViews(document);
   #timeline = new Timeline();
   /** @type {Map<number, HTMLElement[]>} */
   #extras = new Map();
@@ -77,8 +77,7 @@ export class ChatView {
     const host = {
       pluginViews: this.#pluginViews,
       render: (prose) => markdown.render(prose),
-      file: (id) => file(this.id, id),
-      nest: (element, session) => new EntryList(element, { ...host, isChild: true, file: (id) => file(session, id) }),
+      file: (id, child) => file(child ?? this.id, id),
       report,
     };
     this.#list = new EntryList(find(document, "#entries"), {

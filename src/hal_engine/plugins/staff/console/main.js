@@ -4,8 +4,10 @@
 /** @import { Counts, Me } from "./types.js" */
 import { onTokenChange, storedToken, storeToken, takeToken } from "../address.js";
 import { announce, find, findAs, setText } from "../dom.js";
+import { loadLook } from "../look.js";
 import { addSharedMarkup } from "../markup.js";
 import { dismiss } from "../notice.js";
+import { addSignInForm, tokenIn } from "../sign-in.js";
 import { Api, codeOf } from "./api.js";
 import { ChatView } from "./chat.js";
 import { Documents } from "./documents.js";
@@ -20,7 +22,9 @@ import { currentPlace, linkTo, linkToChat, QUEUES, VIEWS } from "./place.js";
 /** How often views are read again besides, for what no event announces, and how often a hidden tab asks for counts. */
 const REFRESH_MS = 30_000;
 
+await loadLook({ plain: "true" });
 addSharedMarkup(document.body);
+addSignInForm(document.body);
 const signInForm = find(document, "#sign-in");
 const tokenField = findAs(document, "#token", HTMLInputElement);
 const sidebar = find(document, "#sidebar");
@@ -189,7 +193,7 @@ function askForToken(problem) {
 
 signInForm.onsubmit = (event) => {
   event.preventDefault();
-  signIn(tokenField.value.trim());
+  signIn(tokenIn(tokenField.value));
   tokenField.value = "";
 };
 find(document, "#sign-out").onclick = () => {

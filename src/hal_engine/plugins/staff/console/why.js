@@ -2,7 +2,7 @@
 
 /** @import { Child } from "./elements.js" */
 /** @import { Decision, Ending, Message, ModelCall, Note, Passage, PolicyVerdict, ToolCall, TurnStart, Usage } from "./types.js" */
-import { argumentRows, STATUSES } from "../tool.js";
+import { argumentRows, statusText } from "../tool.js";
 import { create, dotted, fill, icon, isolated } from "./elements.js";
 import { counted, dollars, duration, when } from "./format.js";
 import { linkToChat } from "./place.js";
@@ -107,7 +107,7 @@ function toolStep({ name, status, seconds, result, verdicts, decisions, childId,
   return create(
     "li",
     "tool-step",
-    stepLine(seconds, create("code", "", name), create("span", `tag ${status}`, STATUSES[status] ?? status)),
+    stepLine(seconds, create("code", "", name), create("span", `tag ${status}`, statusText(status))),
     create("dl", "arguments", ...argumentRows(given)),
     ...verdicts.map((verdict) => ruling(verdict, `the policy${verdict.by && ` of ${verdict.by}`}`)),
     ...decisions.map((decision) => ruling(decision, decision.author ?? "the customer")),

@@ -1,5 +1,7 @@
 /** What outlives a reload: the token, in the browser's storage, and the open chat, in the fragment. */
 
+import { store, stored } from "./storage.js";
+
 /** Each page has its own, so that a customer and a member of staff can be signed in side by side. */
 const TOKEN_KEY = `hal-token:${new URL(".", location.href).pathname}`;
 
@@ -7,23 +9,13 @@ export function fragment() {
   return new URLSearchParams(location.hash.slice(1));
 }
 
-/** A browser may forbid storage, and then the token lasts as long as the page. */
-function storage() {
-  try {
-    return localStorage;
-  } catch {
-    return null;
-  }
-}
-
 export function storedToken() {
-  return storage()?.getItem(TOKEN_KEY) ?? null;
+  return stored(TOKEN_KEY);
 }
 
 /** @param {string | null} token */
 export function storeToken(token) {
-  if (token) storage()?.setItem(TOKEN_KEY, token);
-  else storage()?.removeItem(TOKEN_KEY);
+  store(TOKEN_KEY, token);
 }
 
 /** @param {() => void} action Runs when another tab signs in or out. */

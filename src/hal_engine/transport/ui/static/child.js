@@ -1,14 +1,19 @@
 /** The work of another agent, inside the card of the call that delegated it. */
 
 /** @import { ToolEntry } from "./hal-client.js" */
-/** @import { EntryList, Host } from "./entries.js" */
-import { find, setText } from "./dom.js";
+/** @import { Host } from "./entries.js" */
+/** @import { ShownFile } from "./files.js" */
+import { find, findAs, setText } from "./dom.js";
+import { EntryList } from "./entries.js";
+import { showFiles } from "./files.js";
 
 /**
  * It opens when the child starts or asks, and closes when it ends. In between, the reader's choice lasts.
- * @param {HTMLDetailsElement} element @param {Host} host
+ * While it is closed, the child's files are shown under it.
+ * @param {HTMLElement} card @param {Host} host
  */
-export function childView(element, host) {
+export function childView(card, host) {
+  const [element, files] = [findAs(card, ".child", HTMLDetailsElement), find(card, ".from-child")];
   /** @type {EntryList | undefined} */
   let list;
   let stage = "";
@@ -19,8 +24,10 @@ export function childView(element, host) {
       element.hidden = !call.child;
       if (!call.child) return;
       setText(find(element, ".agent"), call.child.agent);
-      list ??= host.nest(find(element, ".work"), call.child.sessionId);
+      const { askAgain, rating, byline, ...shared } = host;
+      list ??= new EntryList(find(element, ".work"), { ...shared, child: call.child.sessionId });
       list.show(call.entries ?? []);
+      showFiles(files, host, filesBelow(call));
       const before = stage;
       stage = [call.status, ...waiting(call)].join();
       if (stage !== before) element.open = call.status === "running";
@@ -28,9 +35,18 @@ export function childView(element, host) {
   };
 }
 
+/** @param {ToolEntry} call */
+function callsOf({ entries = [] }) {
+  return entries.flatMap((entry) => (entry?.role === "tool" ? [entry] : []));
+}
+
 /** @param {ToolEntry} call @returns {string[]} The ids of the calls below it that wait for the user. */
-function waiting({ entries = [] }) {
-  return entries.flatMap((entry) =>
-    entry?.role !== "tool" ? [] : entry.status.startsWith("awaiting") ? [entry.toolCallId] : waiting(entry),
-  );
+function waiting(call) {
+  return callsOf(call).flatMap((each) => (each.status.startsWith("awaiting") ? [each.toolCallId] : waiting(each)));
+}
+
+/** @param {ToolEntry} call @returns {ShownFile[]} */
+function filesBelow(call) {
+  const child = call.child?.sessionId;
+  return callsOf(call).flatMap((each) => [...(each.files ?? []).map((file) => ({ ...file, child })), ...filesBelow(each)]);
 }

@@ -1,12 +1,14 @@
 /** The box where a message is written, with its files. */
 
 import { clone, find, findAs } from "./dom.js";
+import { t } from "./look.js";
 
 /** @typedef {{maxAttachments: number, maxAttachmentBytes: number, maxFrameBytes: number}} Limits */
 
 export class Composer {
   /** @type {Limits | null} Until they are known, the server alone enforces them. */
-  limits = null;
+  #limits = null;
+  onChange = () => {};
   /** @type {File[]} */
   #files = [];
   #form;
@@ -15,9 +17,10 @@ export class Composer {
 
   /**
    * @param {HTMLFormElement} form
+   * @param {HTMLElement} dropZone
    * @param {{send: (content: string, files: File[]) => void, stop: () => void, report: (problem: string) => void}} host
    */
-  constructor(form, { send, stop, report }) {
+  constructor(form, dropZone, { send, stop, report }) {
     const field = findAs(form, "textarea", HTMLTextAreaElement);
     const picker = findAs(form, "input", HTMLInputElement);
     this.#form = form;
@@ -26,15 +29,17 @@ export class Composer {
 
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (!field.value.trim()) return;
-      send(field.value, this.#files);
-      field.value = "";
-      this.#setFiles([]);
-      this.focus();
+      if (this.#isEmpty) return;
+      const { text, files } = this.draft;
+      this.draft = { text: "", files: [] };
+      send(text, files);
     };
     field.oninput = () => this.#fit();
     field.onkeydown = (event) => {
-      if (event.key === "Escape" && !isComposing(event) && !find(form, ".stop").hidden) stop();
+      if (event.key === "Escape" && !isComposing(event) && !find(form, ".stop").hidden) {
+        event.preventDefault();
+        stop();
+      }
       sendOnEnter(event, form);
     };
     find(form, ".stop").onclick = () => {
@@ -51,12 +56,37 @@ export class Composer {
       // A word processor adds a picture of the text that it copies.
       if (clipboardData && !clipboardData.types.includes("text/rtf")) this.#attach(clipboardData.files);
     };
-    document.ondragover = document.ondrop = (event) => {
+    dropZone.ondragover = dropZone.ondrop = (event) => {
       if (!event.dataTransfer?.types.includes("Files")) return;
       event.preventDefault();
       if (event.type === "drop") this.#attach(event.dataTransfer.files);
     };
     this.#fit();
+    // A box that is hidden cannot be measured, and one that changes its width wraps anew.
+    let width = 0;
+    new ResizeObserver(() => {
+      if (width !== form.clientWidth) requestAnimationFrame(() => growToFit(field));
+      width = form.clientWidth;
+    }).observe(form);
+  }
+
+  get draft() {
+    return { text: this.#field.value, files: this.#files };
+  }
+
+  set draft({ text, files }) {
+    if (this.#field.value !== text) this.#field.value = text;
+    this.#setFiles(files);
+  }
+
+  get #isEmpty() {
+    return !this.#field.value.trim() && !this.#files.length;
+  }
+
+  /** @param {Limits} limits */
+  setLimits(limits) {
+    this.#limits = limits;
+    find(this.#form, ".attach").hidden = limits.maxAttachments === 0;
   }
 
   /** @param {boolean} isBusy */
@@ -66,13 +96,13 @@ export class Composer {
 
   /** Gives back a message that was not taken. @param {string} content @param {File[]} files */
   restore(content, files) {
-    this.#field.value = [content, this.#field.value].filter(Boolean).join("\n\n");
-    this.#setFiles([...files, ...this.#files]);
+    const text = [content, this.#field.value].filter(Boolean).join("\n\n");
+    this.draft = { text, files: [...files, ...this.#files] };
   }
 
   /** Not on a phone, where the keyboard would cover the answer. */
   focus() {
-    if (!isTouch()) this.#field.focus();
+    if (!isTouch()) this.#field.focus({ preventScroll: true });
   }
 
   /** @param {Iterable<File>} files */
@@ -86,12 +116,12 @@ export class Composer {
 
   /** @param {File} file */
   #problemWith({ name, size }) {
-    if (!this.limits) return null;
-    const { maxAttachments, maxAttachmentBytes, maxFrameBytes } = this.limits;
+    if (!this.#limits) return null;
+    const { maxAttachments, maxAttachmentBytes, maxFrameBytes } = this.#limits;
     const base64Bytes = (this.#files.reduce((sum, file) => sum + file.size, size) * 4) / 3;
-    if (this.#files.length >= maxAttachments) return `A message may have ${maxAttachments} files.`;
-    if (size > maxAttachmentBytes) return `${name} is larger than ${maxAttachmentBytes / 1e6} MB.`;
-    return base64Bytes > maxFrameBytes ? `${name} would make this message too large.` : null;
+    if (this.#files.length >= maxAttachments) return t("too_many_files", { count: maxAttachments });
+    if (size > maxAttachmentBytes) return t("file_too_large", { name, size: maxAttachmentBytes / 1e6 });
+    return base64Bytes > maxFrameBytes ? t("message_too_large", { name }) : null;
   }
 
   /** @param {File[]} files */
@@ -100,7 +130,7 @@ export class Composer {
     const chips = files.map((file) => {
       const chip = clone("upload", { span: file.name });
       const remove = find(chip, "button");
-      remove.ariaLabel = `Remove ${file.name}`;
+      remove.ariaLabel = t("remove_file", { name: file.name });
       remove.onclick = () => {
         this.#setFiles(files.filter((other) => other !== file));
         this.focus();
@@ -114,8 +144,10 @@ export class Composer {
   #fit() {
     const field = this.#field;
     growToFit(field);
-    field.placeholder = this.#files.length ? "Say something about these files" : "Write a message";
-    findAs(this.#form, ".send", HTMLButtonElement).disabled = !field.value.trim();
+    field.placeholder = t(this.#files.length ? "placeholder_files" : "placeholder");
+    field.dir = field.value ? "auto" : ""; // The placeholder follows the page's direction.
+    findAs(this.#form, ".send", HTMLButtonElement).disabled = this.#isEmpty;
+    this.onChange();
   }
 }
 

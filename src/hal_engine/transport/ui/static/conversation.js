@@ -2,17 +2,21 @@
 
 /** @import { Entry, ErrorFrame, Frame, HalClient, StreamEnd, TextEntry } from "./hal-client.js" */
 /** @import { Host } from "./entries.js" */
+/** @import { Notice } from "./notice.js" */
 import { showAgents } from "./agents.js";
 import { announce, clone, find, setText } from "./dom.js";
 import { EntryList } from "./entries.js";
+import { look, setSentence, t } from "./look.js";
 import { Markdown } from "./markdown.js";
-import { PluginViews } from "./notes.js";
-import { dismiss, explain, report } from "./notice.js";
+import { explain } from "./notice.js";
+import { showChoices } from "./prompts.js";
 import { Ratings } from "./ratings.js";
+import { follow } from "./scroll.js";
+import { Working } from "./working.js";
 
 /**
- * @typedef {{send: (content: string) => void, retry: () => void,
- *   askAgain: (index: number, content?: string) => void}} Actions
+ * @typedef {Pick<Host, "pluginViews" | "drawCard"> & {notice: Notice, send: (content: string) => void,
+ *   retry: () => void, askAgain: (index: number, content?: string) => void}} Actions
  */
 
 const MAX_EXAMPLES = 6;
@@ -22,55 +26,61 @@ export class Conversation {
   /** @type {string[]} Offered after the tools' own. */
   moreExamples = [];
   ratings;
+  toBottom;
+  #root;
   #client;
   #actions;
   #entries;
-  #pluginViews = new PluginViews();
+  #working;
   /** @type {Omit<StreamEnd, "type"> | undefined} */
   #ending;
   /** @type {ErrorFrame | undefined} The latest. A failed turn's comes just before its ending. */
   #error;
 
-  /** @param {HalClient} client @param {Actions} actions */
-  constructor(client, actions) {
+  /** @param {HTMLElement} root @param {HalClient} client @param {Actions} actions */
+  constructor(root, client, actions) {
     const markdown = new Markdown(client);
+    const { pluginViews, drawCard, askAgain, notice } = actions;
+    this.#root = root;
     this.#client = client;
     this.#actions = actions;
-    this.ratings = new Ratings(client);
+    this.#working = new Working(root, client);
+    this.ratings = new Ratings(client, notice.report);
+    const waitingCall = () => root.querySelector(".prompt form")?.closest(".tool");
+    this.toBottom = follow(find(root, "#scroller"), find(root, "#latest"), waitingCall);
     /** @type {Host} */
     const host = {
-      pluginViews: this.#pluginViews,
+      pluginViews,
+      drawCard,
       render: (prose) => markdown.render(prose),
-      file: (id) => client.file(id),
+      file: (id, child) => client.file(id, child),
+      request: (path, child) => client.request(`chats/${encodeURIComponent(child ?? client.sessionId ?? "")}/${path}`),
       owner: client,
-      nest: (element, sessionId) =>
-        new EntryList(element, { ...host, isChild: true, file: (id) => client.file(id, sessionId) }),
-      report,
+      report: notice.report,
     };
-    this.#entries = new EntryList(find(document, "#entries"), {
-      ...host,
-      askAgain: actions.askAgain,
-      rating: (index) => this.ratings.control(index),
-    });
-    find(document, "#ending button").onclick = () => {
+    const rating = (/** @type {number} */ index) => this.ratings.control(index);
+    this.#entries = new EntryList(find(root, "#entries"), { ...host, askAgain, rating });
+    find(root, "#ending button").onclick = () => {
       if (this.#ending?.status === "failed") actions.retry();
-      else actions.askAgain(client.entries.length - 1);
+      else askAgain(client.entries.length - 1);
     };
   }
 
-  /** @param {string[]} files The plugins' modules and style sheets, as the server lists them. */
-  loadViews(files) {
-    this.#pluginViews.load(files, () => this.#entries.refreshNotes());
+  refreshNotes() {
+    this.#entries.refreshNotes();
   }
 
   /** @param {Frame} frame */
   receive(frame) {
+    if (frame.type !== "pong") this.#working.restart();
+    // The client announces no change for a text that grows.
+    if (frame.type === "entry_delta" || frame.type === "child") return this.#showEntries();
     if (frame.type === "connected") this.#ending = frame.lastTurn;
     if (frame.type === "error") this.#error = frame;
     if (frame.type === "entry_upsert" && isPost(frame.entry)) {
       announce(`${frame.entry.author}: ${frame.entry.content.slice(0, MAX_ANNOUNCED_CHARS)}`);
     }
-    if (frame.type === "chat_held" && !frame.heldBy) announce("The assistant answers again.");
+    if (frame.type === "chat_held" && !frame.heldBy) announce(t("handed_back"));
     if (frame.type !== "stream_end" || !frame.turnId) return;
     this.#ending = { ...frame, error: frame.status === "failed" ? this.#error : undefined };
     const last = this.#client.entries.at(-1);
@@ -79,33 +89,32 @@ export class Conversation {
     }
   }
 
-  showEntries() {
-    const { entries, busy, heldBy } = this.#client;
-    this.#entries.show(entries);
-    const isEvident = find(document, "#entries").querySelector(
-      ':scope > :is([aria-busy="true"], [data-status="running"], [data-status^="awaiting"]:not([data-status="awaiting_staff"]))',
-    );
-    find(document, "#working").hidden = !busy || heldBy !== null || isEvident !== null;
-  }
-
   show() {
-    const { entries, pending, status, heldBy } = this.#client;
-    find(document, "#held").hidden = !heldBy;
-    setText(find(document, "#held bdi"), heldBy ?? "");
-    this.showEntries();
+    const root = this.#root;
+    const { entries, pending, status, heldBy, busy, decisions, sessionId } = this.#client;
+    find(root, "#held").hidden = !heldBy;
+    if (heldBy) setSentence(find(root, "#held span"), "held", { name: heldBy });
+    find(root, "#entries").classList.toggle("idle", !busy);
+    this.#showEntries();
     this.#showEnding();
-    showAgents(this.#client);
-    find(document, "#outbox").replaceChildren(
-      ...pending.map(({ content, queued }) =>
+    showChoices(root, decisions, status === "open");
+    showAgents(root, this.#client);
+    find(root, "#outbox").replaceChildren(
+      ...pending.map(({ content, attachments, queued }) =>
         clone("unsent", {
-          ".bubble": content,
-          ".note": queued ? "Queued" : status === "open" ? "Sending…" : "Will be sent once connected",
+          ".bubble": content.trim() ? content : attachments.map(({ name }) => name).join(", "),
+          ".note": t(queued ? "queued" : status === "open" ? "sending" : "sent_later"),
         }),
       ),
     );
-    const isEmpty = !entries.length && !pending.length && (status === "open" || !this.#client.sessionId);
-    find(document, "#welcome").hidden = !isEmpty;
+    const isEmpty = !entries.length && !pending.length && (status === "open" || !sessionId);
+    find(root, "#welcome").hidden = !isEmpty;
     if (isEmpty) this.#showExamples();
+  }
+
+  #showEntries() {
+    this.#entries.show(this.#client.entries);
+    this.#working.show();
   }
 
   #showEnding() {
@@ -113,22 +122,22 @@ export class Conversation {
     // A takeover stops the model, and once a person answers there is nothing to try again.
     const isWithPerson = heldBy !== null || isPost(entries.at(-1));
     const ending = busy || !entries.length || isWithPerson ? undefined : this.#ending;
-    const element = find(document, "#ending");
-    const text = ending?.error ? explain(ending.error) : ending?.status === "stopped" ? "Stopped." : "";
+    const element = find(this.#root, "#ending");
+    const text = ending?.error ? explain(ending.error) : ending?.status === "stopped" ? t("turn_stopped") : "";
     // A failed turn's error came as a notice first.
-    if (text && element.hidden && text === find(document, "#notice span").textContent) dismiss();
+    if (text && element.hidden && text === find(this.#root, "#notice span").textContent) this.#actions.notice.dismiss();
     element.hidden = !text;
     element.classList.toggle("problem", Boolean(ending?.error));
     setText(find(element, "span"), text);
   }
 
   #showExamples() {
-    const element = find(document, "#examples");
-    const prompts = [...this.#client.examplePrompts, ...this.moreExamples].slice(0, MAX_EXAMPLES);
+    const element = find(this.#root, "#examples");
+    const prompts = look.suggestions ?? [...this.#client.examplePrompts, ...this.moreExamples].slice(0, MAX_EXAMPLES);
     if (element.textContent === prompts.join("")) return;
     element.replaceChildren(
       ...prompts.map((prompt) =>
-        Object.assign(clone("example", { button: prompt }), { onclick: () => this.#actions.send(prompt) }),
+        Object.assign(clone("button", { button: prompt }), { onclick: () => this.#actions.send(prompt) }),
       ),
     );
   }

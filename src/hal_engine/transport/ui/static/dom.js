@@ -1,4 +1,23 @@
-/** Typed access to index.html. */
+/** Typed access to elements and templates. */
+
+import { t } from "./look.js";
+
+/** @type {Map<string, HTMLTemplateElement>} By id. All the chats in a document share them. */
+const templates = new Map();
+/** @type {WeakRef<HTMLElement>[]} One for each chat in the document. */
+const announcers = [];
+
+/** Appends markup of our own, and keeps its templates for `clone`. @param {HTMLElement} parent @param {string} markup */
+export function addMarkup(parent, markup) {
+  const { content } = Object.assign(document.createElement("template"), { innerHTML: markup });
+  for (const template of content.querySelectorAll("template")) {
+    templates.set(template.id, template);
+    template.remove();
+  }
+  const announcer = content.getElementById("announcer");
+  if (announcer) announcers.push(new WeakRef(announcer));
+  parent.append(content);
+}
 
 /**
  * @template {Element} T
@@ -17,7 +36,9 @@ export function find(root, selector) {
 
 /** A copy of the template `t-NAME`. @param {string} name @param {Record<string, string>} [texts] By selector. */
 export function clone(name, texts = {}) {
-  const copy = document.importNode(findAs(document, `#t-${name}`, HTMLTemplateElement).content, true);
+  const template = templates.get(`t-${name}`);
+  if (!template) throw new Error(`The page has no template ${name}.`);
+  const copy = document.importNode(template.content, true);
   for (const [selector, text] of Object.entries(texts)) find(copy, selector).textContent = text;
   return find(copy, "*");
 }
@@ -40,7 +61,8 @@ export function setChildren(parent, children) {
 
 /** Says it to screen readers. @param {string} text */
 export function announce(text) {
-  find(document, "#announcer").textContent = text;
+  const shown = announcers.map((each) => each.deref()).find((each) => each?.checkVisibility());
+  if (shown) shown.textContent = text;
 }
 
 /** @param {HTMLElement} button @param {() => string} text */
@@ -51,7 +73,7 @@ export function copyOnClick(button, text) {
     const icon = findAs(button, "use", SVGUseElement);
     icon.href.baseVal = "#i-check";
     setTimeout(() => (icon.href.baseVal = "#i-copy"), 1500);
-    announce("Copied");
+    announce(t("copied"));
   };
 }
 
@@ -64,4 +86,13 @@ function copyOverPlainHttp(text) {
   };
   document.addEventListener("copy", fill, { once: true });
   document.execCommand("copy");
+}
+
+/** A key handler that uses Escape up, so that it does not also close a widget. @param {() => void} action */
+export function onEscape(action) {
+  return (/** @type {KeyboardEvent} */ event) => {
+    if (event.key !== "Escape" || event.isComposing) return;
+    event.preventDefault();
+    action();
+  };
 }

@@ -1,22 +1,25 @@
 /** Shows any list of entries. It knows no client: what a person does goes to the `Host`. */
 
-/** @import { Entry, TextEntry, UserEntry, Verdict } from "./hal-client.js" */
-/** @import { PluginViews } from "./notes.js" */
-import { clone, copyOnClick, find, findAs, setChildren, setText } from "./dom.js";
+/** @import { Entry, TextEntry, ToolEntry, UserEntry, Verdict } from "./hal-client.js" */
+/** @import { PluginViews, Turn } from "./notes.js" */
+import { clone, copyOnClick, find, findAs, onEscape, setChildren, setText } from "./dom.js";
 import { showFiles } from "./files.js";
+import { setSentence, t } from "./look.js";
 import { TurnNotes } from "./notes.js";
 import { Prose } from "./prose.js";
+import { showTime } from "./time.js";
 import { toolView } from "./tool.js";
 
 /**
  * @typedef {object} Host
  * @property {PluginViews} pluginViews
  * @property {(prose: Prose) => void} render
- * @property {(id: string) => Promise<Blob>} file
+ * @property {(id: string, child?: string) => Promise<Blob>} file
+ * @property {(path: string, child?: string) => Promise<Response>} [request] Gets a path under the chat's own.
  * @property {(error: unknown) => void} report
  * @property {Owner} [owner] Absent for someone who only reads the chat.
- * @property {(element: HTMLElement, sessionId: string) => EntryList} nest A list for a child's entries.
- * @property {boolean} [isChild] Its user entry is the task that it was given.
+ * @property {string} [child] The session's id, if the entries are a child's. Its user entry is its task.
+ * @property {((element: HTMLElement, call: ToolEntry) => void) | undefined} [drawCard]
  * @property {(index: number, content?: string) => void} [askAgain] Ask again for the message at or before `index`.
  * @property {(index: number) => {thumbs: HTMLElement, comment: HTMLElement}} [rating] An answer's rating control.
  * @property {(entry: UserEntry | TextEntry) => string} [byline] Who wrote an entry, in place of the usual words.
@@ -90,7 +93,8 @@ export class EntryList {
     /** @type {HTMLElement | undefined} */
     let underAnswer;
     let isLastAnswer = true;
-    for (const shown of this.#shown.toReversed()) {
+    let isLatestTurn = true;
+    for (const [index, shown] of [...this.#shown.entries()].reverse()) {
       if (!shown?.view.noteViews) continue;
       const { entry, view } = shown;
       const container = shown.view.noteViews;
@@ -99,14 +103,22 @@ export class EntryList {
         else if (container.firstChild) container.replaceChildren();
         isLastAnswer = false;
       } else if (entry.role === "user") {
-        const turn = this.#turns.get(view) ?? new TurnNotes();
+        const turn = this.#turns.get(view) ?? new TurnNotes(this.#turnAt(index));
         this.#turns.set(view, turn);
         turn.show(container, "underMessage", views, entry.notes ?? {});
         if (underAnswer) turn.show(underAnswer, "underAnswer", views, entry.notes ?? {});
+        container.classList.toggle("past", !isLatestTurn);
         underAnswer = undefined;
         isLastAnswer = true;
+        isLatestTurn = false;
       }
     }
+  }
+
+  /** @param {number} index @returns {Turn} */
+  #turnAt(index) {
+    const { request, child } = this.#host;
+    return { index, text: t, request: request && ((path) => request(path, child)) };
   }
 }
 
@@ -120,6 +132,12 @@ function identity(entry) {
   return entry.role === "user" ? entry.messageId : entry.role === "tool" ? entry.toolCallId : entry.role;
 }
 
+/** Shows an entry's time, unless its byline does. @param {HTMLElement} element @param {Host} host @param {Entry} entry */
+function stamp(element, host, { timestamp }) {
+  const time = findAs(element, ".actions time", HTMLTimeElement);
+  if (!host.byline && time.dateTime !== timestamp) showTime(time, timestamp);
+}
+
 /** @param {Host} host @param {number} index @returns {View<UserEntry>} */
 function userView(host, index) {
   const element = clone("user");
@@ -129,27 +147,31 @@ function userView(host, index) {
     form.hidden = true;
     edit.focus();
   };
-  copyOnClick(find(element, ".copy"), () => bubble.textContent ?? "");
+  copyOnClick(find(element, ".copy_message"), () => bubble.textContent ?? "");
   edit.onclick = () => {
     field.value = bubble.textContent ?? "";
     form.hidden = false;
     field.focus();
   };
   find(form, ".cancel").onclick = cancel;
-  field.onkeydown = ({ key }) => key !== "Escape" || cancel();
+  field.onkeydown = onEscape(cancel);
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (field.value.trim()) host.askAgain?.(index, field.value);
+    if (field.value.trim() || !field.required) host.askAgain?.(index, field.value);
   };
   return {
     element,
     noteViews: find(element, ".note-views"),
     update(entry) {
       const { content, attachments = [], schedule } = entry;
-      element.ariaLabel = host.isChild ? "Task" : schedule ? "Scheduled message" : host.owner ? "You" : "Customer";
+      element.ariaLabel = t(host.child ? "task" : schedule ? "scheduled_message" : host.owner ? "you" : "customer");
       edit.hidden = !host.askAgain || Boolean(schedule);
-      setText(find(element, ".sender"), schedule ? `Sent by the schedule “${schedule}”` : (host.byline?.(entry) ?? ""));
+      if (schedule) setSentence(find(element, ".sender"), "sent_by_schedule", { name: schedule });
+      else setText(find(element, ".sender"), host.byline?.(entry) ?? "");
+      stamp(element, host, entry);
       setText(bubble, content);
+      field.required = !attachments.length;
+      bubble.hidden = find(element, ".copy_message").hidden = !content.trim();
       showFiles(find(element, ".files"), host, attachments);
     },
   };
@@ -159,9 +181,9 @@ function userView(host, index) {
 function assistantView(host, index) {
   const element = clone("assistant");
   const prose = new Prose(find(element, ".prose"));
-  const [again, cutShort] = [find(element, ".again"), find(element, ".cut-short")];
+  const [again, cutShort] = [find(element, ".regenerate"), find(element, ".cut-short")];
   let text = "";
-  copyOnClick(find(element, ".copy"), () => text);
+  copyOnClick(find(element, ".copy_answer"), () => text);
   again.onclick = () => host.askAgain?.(index);
   const rating = host.rating?.(index);
   if (rating) {
@@ -174,9 +196,10 @@ function assistantView(host, index) {
     update(entry) {
       const { content, isStreaming, truncated, author } = entry;
       text = content;
-      element.ariaLabel = author || "Assistant";
+      element.ariaLabel = author || t("assistant");
       element.classList.toggle("post", Boolean(author));
       setText(find(element, ".sender"), host.byline?.(entry) ?? author ?? "");
+      stamp(element, host, entry);
       again.hidden = !host.askAgain || Boolean(author);
       element.ariaBusy = String(isStreaming);
       cutShort.hidden = !truncated;
@@ -193,7 +216,7 @@ function thinkingView() {
     element,
     update({ content, isStreaming }) {
       element.ariaBusy = String(isStreaming);
-      setText(find(element, "summary"), isStreaming ? "Thinking…" : "Thoughts");
+      setText(find(element, "summary"), t(isStreaming ? "thinking" : "thoughts"));
       setText(find(element, "div"), content.trim());
     },
   };

@@ -1,6 +1,10 @@
-/** The icons, the sign-in form and the entries' templates, which the chat page and the staff console share. */
+/** The icons and the entries' templates, which the chat page, the widget and the staff console share. */
 
-const MARKUP = `
+/** @import { TextKey } from "./look.js" */
+import { addMarkup } from "./dom.js";
+import { html } from "./look.js";
+
+const ICONS = `
   <svg hidden>
     <symbol id="i-plus" viewBox="0 0 20 20"><path d="M10 4v12M4 10h12"/></symbol>
     <symbol id="i-menu" viewBox="0 0 20 20"><path d="M3 6h14M3 14h9"/></symbol>
@@ -18,75 +22,80 @@ const MARKUP = `
     <symbol id="i-person" viewBox="0 0 20 20"><circle cx="10" cy="6.5" r="3.25"/><path d="M4 17a6 5 0 0 1 12 0"/></symbol>
     <symbol id="i-thumb-up" viewBox="0 0 20 20"><path d="M3 9h3v8H3zM6 9l3.5-6a2 2 0 0 1 2 2.3L11 8h4.5a1.5 1.5 0 0 1 1.5 1.8l-1.3 6a1.5 1.5 0 0 1-1.5 1.2H6"/></symbol>
     <symbol id="i-thumb-down" viewBox="0 0 20 20"><path d="M17 11h-3V3h3zM14 11l-3.5 6a2 2 0 0 1-2-2.3L9 12H4.5A1.5 1.5 0 0 1 3 10.2l1.3-6A1.5 1.5 0 0 1 5.8 3H14"/></symbol>
-  </svg>
+    <symbol id="i-previous" viewBox="0 0 20 20"><path d="M12 5l-5 5 5 5"/></symbol>
+    <symbol id="i-next" viewBox="0 0 20 20"><path d="M8 5l5 5-5 5"/></symbol>
+  </svg>`;
 
-  <form id="sign-in" hidden>
-    <img src="${new URL("icon.svg", import.meta.url)}" alt="" width="44" height="44">
-    <h1>Sign in</h1>
-    <p>Paste your access token, or open the link that the server printed when it started.</p>
-    <label for="token">Access token</label>
-    <input id="token" type="password" autocomplete="off" required aria-describedby="sign-in-problem">
-    <p id="sign-in-problem" class="problem" role="alert"></p>
-    <button class="primary">Continue</button>
-  </form>
+/** @param {string} name */
+export function icon(name) {
+  return `<svg aria-hidden="true"><use href="#i-${name}"/></svg>`;
+}
 
+/** A button that shows only an icon. Its label's key is also its class. @param {string} name @param {TextKey} label */
+export function iconButton(name, label, attributes = "") {
+  const text = html(label);
+  return `<button type="button" class="icon ${label}" aria-label="${text}" title="${text}" ${attributes}>${icon(name)}</button>`;
+}
+
+/** Call it once the look has loaded, and before any other module looks for these elements. @param {HTMLElement} parent */
+export function addSharedMarkup(parent) {
+  addMarkup(parent, `${ICONS}
   <div id="announcer" class="unseen" aria-live="polite"></div>
 
   <template id="t-user">
-    <article class="entry user" aria-label="You">
+    <article class="entry user">
       <p class="sender note"></p>
       <div class="files"></div>
       <div class="bubble" dir="auto"></div>
       <form hidden>
-        <textarea aria-label="Edited message" required></textarea>
-        <div class="buttons"><button class="primary">Send in a new chat</button><button type="button" class="secondary cancel">Cancel</button></div>
+        <textarea aria-label="${html("edited_message")}" dir="auto" required></textarea>
+        <div class="buttons"><button class="primary">${html("send_version")}</button><button type="button" class="secondary cancel">${html("cancel")}</button></div>
       </form>
-      <div class="actions">
-        <button class="icon copy" aria-label="Copy message" title="Copy"><svg aria-hidden="true"><use href="#i-copy"/></svg></button>
-        <button class="icon edit" aria-label="Edit" title="Edit"><svg aria-hidden="true"><use href="#i-edit"/></svg></button>
-      </div>
+      <div class="actions">${iconButton("copy", "copy_message")}${iconButton("edit", "edit")}<time class="note"></time></div>
       <div class="note-views"></div>
     </article>
   </template>
   <template id="t-assistant">
-    <article class="entry assistant" aria-label="Assistant">
-      <p class="sender note" dir="auto"></p>
+    <article class="entry assistant">
+      <p class="sender note"></p>
       <div class="prose" dir="auto"></div>
-      <p class="cut-short note" hidden>This answer was cut short.</p>
+      <p class="cut-short note" hidden>${html("cut_short")}</p>
       <div class="note-views"></div>
-      <div class="actions">
-        <button class="icon copy" aria-label="Copy answer" title="Copy"><svg aria-hidden="true"><use href="#i-copy"/></svg></button>
-        <button class="icon again" aria-label="Regenerate" title="Regenerate in a new chat"><svg aria-hidden="true"><use href="#i-again"/></svg></button>
-      </div>
+      <div class="actions"><time class="note"></time>${iconButton("copy", "copy_answer")}${iconButton("again", "regenerate")}</div>
     </article>
   </template>
   <template id="t-thinking">
     <details class="entry thinking"><summary></summary><div dir="auto"></div></details>
   </template>
   <template id="t-tool">
-    <article class="entry tool" aria-label="Tool call">
+    <article class="entry tool" aria-label="${html("tool_call")}">
       <details>
-        <summary><svg aria-hidden="true"><use href="#i-tool"/></svg><span class="name"></span><span class="status"></span></summary>
-        <dl></dl>
+        <summary>${icon("tool")}<span class="name"></span><span class="status"></span></summary>
+        <dl dir="ltr"></dl>
       </details>
-      <p class="progress note" hidden></p>
+      <div class="host-card"></div>
+      <p class="progress note" dir="auto" hidden></p>
       <p class="review note" hidden><span></span> <q dir="auto"></q></p>
+      <p class="asked" dir="auto" hidden></p>
+      <p class="outcome note" hidden><span></span> <bdi></bdi></p>
       <div class="files"></div>
       <div class="prompt"></div>
       <details class="child" hidden><summary><bdi class="agent"></bdi></summary><div class="work"></div></details>
+      <div class="files from-child"></div>
     </article>
   </template>
   <template id="t-approval">
     <form>
       <fieldset>
-        <legend>May the assistant do this?</legend>
+        <legend>${html("may_it")}</legend>
         <p class="warning" dir="auto"></p>
-        <input aria-label="Reason, if you deny" placeholder="Reason, if you deny (optional)">
+        <input aria-label="${html("deny_reason")}" placeholder="${html("deny_reason")}">
         <div class="buttons">
-          <button type="button" class="primary" value="allow">Allow</button>
-          <button type="button" class="secondary" value="allow_and_remember" title="Allow every call of this tool in this chat">Allow in this chat</button>
-          <button type="button" class="secondary" value="deny">Deny</button>
+          <button type="button" class="primary" value="allow">${html("allow")}</button>
+          <button type="button" class="secondary" value="allow_and_remember" title="${html("allow_in_chat_help")}">${html("allow_in_chat")}</button>
+          <button type="button" class="secondary" value="deny">${html("deny")}</button>
         </div>
+        <p class="choice note" role="status"></p>
       </fieldset>
     </form>
   </template>
@@ -95,23 +104,26 @@ const MARKUP = `
       <fieldset>
         <legend dir="auto"></legend>
         <div class="options"></div>
-        <input class="own" aria-label="Your own answer" placeholder="Your own answer">
-        <div class="buttons"><button class="primary">Answer</button></div>
+        <input class="own" aria-label="${html("own_answer")}" placeholder="${html("own_answer")}">
+        <div class="buttons"><button class="primary">${html("answer")}</button></div>
+        <p class="choice note" role="status"></p>
       </fieldset>
     </form>
   </template>
   <template id="t-option"><label><input name="option"><span dir="auto"></span></label></template>
-  <template id="t-file">
-    <button type="button" class="file"><svg aria-hidden="true"><use href="#i-file"/></svg><span></span></button>
+  <template id="t-file"><button type="button" class="file">${icon("file")}<span dir="auto"></span></button></template>
+  <template id="t-viewer">
+    <dialog class="viewer">
+      <form method="dialog">
+        <h2 dir="auto"></h2>
+        <button type="button" class="secondary zoom" aria-pressed="false">${html("actual_size")}</button>
+        <button type="button" class="secondary save">${html("save")}</button>
+        <button class="icon" aria-label="${html("close")}" autofocus>${icon("close")}</button>
+      </form>
+      <div class="picture" tabindex="0" dir="ltr"></div>
+    </dialog>
   </template>
   <template id="t-code">
-    <figure class="code">
-      <figcaption><span></span><button class="icon copy-code" aria-label="Copy code" title="Copy"><svg aria-hidden="true"><use href="#i-copy"/></svg></button></figcaption>
-    </figure>
-  </template>
-`;
-
-/** Call it before any other module looks for these elements. @param {HTMLElement} parent */
-export function addSharedMarkup(parent) {
-  parent.insertAdjacentHTML("afterbegin", MARKUP);
+    <figure class="code" dir="ltr"><figcaption><span></span>${iconButton("copy", "copy_code")}</figcaption></figure>
+  </template>`);
 }

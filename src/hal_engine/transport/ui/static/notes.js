@@ -1,11 +1,19 @@
 /** Loads the plugins' view modules, and has them draw the notes of each turn. */
 
+/** @import { t } from "./look.js" */
+/** @import { Panel } from "./panels.js" */
 import { setChildren } from "./dom.js";
+import { addStyles } from "./styles.js";
 
 /**
  * @typedef {"underMessage" | "underAnswer"} Place
  * @typedef {Record<string, unknown>} Data
- * @typedef {{place: Place, name: string, draw: (element: HTMLElement, data: Data) => unknown}} NoteView
+ * @typedef {{place: Place, name: string, draw: (element: HTMLElement, data: Data, turn: Turn) => unknown}} NoteView
+ *
+ * @typedef {object} Turn What the built-in views use besides a note's data, since a view imports nothing.
+ * @property {number} index That of the turn's user entry.
+ * @property {typeof t} text
+ * @property {((path: string) => Promise<Response>) | undefined} request Gets a path under the chat's, for its owner.
  */
 
 /** @type {Place[]} */
@@ -14,8 +22,16 @@ const PLACES = ["underMessage", "underAnswer"];
 export class PluginViews {
   /** @type {NoteView[]} The views that have loaded, in the order of the plugins. */
   all = [];
-  /** @type {Map<string, {views: NoteView[], failures: number, isRequested: boolean}>} By the module's file name. */
+  /** @type {Panel[]} */
+  panels = [];
+  /** @type {Map<string, {views: NoteView[], panel?: Panel, failures: number, isRequested: boolean}>} By the module's file name. */
   #modules = new Map();
+  #root;
+
+  /** @param {Node} root The document or the shadow root that gets the views' styles. */
+  constructor(root) {
+    this.#root = root;
+  }
 
   /**
    * Loads each module that is still missing, apart from the others, so that a slow or broken one delays nothing.
@@ -35,38 +51,36 @@ export class PluginViews {
     if (module.isRequested) return;
     module.isRequested = true;
     this.#modules.set(file, module);
-    const { href } = new URL(`plugins/${styles}`, import.meta.url);
-    const link = Object.assign(document.createElement("link"), { rel: "stylesheet", href });
     // A browser remembers that an import failed, so each further attempt needs an address of its own.
     const query = module.failures ? `?attempt=${module.failures + 1}` : "";
     try {
-      const [exported] = await Promise.all([import(`./plugins/${file}${query}`), styles && addStyles(link)]);
+      // No note is shown before its styles apply.
+      const styled = styles && addStyles(this.#root, new URL(`plugins/${styles}`, import.meta.url));
+      const [exported] = await Promise.all([import(`./plugins/${file}${query}`), styled]);
+      module.panel = exported.panel;
       module.views = PLACES.flatMap((place) =>
         Object.entries(exported[place] ?? {}).map(([name, draw]) => ({ place, name, draw })),
       );
       this.all = [...this.#modules.values()].flatMap(({ views }) => views);
+      this.panels = [...this.#modules.values()].flatMap(({ panel }) => panel ?? []);
     } catch (error) {
       console.error(`The view ${file} could not be loaded.`, error);
-      link.remove();
       module.failures++;
       module.isRequested = false;
     }
   }
 }
 
-/** Settles when the style sheet applies, so that no note is shown unstyled. @param {HTMLLinkElement} link */
-function addStyles(link) {
-  return new Promise((resolve, reject) => {
-    link.onload = resolve;
-    link.onerror = reject;
-    document.head.append(link);
-  });
-}
-
 /** The elements in which views draw one turn's notes. Each lasts as long as the turn is on the page. */
 export class TurnNotes {
   /** @type {Map<NoteView, {element: HTMLElement, data?: Data, json?: string}>} */
   #drawn = new Map();
+  #turn;
+
+  /** @param {Turn} turn */
+  constructor(turn) {
+    this.#turn = turn;
+  }
 
   /**
    * Fills `container` with an element for each view of `place` that has a note, and draws those that have changed.
@@ -99,7 +113,7 @@ export class TurnNotes {
     if (drawing.json === json) return;
     drawing.json = json;
     try {
-      await view.draw(drawing.element, JSON.parse(json)); // The view gets a copy, which it may change.
+      await view.draw(drawing.element, JSON.parse(json), this.#turn); // The view gets a copy, which it may change.
     } catch (error) {
       console.error(`A view of the note ${view.name} failed.`, error);
     }

@@ -1,28 +1,46 @@
 /** Says what went wrong, in words for someone who did not set the server up. */
 
+/** @import { TextKey } from "./look.js" */
 import { find } from "./dom.js";
+import { look, t } from "./look.js";
 
-/** @type {Record<string, string>} For the other codes the server's own words are the best there are. */
+/** @type {Record<string, TextKey>} For the other codes the server's own words are the best there are. */
 const ADVICE = {
-  TOO_MANY_REQUESTS: "You are going a little fast. Wait a moment, then try again.",
-  RATE_LIMITED: "The model is busy right now. Try again in a moment.",
-  BUSY: "The assistant is still answering. Wait for it, or press Stop.",
-  SERVER_ERROR: "Something went wrong on the server. Try again.",
+  TOO_MANY_REQUESTS: "error_too_fast",
+  RATE_LIMITED: "error_model_busy",
+  BUSY: "error_busy",
+  SERVER_ERROR: "error_server",
+};
+/** @type {Record<string, TextKey>} The server says more about these, but only in English. */
+const TRANSLATED = {
+  UPSTREAM_ERROR: "error_unavailable",
+  SERVICE_UNAVAILABLE: "error_unavailable",
+  TIMEOUT: "error_unavailable",
+  BUDGET_EXCEEDED: "error_budget",
 };
 
 /** @param {unknown} problem An error frame, an exception or a sentence. */
 export function explain(problem) {
   const { code, message } = Object(problem);
-  return ADVICE[code] ?? String(message ?? problem);
+  const key = ADVICE[code] ?? (look.language.startsWith("en") ? undefined : TRANSLATED[code]);
+  return key ? t(key) : String(message ?? problem);
 }
 
-/** @param {unknown} problem */
-export function report(problem) {
-  find(document, "#notice").hidden = false;
-  find(document, "#notice span").textContent = explain(problem);
-  find(document, "#notice button").onclick = dismiss;
+/** @typedef {ReturnType<typeof noticeIn>} Notice */
+
+/** @param {ParentNode} root It holds the element `#notice`. */
+export function noticeIn(root) {
+  const dismiss = () => {
+    find(root, "#notice").hidden = true;
+  };
+  /** @param {unknown} problem */
+  const report = (problem) => {
+    find(root, "#notice").hidden = false;
+    find(root, "#notice span").textContent = explain(problem);
+    find(root, "#notice button").onclick = dismiss;
+  };
+  return { report, dismiss };
 }
 
-export function dismiss() {
-  find(document, "#notice").hidden = true;
-}
+/** For a page that has one notice, such as the staff console. */
+export const { report, dismiss } = noticeIn(document);

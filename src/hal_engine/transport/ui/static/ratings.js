@@ -1,8 +1,8 @@
 /** Thumbs up and down under each answer, with a comment. The server keeps them, so they outlast a reload. */
 
 /** @import { Feedback, HalClient, Rating } from "./hal-client.js" */
-import { announce, clone, find, findAs, setText } from "./dom.js";
-import { report } from "./notice.js";
+import { announce, clone, find, findAs, onEscape, setText } from "./dom.js";
+import { t } from "./look.js";
 
 export class Ratings {
   #client;
@@ -11,10 +11,12 @@ export class Ratings {
   /** @type {string | null} */
   #chat = null;
   #isOn = false;
+  #report;
 
-  /** @param {HalClient} client */
-  constructor(client) {
+  /** @param {HalClient} client @param {(error: unknown) => void} report */
+  constructor(client, report) {
     this.#client = client;
+    this.#report = report;
   }
 
   /** Shows the thumbs, with the ratings that the open chat has so far. */
@@ -36,7 +38,8 @@ export class Ratings {
     if (this.#chat !== this.#client.sessionId) this.#controls.clear();
     this.#chat = this.#client.sessionId;
     const control =
-      this.#controls.get(index) ?? new RatingControl((rating, comment) => this.#client.rate(index, rating, comment));
+      this.#controls.get(index) ??
+      new RatingControl((rating, comment) => this.#client.rate(index, rating, comment), this.#report);
     control.thumbs.hidden = !this.#isOn;
     this.#controls.set(index, control);
     return control;
@@ -49,13 +52,18 @@ class RatingControl {
   #form = find(this.comment, "form");
   #field = findAs(this.comment, "textarea", HTMLTextAreaElement);
   #store;
+  #report;
   /** @type {Partial<Feedback>} */
   #stored = {};
   #storedAt = 0;
   #isStoring = false;
 
-  /** @param {(rating: Rating | null, comment?: string) => Promise<Feedback>} store */
-  constructor(store) {
+  /**
+   * @param {(rating: Rating | null, comment?: string) => Promise<Feedback>} store
+   * @param {(error: unknown) => void} report
+   */
+  constructor(store, report) {
+    this.#report = report;
     this.#store = store;
     for (const button of this.thumbs.querySelectorAll("button")) {
       button.onclick = async () => {
@@ -71,12 +79,12 @@ class RatingControl {
       this.#edit();
     };
     find(this.#form, ".cancel").onclick = () => this.#close();
-    this.#field.onkeydown = ({ key }) => key !== "Escape" || this.#close();
+    this.#field.onkeydown = onEscape(() => this.#close());
     this.#form.onsubmit = async (event) => {
       event.preventDefault();
       if (!(await this.#save(this.#stored.rating ?? null, this.#field.value))) return;
       this.#close();
-      announce("Thank you. Your comment was sent.");
+      announce(t("comment_sent"));
     };
     this.#show();
   }
@@ -97,7 +105,7 @@ class RatingControl {
       this.#storedAt = performance.now();
       return true;
     } catch (error) {
-      report(error);
+      this.#report(error);
       return false;
     } finally {
       this.#isStoring = false;

@@ -43,6 +43,8 @@
  * @property {Review} [review]
  * @property {Child} [child]
  * @property {string} [tab] The client that has claimed a browser tool's call.
+ * @property {{question?: string, answer?: string[], reason?: string, error?: string}} [outcome] What the user
+ *   answered, why they denied the call, or why a child failed.
  * @property {Attachment[]} [files]
  * @property {unknown} [data] The tool's JSON for the client, from which to draw a card.
  */
