@@ -28,8 +28,10 @@ from hal_engine.orchestrator.personal_data.export import MAX_EXPORT_BYTES, Expor
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import DEFAULT_PAGE, Metadata, SessionInfo, Sessions
 from hal_engine.orchestrator.storage.erasure_notices import ERASURE_NOTICE
+from hal_engine.orchestrator.storage.permissions import Permissions
 from hal_engine.orchestrator.structured import generate_structured
 from hal_engine.orchestrator.sweeper import Sweeper
+from hal_engine.orchestrator.turn import Turn
 from hal_engine.plugins.schedules.schedules import Schedule, Schedules
 from hal_engine.plugins.schedules.state import Timing
 from hal_engine.tasks import BackgroundContext
@@ -179,6 +181,16 @@ class Engine:
         """Raises HalError if there is no such session, or if it is someone else's."""
         await self._open()
         return await self._host.get_session(user, session_id)
+
+    async def get_turn(self, user: User, turn_id: str) -> Turn:
+        """One of the user's turns, to await, stream or stop. Raises HalError if they have no such turn."""
+        await self._open()
+        return await self._host.kernel.sessions.turn(user, turn_id)
+
+    @property
+    def permissions(self) -> Permissions:
+        """The tools that users have allowed for good. Use it while the engine runs."""
+        return self._host.kernel.sessions.runtime.permissions
 
     async def export_user(self, user: User, *, max_bytes: int = MAX_EXPORT_BYTES) -> JsonObject:
         """Return all that is kept about one person, as JSON values.

@@ -27,10 +27,9 @@ from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.orchestrator.sessions import Sessions
 from hal_engine.orchestrator.storage.budget import Budget
 from hal_engine.orchestrator.storage.log import Storage, system_clock
+from hal_engine.orchestrator.storage.permissions import Permissions
 from hal_engine.plugin import Plugin, PluginSetup
-from hal_engine.providers import build_provider, check_prices
 from hal_engine.providers.wrappers.closing import Borrowed, close
-from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import ALWAYS_ON, FEATURES, Arguments, Settings, parse_settings
 from hal_engine.stores import SqliteStore, open_store
 from hal_engine.stores.named import part_of
@@ -147,7 +146,7 @@ class _Models:
     def wrapped(self, source: ModelSource, plugins: Sequence[Plugin]) -> Provider:
         key: tuple[int, ...] = (id(source),)
         if key not in self._built:
-            self._built[key] = self._build(source)
+            self._built[key] = self._kernel.build_model(source)
         for plugin in reversed(plugins):
             if plugin.wrap_model:
                 inner, key = self._built[key], (*key, id(plugin))
@@ -162,18 +161,11 @@ class _Models:
         finally:
             await close(*{id(model): model for model in self._built.values()}.values())
 
-    def _build(self, source: ModelSource) -> Provider:
-        if self._kernel.settings.orchestrator.budget.counts_cost:
-            check_prices(source)
-        model = build_provider(source, self._kernel.build_each_model, self._kernel.response_caches)
-        if redactor := self._kernel.storage.redactor:
-            return Redacted(model, redactor, is_wrapped=any(p.wrap_model for p in self._kernel.plugins))
-        return model
-
 
 def _runtime(settings: Settings, storage: Storage) -> Runtime:
     turns = settings.orchestrator
     guests = settings.auth and settings.auth.guests
+    is_hal_1 = settings.transport.compatibility == "hal-1"
     turn_tokens = turns.budget.tokens_per_turn
     return Runtime(
         agents={},
@@ -191,9 +183,13 @@ def _runtime(settings: Settings, storage: Storage) -> Runtime:
             storage, dict(turns.budget) | {"guests.tokens_per_day": guests and guests.tokens_per_day}
         ),
         guests_may_attach=bool(guests and guests.attachments),
+        stores_rewritten_input=is_hal_1
+        if turns.store_rewritten_input is None
+        else turns.store_rewritten_input,
         host_state=settings.state,
         redactor=storage.redactor,
         credentials=Credentials(turns.wait_timeout_seconds + _DAY),
+        permissions=Permissions(storage),
         log_error_text=settings.log_error_text,
     )
 

@@ -8,6 +8,7 @@ from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.provider import Provider
 from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.core.redaction import Redactor
 from hal_engine.core.user import User
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.session import Session
@@ -15,8 +16,10 @@ from hal_engine.orchestrator.sessions import Metadata, Sessions
 from hal_engine.orchestrator.storage.log import Storage
 from hal_engine.orchestrator.storage.plugin_logs import Logs
 from hal_engine.plugin import Plugin
-from hal_engine.providers import BuildEach
+from hal_engine.providers import BuildEach, build_provider, check_prices
 from hal_engine.providers.wrappers.cache import Cached
+from hal_engine.providers.wrappers.masked import Masked
+from hal_engine.providers.wrappers.redacted import Redacted
 from hal_engine.settings import Settings
 from hal_engine.transport.http.request import Admitted
 from hal_engine.transport.service import Service
@@ -53,6 +56,17 @@ class Kernel:
         """Whether anyone can decide on a call that needs an approver."""
         self.counter: CounterSeries = lambda name, meaning, **labels: lambda: None
         """Counts nothing unless metrics are on."""
+
+    def build_model(self, source: ModelSource) -> Provider:
+        """A model from which secrets are kept, and whose cost can be counted if a budget needs that."""
+        if self.settings.orchestrator.budget.counts_cost:
+            check_prices(source)
+        model = build_provider(source, self.build_each_model, self.response_caches)
+        if self.settings.mask:
+            model = Masked(model, Redactor(**dict(self.settings.mask)))
+        if redactor := self.storage.redactor:
+            model = Redacted(model, redactor, is_wrapped=any(plugin.wrap_model for plugin in self.plugins))
+        return model
 
     def resources(self) -> list[AbstractAsyncContextManager[object]]:
         """The shared objects that must be open while the engine runs."""

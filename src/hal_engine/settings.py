@@ -105,6 +105,8 @@ class Arguments(TypedDict, total=False):
     """`Settings` as type checkers see them, with the shorthands."""
 
     name: str
+    description: str
+    version: str
     provider: ProviderSettings | Provider | _Dict | str
     prompt: PromptSettings | _Dict
     tools: ToolRegistry
@@ -117,6 +119,7 @@ class Arguments(TypedDict, total=False):
     on_disconnect: Callback[ConnectionEvent, object]
     plugins: Sequence[Plugin | _Dict | Callable[..., object]]
     redact: RedactSettings | _Dict
+    mask: _Dict
     agents: Mapping[str, AgentSettings | _Dict]
     state: object
     lifespan: Callable[[], AbstractAsyncContextManager[object]]

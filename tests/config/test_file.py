@@ -24,6 +24,8 @@ tools, model, router, plugin, pool = ToolRegistry(), Model(), APIRouter(), Plugi
 """
 SAME = {
     "hal.yaml": "prompt:\n  identity: |\n    Grüß\n    dich\ntransport: {basePath: /api, port: 1}\n",
+    "hal.json5": "// Ours.\n{description: \"A shop\", version: 1.10, prompt: {identity: 'Grüß\\ndich\\n'},\n"
+    'transport: {basePath: "/api", port: 0x1,},}',
     "hal.json": '{"prompt": {"identity": "Grüß\\ndich\\n"},\n"transport": {"basePath": "/api", "port": 1}}',
     "hal.toml": '[prompt]\nidentity = """\nGrüß\ndich\n"""\n[transport]\nbase_path = "/api"\nport = 1\n',
 }
@@ -166,6 +168,8 @@ def test_anchors_and_merges_share_settings(load):
         ("hal.toml", b'state = "\xfc"', "Save it as UTF-8"),
         ("hal.json", '{\n"state": "hunter2",}', "line 2"),
         ("hal.json", '{"state": 1,\n}', "Remove the comma"),
+        ("hal.json5", "{\nstate: hunter2}", "line 2: not valid JSON5"),
+        ("hal.json5", "{state: 1, state: 2}", "state is given twice"),
         ("hal.json", "// ours\n{}", "JSON has no comments"),
         ("hal.yaml", "```yaml\nstate: 1\n```", "Remove the Markdown fence"),
         ("hal.yaml", "provider:\n  type:\xa0mock\n  model: a", "no-break space"),

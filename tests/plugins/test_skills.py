@@ -165,3 +165,13 @@ async def test_front_matter_is_read_as_its_author_meant_it(tmp_path):
     assert request.system.splitlines()[-len(meant) :] == [
         f"- {number}: {description}" for number, description in enumerate(meant.values())
     ]
+
+
+async def test_a_turn_can_narrow_its_skills_and_so_their_tools():
+    pack("skills/quote", files={"tools.py": TOOLS})
+    pack("skills/route", "Plan a route.", "Go north.")
+    model = MockProvider([[load("quote"), ToolCall("double", {"number": 2}), load("route")], "Done."])
+    async with create_hal_engine(provider=model, skills="skills") as engine:
+        result = await (await engine.create_session(User("ada"))).run_turn("Hi", skills=["route"])
+    assert [call.status for call in result.tool_calls] == ["failed", "failed", "done"]
+    assert model.requests[0].system.endswith("first.\n- route: Plan a route.")

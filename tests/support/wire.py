@@ -58,5 +58,5 @@ def routes(server):
 
 
 def refusal(response):
-    assert set(response.json()) == {"error", "code"}
+    assert set(response.json()) == {"error", "code", *["retryAfterMs"] * (response.status_code == 429)}
     return response.status_code, response.json()["code"]

@@ -109,7 +109,7 @@ def test_a_result_with_nothing_to_read_names_its_type(value, caplog):
 def test_a_bad_frame_is_dropped_and_the_rest_of_the_result_kept(frame, caplog):
     assert render("tool", ToolResult("ok", display="Hi", client_messages=[frame]), 100)[:3] == (
         "ok",
-        "Hi",
+        [("assistant", "Hi")],
         (),
     )
     assert "client_messages" in caplog.text

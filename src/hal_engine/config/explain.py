@@ -33,6 +33,27 @@ _FORMS = {
 """What a value must be, by the type of Pydantic's error."""
 
 
+_TYPESCRIPT_KEYS = {
+    "after_session": "after_turn",
+    "before_session": "before_turn",
+    "context_config": "context",
+    "error_handler": "exception_handlers",
+    "fallback_providers": "provider.fallbacks",
+    "forward_headers": "transport.forward_headers",
+    "heartbeat_interval_ms": "heartbeat_seconds, in seconds",
+    "logger": "Python's logger hal_engine, which needs no setting",
+    "max_content_length": "max_content_chars",
+    "model_id": "model",
+    "on_failover": "provider.on_fallback",
+    "privacy": "mask",
+    "project_id": "project",
+    "resilience": "provider.retries and provider.first_chunk_timeout_seconds",
+    "session": "session_store",
+    "tool_timeout_ms": "tool_timeout_seconds, in seconds",
+}
+"""The keys of the TypeScript HAL Engine, in snake case, with what takes the place of each."""
+
+
 def join(key: str, part: object) -> str:
     """Return the path of a field or a list item under `key`, as in `auth.tokens[0].user`."""
     if isinstance(part, int):
@@ -51,7 +72,7 @@ def unknown_key(key: str, given: object, known: Collection[str], *, may_be_secre
     name = re.split(r"[:=\n]", str(given))[0][:60]
     if name in known:
         return ConfigError(f"{join(key, name)} needs a colon and a space before its value.")
-    if match := nearest(name, known):
+    if match := _TYPESCRIPT_KEYS.get(to_snake(name)) or nearest(name, known):
         return ConfigError(f"{join(key, name)} is not a setting. Did you mean {match}?")
     subject = f"A key of {key}" if may_be_secret else join(key, name)
     return ConfigError(f"{subject} is not a setting. The settings here are: {', '.join(known)}.")

@@ -16,7 +16,7 @@ from ruamel.yaml.reader import ReaderError
 from hal_engine.config.explain import join
 from hal_engine.core.errors import ConfigError
 
-SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonc", ".toml")
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
@@ -53,6 +53,8 @@ def read_document(path: Path, max_bytes: int = MAX_BYTES) -> object:
                 return _read_yaml(data)
             case ".json":
                 return _read_json(data)
+            case ".json5" | ".jsonc":
+                return _read_json5(data)
             case ".toml":
                 return _read_toml(data)
     except RecursionError:
@@ -99,9 +101,20 @@ def _read_json(data: bytes) -> object:
         if re.match(r",\s*[]}]", error.doc[error.doc.rfind(",", 0, error.pos + 1) :]):
             hint = ". Remove the comma before the closing bracket"
         elif error.doc.startswith(("//", "/*", "#"), error.pos):
-            hint = ". JSON has no comments; YAML and TOML do"
+            hint = ". JSON has no comments. Name the file .json5 to have them"
         place = f"line {error.lineno}, column {error.colno}"
         raise ConfigError(f"{place}: not valid JSON: {error.msg}{hint}.") from None
+
+
+def _read_json5(data: bytes) -> object:
+    import json5  # Only this format pays for loading its parser.
+
+    text = data.decode("utf-8-sig")
+    value, problem, position = json5.parse(text, object_pairs_hook=tuple, parse_float=_unquoted_float)
+    if problem:  # The library's own message quotes the file.
+        line = text.count("\n", 0, position) + 1
+        raise ConfigError(f"line {line}: not valid JSON5{_hint(text, line)}.")
+    return _checked(value, "", 0)
 
 
 def _read_toml(data: bytes) -> object:

@@ -14,12 +14,15 @@ from hal_engine.config.plans import CountLimit, RateLimit
 from hal_engine.config.section import Section
 from hal_engine.core.hooks import Hooks
 
+_TOOL_SECONDS = 30
+
 
 class ContextSettings(Section):
     """How much of a session's history is sent to the model."""
 
     max_messages: PositiveInt = 200
     max_tokens: PositiveInt | None = None
+    max_content_chars: PositiveInt | None = None
 
 
 class BudgetSettings(Section):
@@ -49,7 +52,9 @@ class OrchestratorSettings(Section):
     max_tool_calls: PositiveInt = 100
     max_tool_result_chars: PositiveInt = 30_000
     max_tool_file_bytes: PositiveInt = 25_000_000
-    tool_timeout_seconds: PositiveFloat = 30
+    tool_timeout_seconds: NonNegativeFloat = _TOOL_SECONDS
+    """With 0, a tool has no deadline."""
+    tool_retries: dict[str, NonNegativeInt] = {}
     turn_timeout_seconds: PositiveFloat | None = None
     wait_timeout_seconds: PositiveFloat = 86_400
     max_delegation_depth: PositiveInt = 2
@@ -70,3 +75,10 @@ class OrchestratorSettings(Section):
     context: ContextSettings = ContextSettings()
     budget: BudgetSettings = BudgetSettings()
     hooks: InstanceOf[Hooks] = Hooks()
+    store_rewritten_input: bool | None = None
+    """With None, `transport.compatibility` decides."""
+
+    @property
+    def hook_seconds(self) -> float:
+        """How long a hook or a check may take. They have a deadline even where tools have none."""
+        return self.tool_timeout_seconds or _TOOL_SECONDS

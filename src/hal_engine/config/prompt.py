@@ -9,6 +9,7 @@ from pydantic import (
 )
 
 from hal_engine.config.section import Section
+from hal_engine.core.profiles import Profile
 from hal_engine.core.prompt import DEFAULT_TOOL_PREAMBLE, VARIABLE, Overlay, Position, Prompt
 
 
@@ -30,6 +31,7 @@ class PromptSettings(Section):
     """The parts from which the system prompt is built, or the exact prompt as `system`."""
 
     identity: str = "You are a helpful assistant."
+    profile: Profile | None = None
     domain_context: str = ""
     response_guidelines: str = ""
     tool_preamble: str = DEFAULT_TOOL_PREAMBLE

@@ -1,5 +1,7 @@
 """The settings of redaction."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,14 +12,11 @@ _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 _SHORTEST_SECRET = 4
 
 
-class RedactSettings(Section):
-    """The secrets and patterns to replace with placeholders, and the tools that get the real values."""
+class MaskSettings(Section):
+    """The secrets and patterns to replace with placeholders."""
 
     secrets: dict[_Name, str] = Field(default={}, repr=False)
     patterns: dict[_Name, str] = {}
-    key: str | None = Field(default=None, min_length=16, repr=False)
-    old_keys: list[Annotated[str, Field(min_length=16)]] = Field(default=[], repr=False)
-    restore: dict[str, list[str]] = {}
 
     @field_validator("secrets")
     @classmethod
@@ -46,11 +45,34 @@ class RedactSettings(Section):
         return patterns
 
     @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        for name in self.secrets.keys() & self.patterns.keys():
+            raise ValueError(f"has both a secret and a pattern named {name}")
+        return self
+
+
+class RedactSettings(MaskSettings):
+    """What to keep from the model, the store and clients, and the tools that get the real values."""
+
+    key: str | None = Field(default=None, min_length=16, repr=False)
+    old_keys: list[Annotated[str, Field(min_length=16)]] = Field(default=[], repr=False)
+    restore: dict[str, list[str]] = {}
+    scrub: Callable[[str], str] | None = None
+    expand: Callable[[str], str] | None = None
+    expand_for: list[str] = []
+
+    @model_validator(mode="after")
+    def _own_functions_are_usable(self) -> Self:
+        if inspect.iscoroutinefunction(self.scrub) or inspect.iscoroutinefunction(self.expand):
+            raise ValueError("needs plain functions as scrub and expand, not async ones")
+        if bool(self.expand) != bool(self.expand_for):
+            raise ValueError("needs both expand and expand_for, the tools whose arguments it gets")
+        return self
+
+    @model_validator(mode="after")
     def _names_are_known(self) -> Self:
         if self.old_keys and not self.key:
             raise ValueError("has old_keys, but no key to take their place")
-        for name in self.secrets.keys() & self.patterns.keys():
-            raise ValueError(f"has both a secret and a pattern named {name}")
         for name in {name for names in self.restore.values() for name in names} - self.secrets.keys():
             if name not in self.patterns:
                 raise ValueError(f"restores {name}, which is neither a secret nor a pattern")

@@ -12,7 +12,7 @@ from hal_engine.config.auth import AuthSettings
 from hal_engine.config.orchestrator import OrchestratorSettings
 from hal_engine.config.prompt import PromptSettings
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.config.redact import RedactSettings
+from hal_engine.config.redact import MaskSettings, RedactSettings
 from hal_engine.config.section import Section
 from hal_engine.config.transport import TransportSettings
 from hal_engine.core.broker import Broker
@@ -39,6 +39,8 @@ class KernelSettings(Section):
     """The top-level settings that the engine has without any built-in feature."""
 
     name: str = ""
+    description: str = ""
+    version: str = ""
     provider: ProviderSettings | InstanceOf[Provider] = ProviderSettings(type="mock")
     prompt: PromptSettings = PromptSettings()
     tools: ToolRegistry | None = None
@@ -51,6 +53,7 @@ class KernelSettings(Section):
     on_disconnect: Callback[ConnectionEvent, object] | None = None
     plugins: list[InstanceOf[Plugin] | InstanceOf[PluginSetup]] = []
     redact: RedactSettings | None = None
+    mask: MaskSettings | None = None
     agents: dict[str, AgentSettings] = {}
     state: object = None
     lifespan: Callable[[], AbstractAsyncContextManager[object]] | None = None

@@ -1,7 +1,7 @@
 """The settings of the server and its connections."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Literal
 
@@ -10,7 +10,9 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
+from pydantic.alias_generators import to_camel
 from starlette.routing import Router
 
 from hal_engine.config.plans import CountLimit, RateLimit
@@ -29,6 +31,27 @@ class RateLimitSettings(Section):
     max_pending_bytes: PositiveInt = 64 * 1024 * 1024
     messages_per_tenant_per_minute: RateLimit | None = None
     max_connections_per_tenant: PositiveInt | None = None
+
+
+class ResumeSettings(Section):
+    """What a socket gets that names no session."""
+
+    latest: bool = False
+
+
+class HistorySettings(Section):
+    """The list of a user's chats."""
+
+    previews: bool = True
+
+
+_HAL_1 = {
+    "stop_on_disconnect": True,
+    "own_endings_only": True,
+    "lenient_messages": True,
+    "recheck_seconds": None,
+}
+"""The defaults with which the server behaves as the TypeScript HAL Engine did."""
 
 
 class TransportSettings(Section):
@@ -55,6 +78,19 @@ class TransportSettings(Section):
     additional_routes: object = None
     root_routes: object = None
     exception_handlers: dict[int | type[Exception], Callable[..., object]] = {}
+    history: HistorySettings | Literal[False] = HistorySettings()
+    compatibility: Literal["hal-1"] | None = None
+    resume: ResumeSettings = ResumeSettings()
+    stop_on_disconnect: bool = False
+    own_endings_only: bool = False
+    lenient_messages: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _compatibility_changes_defaults(cls, values: object) -> object:
+        if not isinstance(values, Mapping) or values.get("compatibility") != "hal-1":
+            return values
+        return {**{key: value for key, value in _HAL_1.items() if to_camel(key) not in values}, **values}
 
     @field_validator("base_path")
     @classmethod

@@ -13,6 +13,8 @@ from hal_engine.core.state import ONLY_FILES, PERFORMED_KEPT, State
 from hal_engine.core.steps import begin, end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
+UserVerdict = Literal[r.Decision, "allow_always"]
+"""What a user can say to a call. The log stores `allow_always` as `allow`, and the rule apart from it."""
 
 MAX_ENTRIES = 50_000
 MAX_ID_CHARS = 128
@@ -44,6 +46,14 @@ def receipt(state: State, message_id: str) -> Receipt | None:
         if ending.message_id == message_id:
             return Receipt(message_id, ending.turn_id, ending.position, ending)
     return None
+
+
+def receipt_of_turn(state: State, turn_id: str) -> Receipt | None:
+    """Where the message stands that began this turn, or that was to begin it."""
+    inputs = (*(state.turn.inputs if state.turn else ()), *state.queue)
+    ids = [each.id for each in inputs if each.turn_id == turn_id]
+    ids += [ending.message_id for ending in state.endings if ending.turn_id == turn_id]
+    return receipt(state, ids[0]) if ids else None
 
 
 def last_retry(state: State, message_id: str) -> Receipt | None:
@@ -127,7 +137,13 @@ def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]
         now,
         turn.index,
         replace(
-            request, prompt=first.prompt, route=first.route, agent=state.agent, unattended=last.unattended
+            request,
+            prompt=first.prompt,
+            route=first.route,
+            tools=first.tools,
+            skills=first.skills,
+            agent=state.agent,
+            unattended=last.unattended,
         ),
         drops_reply=bool(history) and isinstance(history[-1], AssistantMessage),
         unscreened=tuple(m for m in turn.messages if m.id in withheld or m in turn.unscreened),

@@ -14,6 +14,8 @@ from hal_engine.core.messages import Attachment, Usage
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
 
+ResumeFailure = Literal["expired", "unknown"]
+
 
 class _Frame(Wire, frozen=True, tag_field="type"):
     @property
@@ -139,6 +141,8 @@ class Connected(_Frame, frozen=True, tag="connected"):
     """The agents that a new session may choose, with their descriptions."""
     user_key: str = ""
     """Tells this user from others, so that a browser can keep their drafts apart. It is no secret."""
+    resume_failure: ResumeFailure | None = None
+    """Why this is a new session, though the client named another."""
 
 
 class Pong(_Frame, frozen=True, tag="pong"):

@@ -22,6 +22,8 @@ TurnStatus = Literal["done", "stopped", "failed"]
 class ConnectionEvent:
     user: User
     session_id: str
+    resumed: bool = False
+    """Whether the socket rejoined a session, and did not start a new one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,8 @@ class ContextEvent(InputEvent):
     """The name of the agent that answers."""
     tools: Sequence[str] = ()
     """The names of the tools that the model is offered."""
+    skills: Sequence[str] | None = None
+    """If the turn has narrowed its skills, the patterns that their names must match."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +83,8 @@ class ResponseEvent(TurnEvent):
     model: str = ""
     """The model that answered, which may be a fallback."""
     prompt_version: str = ""
+    is_final: bool = True
+    """False if the reply calls tools, so that the turn goes on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +119,7 @@ class FallbackEvent:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Hooks:
-    """A `before_` hook that raises fails what it precedes. Any other is logged and passed over."""
+    """A `before_` or `rewrite_` hook that raises fails what it guards. Any other is only logged."""
 
     before_turn: Callback[TurnEvent, object] | None = None
     before_user_input: Callback[InputEvent, str | None] | None = None
@@ -123,9 +129,13 @@ class Hooks:
     """Runs before each model call. May return the system prompt to use for it."""
     before_tool_call: Callback[ToolCallEvent, JsonObject | ToolResult | None] | None = None
     """May return other arguments, or a result in place of the tool's. An error result declines the call."""
+    rewrite_tool_result: Callback[ToolResultEvent, object] | None = None
+    """May return what the model reads in place of the tool's result, or a whole `ToolResult`."""
     after_tool_call: Callback[ToolResultEvent, object] | None = None
     on_tool_budget_exhausted: Callback[TurnEvent, str | None] | None = None
     """Runs after the model's last call. May return a closing sentence, used if the model gave no answer."""
+    rewrite_response: Callback[ResponseEvent, str | None] | None = None
+    """May return other text for a reply, or raise to fail the turn. Replies then do not stream."""
     after_model_response: Callback[ResponseEvent, object] | None = None
     """Runs after each model call that completed."""
     on_error: Callback[ErrorEvent, object] | None = None

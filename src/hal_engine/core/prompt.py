@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from hal_engine.core.profiles import PROFILES, Profile
+
 Position = Literal["start", "after_identity", "after_context", "after_tools", "end"]
 
 VARIABLE = re.compile(r"\{\{\s*([A-Za-z_]\w*)\s*\}\}")
@@ -44,6 +46,7 @@ class Prompt:
     language: str = ""
     system: str | None = None
     version: str = ""
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +79,7 @@ def build_prompt(
     )
     sections: dict[Position, list[str]] = {
         "start": [],
-        "after_identity": [fill(prompt.identity)],
+        "after_identity": [fill(prompt.identity), PROFILES[prompt.profile] if prompt.profile else ""],
         "after_context": [fill(prompt.domain_context)],
         "after_tools": [tools and f"{fill(prompt.tool_preamble)}\n{tools}"],
         "end": [fill(prompt.response_guidelines), language],

@@ -69,6 +69,12 @@ class Input(Value, frozen=True):
     """The limit on its turn's tokens, if `budget.tokens_per_turn` is a function of the user."""
     client_tools: tuple[ToolSpec, ...] = ()
     """Tools that the client offers to run in this message's turn."""
+    tools: tuple[str, ...] | None = None
+    """If set, its turn has only the tools that match one of these patterns."""
+    skills: tuple[str, ...] | None = None
+    """The same for skills."""
+    is_rewritten: bool = False
+    """The hook `before_user_input` saw the message before it was stored, and `content` is its result."""
     is_notice: bool = False
     """The engine wrote it, to tell the model of something that has happened. It gets no entry."""
     call: ApprovedCall | None = None
@@ -345,6 +351,7 @@ class Judged(_CallRecord, frozen=True, tag="judged"):
     verdict: Verdict
     by: str = ""
     reason: str = ""
+    fails_turn: bool = False
 
 
 class Parked(_CallRecord, frozen=True, tag="parked"):

@@ -15,8 +15,8 @@ from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Text, Thinking, ToolCall
 from hal_engine.core.provider import Chunk, Request
-from hal_engine.core.text import JsonObject
-from hal_engine.core.tool import Question
+from hal_engine.core.text import JsonObject, fix_surrogates
+from hal_engine.core.tool import Question, is_among
 
 if TYPE_CHECKING:
     from regex import Match
@@ -33,6 +33,7 @@ _IDENTIFIERS = frozenset(
         *("id", "turn_id", "call_id", "session_id", "message_id", "message_ids", "credentials_id", "runner"),
         *("owner", "scopes", "granted", "agent", "agents", "route", "schedule", "name", "by", "media_type"),
         *("performed", "repeats", "role", "status", "verdict", "code", "tool_name", "approver", "tab"),
+        *("tools", "skills"),
     }
 )
 """The fields of records that are used for look-ups, and so are never redacted.
@@ -58,13 +59,17 @@ class Redactor:
         self,
         secrets: Mapping[str, str],
         patterns: Mapping[str, str],
-        key: str | None,
-        restore: Mapping[str, Collection[str]],
+        key: str | None = None,
+        restore: Mapping[str, Collection[str]] | None = None,
         old_keys: Sequence[str] = (),
+        scrub: Callable[[str], str] | None = None,
+        expand: Callable[[str], str] | None = None,
+        expand_for: Sequence[str] = (),
     ) -> None:
         """With a `key`, a pattern's placeholder holds what it replaced, encrypted, and so can be restored.
 
         `old_keys` only decrypt, so that placeholders from before a rotation keep their meaning.
+        `scrub` and `expand` are the host's own functions, which work beside the rules.
         """
         # Only an engine that redacts pays for loading these.
         import regex
@@ -72,7 +77,8 @@ class Redactor:
         from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
         self._placeholders, self._wrong_key = regex.compile(_PLACEHOLDER), InvalidTag
-        self._secrets, self._restore = secrets, restore
+        self._secrets, self._restore = secrets, restore or {}
+        self._scrub, self._expand, self._expand_for = scrub, expand, expand_for
         keys = [key, *old_keys] if key else []
         self._ciphers = [AESSIV(hashlib.sha512(each.encode()).digest()) for each in keys]
         spellings = {form: name for name, secret in secrets.items() for form in _spellings(secret)}
@@ -106,7 +112,7 @@ class Redactor:
             return error.message
 
     def hide_json(self, value: T) -> T:
-        return _map_strings(value, self.hide)
+        return map_strings(value, self.hide)
 
     def hide_record(self, record: r.Record) -> r.Record:
         """Redact a record on its way to the store.
@@ -121,6 +127,8 @@ class Redactor:
 
         Raises CannotRestore, rather than give a tool a placeholder where it expects the real value.
         """
+        if self._expand and is_among(tool, self._expand_for):
+            arguments = map_strings(arguments, self._expand)
         if not (allowed := self._restore.get(tool)):
             return arguments
 
@@ -131,13 +139,37 @@ class Redactor:
                 raise CannotRestore(match["hal_name"])
             return value
 
-        return _map_strings(arguments, lambda text: self._placeholders.sub(reveal, text))
+        return map_strings(arguments, lambda text: self._placeholders.sub(reveal, text))
 
     def stable_end(self, text: str, start: int) -> int:
         """The position before which no further text can change what matches."""
         with _withhold_on_timeout():
             match = self._partial_match.search(text, start, partial=True, timeout=_MATCH_SECONDS)
-        return match.start() if match else len(text)
+        end = match.start() if match else len(text)
+        # The host's function cannot say where a secret may begin, so it gets only whole lines.
+        return max(text.rfind("\n", start, end) + 1, start) if self._scrub else end
+
+    def scrubbed(self, text: str) -> str:
+        """The text after the host's own function. If that fails, the text is withheld."""
+        if not (self._scrub and text):
+            return text
+        try:
+            return fix_surrogates(self._scrub(text))
+        except Exception as error:
+            raise HalError("SERVER_ERROR", "This text was withheld, because redact.scrub failed.") from error
+
+    def substitute(self, text: str, placeholder: Callable[[str, str], str]) -> str:
+        """Replace each match with what `placeholder` gives for the rule's name and the matched text."""
+
+        def replacement(match: "Match[str]") -> str:
+            return (
+                match[0] if match["hal_name"] or not match[0] else placeholder(self._rule_of(match), match[0])
+            )
+
+        with _withhold_on_timeout():
+            return self._any_rule.sub(
+                replacement, text, timeout=_MATCH_SECONDS * (1 + len(text) // _PIECE_CHARS)
+            )
 
     def release(self, text: str, start: int, end: int) -> tuple[str, int]:
         """Redact the text from `start`, and return it with the position at which it ends.
@@ -155,19 +187,22 @@ class Redactor:
                 break
             pieces += [text[start : match.start()], self._placeholder(match)]
             start = match.end()
-        return "".join([*pieces, text[start:end]]), end
+        return self.scrubbed("".join([*pieces, text[start:end]])), end
 
     def _placeholder(self, match: "Match[str]") -> str:
         if name := match["hal_name"]:
             is_ours = self._original_of(match) or (name in self._names and not match["hal_sealed"])
             return match[0] if is_ours else "[" + self.hide(match[0][1:])
-        name = next(name for n, name in enumerate(self._names) if match[f"hal_{n}"] is not None)
+        name = self._rule_of(match)
         if name in self._secrets or not self._ciphers:
             return f"[[{name}]]"
         sealed = base64.b32encode(
             self._ciphers[0].encrypt(match[0].encode(errors="replace"), [name.encode()])
         )
         return f"[[{name}:{sealed.decode().rstrip('=').lower()}]]"
+
+    def _rule_of(self, match: "Match[str]") -> str:
+        return next(name for n, name in enumerate(self._names) if match[f"hal_{n}"] is not None)
 
     def _original_of(self, placeholder: "Match[str]") -> str | None:
         name, sealed = placeholder["hal_name"], placeholder["hal_sealed"]
@@ -184,9 +219,9 @@ class Redactor:
             return cast(T, tuple(map(self._hide_fields, value)))
         if isinstance(value, Question):
             hide = self.hide_or_withhold
-            return replace_field(value, text=hide(value.text), options=_map_strings(value.options, hide))
+            return replace_field(value, text=hide(value.text), options=map_strings(value.options, hide))
         if not isinstance(value, msgspec.Struct):
-            return _map_strings(value, self.hide_or_withhold)
+            return map_strings(value, self.hide_or_withhold)
         fields = msgspec.structs.asdict(value)
         changes = {
             name: self._hide_fields(field) for name, field in fields.items() if name not in _IDENTIFIERS
@@ -274,11 +309,11 @@ def _spellings(secret: str) -> set[str]:
     }
 
 
-def _map_strings(value: T, change: Callable[[str], str]) -> T:
+def map_strings(value: T, change: Callable[[str], str]) -> T:
     if isinstance(value, dict):
-        return cast(T, {change(key): _map_strings(item, change) for key, item in value.items()})
+        return cast(T, {change(key): map_strings(item, change) for key, item in value.items()})
     if isinstance(value, list | tuple):
-        return cast(T, type(value)(_map_strings(item, change) for item in value))
+        return cast(T, type(value)(map_strings(item, change) for item in value))
     return cast(T, change(value)) if isinstance(value, str) else value
 
 

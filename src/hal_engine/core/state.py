@@ -105,6 +105,8 @@ class TurnState(Value, frozen=True):
     suppressed: bool = False
     """A tool asked that the model's text in this turn be hidden."""
     stopping: bool = False
+    refusal: r.Failure | None = None
+    """A policy has ruled that the turn must fail."""
 
     @property
     def messages(self) -> tuple[r.Input, ...]:
@@ -265,6 +267,9 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
             return _change_call(_amend(state, record.index), turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
+        case r.Judged(fails_turn=True):
+            refusal = r.Failure("FORBIDDEN", record.reason or "A rule forbids what was asked.")
+            return replace(state, turn=replace(turn, refusal=refusal))
         case r.StopAsked():
             return replace(state, turn=replace(turn, stopping=True))
         case r.Authorized(_, credentials_id, scopes):

@@ -94,6 +94,8 @@ def next_step(state: State, limits: Limits, now: float) -> Step:
     interjection = next((message for message in state.queue if message.interjects), None)
     if turn.stopping:
         return Write(end_turn(state, now, "stopped"))
+    if turn.refusal:
+        return Write(end_turn(state, now, "failed", turn.refusal))
     if turn.answered and not interjection:
         return Write(end_turn(state, now, "done"))
     if turn.recoveries > limits.max_recoveries:

@@ -1,7 +1,7 @@
 """What a tool receives and what it gives back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Generic, Literal
 
@@ -23,6 +23,8 @@ class Ruling:
     reason: str = ""
     approver: str = ""
     """With "ask", the scope of the staff who decide, in place of the user."""
+    fails_turn: bool = False
+    """With "deny", the turn fails with the reason, and the model is not asked again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,8 @@ class ToolContext(Generic[StateT]):
     """The JSON that the client sent with the message, or None. The user can forge it, like their text."""
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The session's metadata, which only your server can set."""
+    skills: Sequence[str] | None = field(default=None, repr=False)
+    """If the turn has narrowed its skills, the patterns that their names must match."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +86,12 @@ class ToolResult:
     """JSON for clients, such as the content of a card. It stays on the tool's entry. No model reads it."""
     images: NamedFiles = ()
     """Names and bytes of images for the model to look at. The user gets them too, after `files`."""
+
+    def changed_to(self, change: object) -> "ToolResult":
+        """Apply what a hook returned: a whole result, only the part that the model reads, or None."""
+        if change is None:
+            return self
+        return change if isinstance(change, ToolResult) else replace(self, result=change)
 
 
 @dataclass(frozen=True, slots=True)

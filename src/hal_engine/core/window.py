@@ -16,6 +16,7 @@ from hal_engine.core.messages import (
     Attachment,
     Message,
     Part,
+    Text,
     ToolCall,
     ToolMessage,
     UserMessage,
@@ -88,6 +89,24 @@ def latest(history: tuple[Message, ...], max_messages: int) -> tuple[Message, ..
         if isinstance(message, UserMessage) and (message.id != FOLLOW_UP or position == 0):
             return history[position:]
     return ()
+
+
+def capped(messages: tuple[Message, ...], limit: int) -> tuple[Message, ...]:
+    """Cut each text to `limit` characters, except in the user's newest message, which is being answered."""
+    newest = next((m for m in reversed(messages) if isinstance(m, UserMessage)), None)
+
+    def cut(message: Message) -> Message:
+        if isinstance(message, ToolMessage):
+            return _cap_outputs(message, limit)
+        if isinstance(message, UserMessage):
+            return message if message is newest else replace(message, content=cap(message.content, limit))
+        parts = (
+            Text(cap(part.text, limit)) if isinstance(part, Text) and len(part.text) > limit else part
+            for part in message.parts
+        )
+        return replace(message, parts=tuple(parts))
+
+    return tuple(map(cut, messages))
 
 
 def fit(request: Request, max_tokens: int) -> Request:

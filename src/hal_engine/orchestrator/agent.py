@@ -31,6 +31,8 @@ class Agent:
     description: str = ""
     allow_lists: tuple[Sequence[str], ...] = ()
     """A tool is offered only if each list has a pattern that matches its name."""
+    skills: Sequence[str] | None = None
+    """If set, a skill's tools are offered only if one of these patterns matches the skill's name."""
     audience: AudienceRule | None = None
     required_scopes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By pattern of tool names, the scopes without which a tool is not offered.
@@ -74,11 +76,14 @@ class Agent:
             return {}
         visible = await visible_to(user, tools.values(), lambda tool: tool.audience)
         fitted = [await tool.for_user(user) if tool.for_user else tool for tool in visible]
-        tools = {tool.spec.name: tool for tool in fitted if tool}
+        tools = {tool.spec.name: tool for tool in fitted if tool and self._has_skill(tool.skill)}
         for spec in from_client:
             if all(is_among(spec.name, patterns) for patterns in self.allow_lists):
                 tools.setdefault(spec.name, client_tool(spec))
         return tools
+
+    def _has_skill(self, name: str) -> bool:
+        return not name or self.skills is None or is_among(name, self.skills)
 
     async def offered_to(self, user: User, from_client: Sequence[ToolSpec] = ()) -> dict[str, Tool]:
         """The tools that the model and the user are told of."""

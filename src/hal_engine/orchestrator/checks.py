@@ -15,6 +15,8 @@ from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_lin
 from hal_engine.orchestrator.runtime import Runtime
 from hal_engine.tools.registry import is_tool_name
 
+MAX_PATTERNS = 1_000
+
 
 def checked_text(runtime: Runtime, name: str, text: str) -> str:
     """A person's text, as it is stored. Raises HalError if it is blank or too long."""
@@ -80,6 +82,16 @@ def checked_client_tools(runtime: Runtime, tools: Sequence[ToolSpec]) -> tuple[T
     }
     # The order in which a page registered them must not change the start of the model's request.
     return tuple(specs[name] for name in sorted(specs))
+
+
+def checked_patterns(name: str, patterns: Sequence[str] | None) -> tuple[str, ...] | None:
+    if patterns is None:
+        return None
+    if isinstance(patterns, str) or not all(isinstance(each, str) for each in patterns):
+        raise invalid(f"{name} must be a list of names, or of patterns such as github__*.")
+    if len(patterns) > MAX_PATTERNS or any(len(each) > MAX_ID_CHARS for each in patterns):
+        raise invalid(f"{name} may have {MAX_PATTERNS} patterns, of {MAX_ID_CHARS} characters each.")
+    return tuple(map(fix_surrogates, patterns))
 
 
 def check_id(id: str | None) -> None:

@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from hal_engine.callbacks import call, notify
-from hal_engine.core.hooks import Hooks, InputEvent, PromptEvent, ToolCallEvent, TurnEvent
+from hal_engine.core.hooks import (
+    Hooks,
+    InputEvent,
+    PromptEvent,
+    ResponseEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+    TurnEvent,
+)
 from hal_engine.core.text import JsonObject
 from hal_engine.core.tool import ToolResult
 
@@ -16,7 +24,7 @@ _Hook = Callable[[Any], Any]
 def join_hooks(all_hooks: Sequence[Hooks]) -> Hooks:
     """Join several `Hooks`.
 
-    Hooks of one name run in order, and a `before_` hook sees what the last returned.
+    Hooks of one name run in order, and a hook that can change something sees what the last returned.
     """
     joined: dict[str, _Hook] = {}
     for name in (field.name for field in fields(Hooks)):
@@ -66,9 +74,24 @@ async def _before_tool_call(hooks: Sequence[_Hook], event: ToolCallEvent) -> Jso
     return arguments
 
 
+async def _rewrite_tool_result(hooks: Sequence[_Hook], event: ToolResultEvent) -> ToolResult:
+    for hook in hooks:
+        event = replace(event, result=event.result.changed_to(await call(hook, event)))
+    return event.result
+
+
+async def _rewrite_response(hooks: Sequence[_Hook], event: ResponseEvent) -> str:
+    for hook in hooks:
+        if (text := await call(hook, event)) is not None:
+            event = replace(event, text=text)
+    return event.text
+
+
 _JOINERS: dict[str, Callable[[Sequence[_Hook], Any], Awaitable[object]]] = {
     "before_turn": _before_turn,
     "before_user_input": _before_user_input,
     "before_model_response": _before_model_response,
     "before_tool_call": _before_tool_call,
+    "rewrite_tool_result": _rewrite_tool_result,
+    "rewrite_response": _rewrite_response,
 }

@@ -92,7 +92,7 @@ class Orchestrator:
         With `limited`, the session counts against what the user may have open. The engine's own work
         must not count. With `may_open`, that function decides, and a session that it refuses does not exist.
         """
-        if len(session_id) > MAX_ID_CHARS or not (session_id.isascii() and session_id.isprintable()):
+        if not is_session_id(session_id):
             raise not_found()
         with self.feeds.hold(session_id) as feed, working_on(**self.runtime.subject(user.owner, feed.id)):
             if feed.log.owner is None and limited:
@@ -309,6 +309,11 @@ class Orchestrator:
                     plugin.observe(session_id, msgspec.to_builtins(record))
                 except Exception as error:
                     log_failure(f"The observer of plugin {plugin.name}", error)
+
+
+def is_session_id(text: str) -> bool:
+    """Whether a store can be asked for this id."""
+    return len(text) <= MAX_ID_CHARS and text.isascii() and text.isprintable()
 
 
 def _forbidden() -> HalError:

@@ -18,6 +18,7 @@ from hal_engine.diagnostics import Subject
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Credentials
 from hal_engine.orchestrator.storage.budget import Budget
+from hal_engine.orchestrator.storage.permissions import Permissions
 
 
 @dataclass(slots=True)
@@ -30,8 +31,10 @@ class Runtime:
     host_state: object
     redactor: Redactor | None
     credentials: Credentials
+    permissions: Permissions
     log_error_text: bool = False
     guests_may_attach: bool = False
+    stores_rewritten_input: bool = False
 
     def add_agent(self, name: str, agent: Agent) -> None:
         self.agents[name] = agent

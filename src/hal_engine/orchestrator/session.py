@@ -12,8 +12,10 @@ from msgspec.structs import replace
 from pydantic.alias_generators import to_snake
 
 from hal_engine.audience import visible_to
+from hal_engine.callbacks import call
+from hal_engine.config.parse import parse_section
 from hal_engine.config.plans import limit_for
-from hal_engine.config.prompt import PromptSettings
+from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
 from hal_engine.core.attachments import attachment_of, name_and_bytes
@@ -21,18 +23,23 @@ from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.fork import id_of_fork
+from hal_engine.core.hooks import InputEvent
 from hal_engine.core.messages import Attachment, NamedFiles
+from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, State
 from hal_engine.core.steps import OUT_OF_TOKENS
 from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, one_line
+from hal_engine.core.turn_ids import new_turn_id, turn_id_of
+from hal_engine.diagnostics import log_failure
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.checks import (
     changed_metadata,
     check_id,
     checked_client_tools,
     checked_json,
+    checked_patterns,
     checked_post,
     checked_text,
     invalid,
@@ -63,6 +70,9 @@ class TurnOptions(TypedDict, total=False):
     unattended: bool
     context: object
     client_tools: Sequence[ToolSpec]
+    tools: Sequence[str] | None
+    skills: Sequence[str] | None
+    overlays: Sequence[Overlay | str]
 
 
 class Session:
@@ -100,6 +110,9 @@ class Session:
         unattended: bool = False,
         context: object = None,
         client_tools: Sequence[ToolSpec] = (),
+        tools: Sequence[str] | None = None,
+        skills: Sequence[str] | None = None,
+        overlays: Sequence[Overlay | str] = (),
     ) -> Turn:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
@@ -108,11 +121,13 @@ class Session:
         would wait for a person are declined. A session's first message may choose its `agent`.
         `context` is JSON for the model and the tools, such as the page that the user has open.
         The turn waits for `answer` when the model calls one of `client_tools`.
+        `tools` and `skills` narrow the turn to those that match, and `overlays` are added to the prompt's.
         """
         check_id(id)
         if if_busy is not None and if_busy not in get_args(IfBusy):
             raise invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
-        orchestrator, user, turn_id = self._orchestrator, self._caller.user, uuid.uuid4().hex
+        orchestrator, user = self._orchestrator, self._caller.user
+        turn_id = turn_id_of(self.id, id) if self._schedule and id else new_turn_id(self.id)
         async with orchestrator.open(user, self.id) as feed:
             name = _agent_name(feed.log.state, agent)
             chosen_agent = await self._checked_agent(name, is_chosen=agent is not None, route=provider)
@@ -122,7 +137,7 @@ class Session:
                 turn_id=turn_id,
                 content="" if files and not content.strip() else self._checked_text("content", content),
                 scopes=tuple(user.scopes),
-                prompt=None if prompt is None else self._redacted(_prompt_changes(chosen_agent, prompt)),
+                prompt=self._redacted(_prompt_changes(chosen_agent, prompt, overlays)),
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
@@ -132,7 +147,13 @@ class Session:
                 context=checked_json(orchestrator.runtime, "context", context),
                 max_tokens=await self._max_tokens(),
                 client_tools=checked_client_tools(orchestrator.runtime, client_tools),
+                tools=checked_patterns("tools", tools),
+                skills=checked_patterns("skills", skills),
             )
+            if orchestrator.runtime.stores_rewritten_input and not commands.receipt(
+                feed.log.state, message.id
+            ):
+                message = await self._rewritten(chosen_agent, message)
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
@@ -156,7 +177,7 @@ class Session:
         Like a message, a retry has an `id` and gets one ending. Sending an `id` again gives the same turn.
         """
         check_id(id)
-        user, turn_id = self._caller.user, uuid.uuid4().hex
+        user, turn_id = self._caller.user, new_turn_id(self.id)
         request = r.Input(
             fix_surrogates(id or turn_id),
             turn_id,
@@ -193,13 +214,19 @@ class Session:
         """Stop the running turn, if there is one. Queued messages still get theirs."""
         await self._submit(commands.stop)
 
-    async def decide(self, tool_call_id: str, verdict: r.Decision, reason: str = "") -> Turn:
-        """Allow or deny a call that waits for approval. Returns its turn, which goes on."""
-        if verdict not in get_args(r.Decision):
-            raise invalid(f"verdict must be one of {', '.join(get_args(r.Decision))}.")
+    async def decide(self, tool_call_id: str, verdict: commands.UserVerdict, reason: str = "") -> Turn:
+        """Allow or deny a call that waits for approval. Returns its turn, which goes on.
+
+        `allow_and_remember` holds for that tool in this chat, and `allow_always` in all the user's chats.
+        """
+        if verdict not in get_args(commands.UserVerdict):
+            raise invalid(f"verdict must be one of {', '.join(get_args(commands.UserVerdict))}.")
         reason = reason.strip() and self._checked_text("reason", reason)
+        decision: r.Decision = "allow" if verdict == "allow_always" else verdict
         return await self._resume(
-            tool_call_id, lambda state, now: commands.decide(state, now, tool_call_id, verdict, reason)
+            tool_call_id,
+            lambda state, now: commands.decide(state, now, tool_call_id, decision, reason),
+            grants_tool=verdict == "allow_always",
         )
 
     async def answer(self, tool_call_id: str, content: object, *, is_error: bool = False) -> Turn:
@@ -285,6 +312,23 @@ class Session:
             raise HalError(OUT_OF_TOKENS.code, OUT_OF_TOKENS.message)
         return None if tokens is None else math.ceil(tokens)
 
+    async def _rewritten(self, agent: Agent, message: r.Input) -> r.Input:
+        """The message as `before_user_input` leaves it. If that hook fails, the message is refused."""
+        if not (hook := agent.hooks.before_user_input):
+            return message
+        event = InputEvent(self._caller.user, self.id, message.turn_id, message.content)
+        try:
+            async with asyncio.timeout(self._settings.hook_seconds):
+                rewritten = await call(hook, event)
+            if rewritten is not None and rewritten != message.content:
+                message = replace(message, content=fix_surrogates(rewritten) or commands.WITHHELD)
+        except HalError:
+            raise
+        except Exception as error:
+            log_failure("before_user_input", error)
+            raise HalError("SERVER_ERROR", "Something went wrong on the server.") from None
+        return replace(message, is_rewritten=True)
+
     def _client_result(self, value: object) -> tuple[str, object]:
         """The result of a client's tool as the model reads it, and as its entry keeps it."""
         data = checked_json(self._orchestrator.runtime, "content", value, self._settings.max_message_chars)
@@ -337,7 +381,7 @@ class Session:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             await self._orchestrator.submit(feed, command)
 
-    async def _resume(self, call_id: str, command: Decide) -> Turn:
+    async def _resume(self, call_id: str, command: Decide, *, grants_tool: bool = False) -> Turn:
         """Settle a call that waits for a person, in this session or in a child that it waits for."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
             state = feed.log.state
@@ -348,6 +392,9 @@ class Session:
             holder = next((id for id, each in sessions.items() if _awaits_person(each, call_id)), self.id)
             # A trial run, because a refusal must come before any turn's credentials change.
             command(sessions[holder], self._orchestrator.storage.now())
+            if grants_tool and (turn := sessions[holder].turn):
+                tool_name = next(each.request.name for each in turn.calls if each.id == call_id)
+                await self._orchestrator.runtime.permissions.grant(self._caller.user, tool_name)
             # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
             parent = sessions[holder].parent
             while parent:
@@ -405,10 +452,20 @@ def _agent_name(state: State, wanted: str | None) -> str:
     return wanted or DEFAULT_AGENT
 
 
-def _prompt_changes(agent: Agent, prompt: PromptOverride) -> JsonObject:
-    given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt
-    changes = {to_snake(key): value for key, value in given.items()}
+def _prompt_changes(
+    agent: Agent, prompt: PromptOverride | None, overlays: Sequence[Overlay | str]
+) -> JsonObject | None:
+    if prompt is None and not overlays:
+        return None
+    if isinstance(overlays, str):
+        raise invalid("overlays must be a list.")
+    given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt or {}
+    changes: JsonObject = {to_snake(key): value for key, value in given.items()}
     try:
+        if overlays:
+            added = [parse_section(OverlaySettings, each, "overlays") for each in overlays]
+            earlier = agent.prompt_with(clean_json(changes)).overlays if changes else agent.prompt.overlays
+            changes["overlays"] = [each.model_dump() for each in (*earlier, *added)]
         return clean_json(agent.prompt_with(clean_json(changes)).model_dump(include=set(changes)))
     except ValueError as error:
         raise invalid(str(error)) from None

@@ -16,16 +16,17 @@ from hal_engine.core.messages import Attachment, Message
 from hal_engine.core.state import State
 from hal_engine.core.store import Head
 from hal_engine.core.text import JsonObject
+from hal_engine.core.turn_ids import may_belong_to
 from hal_engine.core.user import User
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.checks import changed_metadata
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
-from hal_engine.orchestrator.orchestrator import MayOpen, Orchestrator
+from hal_engine.orchestrator.orchestrator import MayOpen, Orchestrator, is_session_id
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.storage.files import no_such_file
-from hal_engine.orchestrator.storage.kinds import ALIAS, SESSION
+from hal_engine.orchestrator.storage.kinds import ALIAS, ERASED, SESSION
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.orchestrator.turn import Turn
 
@@ -98,8 +99,8 @@ class OpenSession(Session):
     def entry_pages(self, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
         return entry_pages(self._feed.log, length)
 
-    def record_pages(self, start: int = 0) -> AsyncIterator[Sequence[r.Record]]:
-        return self._feed.log.pages(start)
+    def record_pages(self, start: int = 0, end: int | None = None) -> AsyncIterator[Sequence[r.Record]]:
+        return self._feed.log.pages(start, end)
 
     async def open_file(self, id: str) -> tuple[Attachment, AsyncIterator[bytes]]:
         """A file's description, and its bytes in pieces that are read only as they are taken."""
@@ -170,6 +171,20 @@ class Sessions:
 
     async def find(self, user: User, before: tuple[float, str] | None, limit: int) -> Sequence[Head]:
         return await self._store.find(SESSION, user.owner, before, limit)
+
+    async def turn(self, user: User, id: str) -> Turn:
+        """The user's turn with this id. If it has ended, it must be among its chat's last 100."""
+        async for head in self._store.heads(SESSION, Caller(user).user.owner):
+            if may_belong_to(id, head.id) and (
+                receipt := commands.receipt_of_turn(await self.state_of(user, head.id), id)
+            ):
+                return Turn(self._orchestrator, user, head.id, receipt)
+        raise HalError("NOT_FOUND", "You have no such turn.")
+
+    async def was_owned(self, user: User, id: str) -> bool:
+        """Whether the store still has a trace of this chat of the user's, though it cannot be opened."""
+        head = await self._store.head(id) if is_session_id(id) else None
+        return head is not None and head.owner == user.owner and head.kind in (SESSION, ERASED)
 
     async def versions(self, user: User, id: str) -> list[Head]:
         """The user's chats that were forked from the same one as this, oldest first."""

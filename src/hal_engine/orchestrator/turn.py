@@ -60,7 +60,7 @@ class Turn:
         self, orchestrator: Orchestrator, user: User, session_id: str, receipt: commands.Receipt
     ) -> None:
         self.id, self.message_id = receipt.turn_id, receipt.message_id
-        self.receipt = receipt
+        self.session_id, self.receipt = session_id, receipt
         self._orchestrator = orchestrator
         self._open = partial(orchestrator.open, user, session_id)
 

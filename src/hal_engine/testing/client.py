@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 from websockets.asyncio.client import ClientConnection, connect
 
-from hal_engine.core.records import Decision
+from hal_engine.core.commands import UserVerdict
 from hal_engine.core.text import JsonObject
 
 _ENTRY_FRAMES = (
@@ -108,7 +108,7 @@ class ChatClient:
         await self.send("retry", **fields)
         return await self.reply()
 
-    async def decide(self, verdict: Decision, reason: str = "") -> Reply:
+    async def decide(self, verdict: UserVerdict, reason: str = "") -> Reply:
         """Settle the first call that waits for approval, and read on."""
         call = self._first_call("awaiting_approval")
         await self.send("decision", toolCallId=call["toolCallId"], verdict=verdict, reason=reason)

@@ -68,6 +68,8 @@ class Tool:
     audience: AudienceRule | None = None
     for_user: "Callable[[User], Awaitable[Tool | None]] | None" = None
     """Gives the tool as one user has it. It is for built-in tools that list things with audiences."""
+    skill: str = ""
+    """The skill that brings it. A turn that leaves that skill out does not have the tool."""
     for_children: bool = True
     """False for a built-in tool that makes sense only in a chat with a person."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hal_engine.core.errors import HalError
 from hal_engine.core.frames import RESERVED_TYPES
 from hal_engine.core.messages import checked
-from hal_engine.core.records import Noted
+from hal_engine.core.records import Noted, Role
 from hal_engine.core.redaction import MAX_HELD_CHARS, Redactor
 from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, parse_json
 from hal_engine.core.tool import Note, ToolResult
@@ -17,7 +17,9 @@ from hal_engine.tools.plain_data import Unreadable, plain_data
 
 MAX_SHOWN_CHARS = 1_000_000
 MAX_NOTE_CHARS = 200_000
+MAX_ENTRIES = 100
 
+_ENTRY_FRAMES = ("entry_upsert", "entry_delta", "entry_commit")
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\u.{4}|\\[^u])*+)("?)')
 """Its body, and its closing quote unless the text was cut before that."""
 
@@ -28,7 +30,8 @@ class _Unsendable(Exception):
 
 class Rendered(NamedTuple):
     content: str
-    display: str
+    entries: Sequence[tuple[Role, str]]
+    """The role and the text of each entry that the tool shows."""
     frames: tuple[JsonObject, ...]
     is_unreadable: bool
 
@@ -45,17 +48,18 @@ def render(tool_name: str, result: ToolResult, max_chars: int, redactor: Redacto
     if redactor and not isinstance(result.result, str):
         content = _hide_escaped(content, max_chars + MAX_HELD_CHARS, redactor)
     frames: tuple[JsonObject, ...] = ()
+    entries: list[tuple[Role, str]] = [("assistant", str(result.display))] if result.display else []
     try:
-        frames = _frames(result)
+        messages = _client_messages(result)
+        entries += _entries_among(messages)
+        frames = _own_frames(messages)
     except _Unsendable as error:
         logger.error("The client_messages of tool %s were not sent: %s", tool_name, error)
     except Exception as error:
         log_failure(f"Writing the client_messages of tool {tool_name} as JSON", error)
-    content, display = (
-        _fit(content, max_chars, redactor),
-        _fit(str(result.display or ""), MAX_SHOWN_CHARS, redactor),
-    )
-    return Rendered(content if content.strip() else "(no output)", display, frames, is_unreadable)
+    content = _fit(content, max_chars, redactor)
+    entries = [(role, _fit(text, MAX_SHOWN_CHARS, redactor)) for role, text in entries]
+    return Rendered(content if content.strip() else "(no output)", entries, frames, is_unreadable)
 
 
 def _hide_escaped(text: str, end: int, redactor: Redactor) -> str:
@@ -74,6 +78,7 @@ def _fit(text: str, limit: int, redactor: Redactor | None) -> str:
     if redactor:
         searched = limit + MAX_HELD_CHARS
         try:
+            text = redactor.scrubbed(text[:searched]) + text[searched:]
             head, end = redactor.release(text[:searched], 0, min(limit, len(text)))
         except HalError as error:
             return error.message
@@ -134,10 +139,34 @@ def _dumps(value: object) -> str:
         return json.dumps(plain_data(value), ensure_ascii=False)
 
 
-def _frames(result: ToolResult) -> tuple[JsonObject, ...]:
-    frames = tuple(map(render_json, result.client_messages))
+def _client_messages(result: ToolResult) -> list[JsonObject]:
+    messages = [*map(render_json, result.client_messages)]
+    if messages and len(_dumps(messages)) > MAX_SHOWN_CHARS:
+        raise _Unsendable(f"they are longer than {MAX_SHOWN_CHARS} characters")
+    return messages
+
+
+def _entries_among(messages: Sequence[JsonObject]) -> list[tuple[Role, str]]:
+    """The entries that a tool wrote as the protocol's frames. The server gives them their indices."""
+    entries: list[tuple[Role, str]] = []
+    for message in messages:
+        match message:
+            case {
+                "type": "entry_upsert",
+                "entry": {"role": "assistant" | "thinking" as role, "content": str(text)},
+            }:
+                entries.append(("thinking" if role == "thinking" else "assistant", text))
+            case {"type": "entry_delta", "delta": str(text)} if entries:
+                entries[-1] = entries[-1][0], entries[-1][1] + text
+            case {"type": "entry_upsert" | "entry_delta"}:
+                raise _Unsendable("an entry needs the role assistant or thinking, and text as its content")
+    if len(entries) > MAX_ENTRIES:
+        raise _Unsendable(f"they hold more than {MAX_ENTRIES} entries")
+    return entries
+
+
+def _own_frames(messages: Sequence[JsonObject]) -> tuple[JsonObject, ...]:
+    frames = tuple(message for message in messages if message.get("type") not in _ENTRY_FRAMES)
     if any(not isinstance(frame.get("type"), str) or frame["type"] in RESERVED_TYPES for frame in frames):
         raise _Unsendable("each needs a type that is not one of the protocol's; use display to show an entry")
-    if frames and len(_dumps(frames)) > MAX_SHOWN_CHARS:
-        raise _Unsendable(f"they are longer than {MAX_SHOWN_CHARS} characters")
     return frames

@@ -18,11 +18,12 @@ from hal_engine.core.entries import Wire, iso
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.user import User
 from hal_engine.plugin import Plugin
-from hal_engine.transport.http import chats
+from hal_engine.transport.http import chats, permissions, turns
 from hal_engine.transport.http.openapi import documented
 from hal_engine.transport.http.plugin_routes import BodyRefused, add_plugin_routes
 from hal_engine.transport.http.proxy import BehindProxy
 from hal_engine.transport.http.responses import ErrorBody, error_response, respond, server_fault
+from hal_engine.transport.http.trailing_slash import TrailingSlash
 from hal_engine.transport.protocols.ag_ui import routes as ag_ui
 from hal_engine.transport.protocols.ai_sdk import routes as ai_sdk
 from hal_engine.transport.protocols.openai import routes as openai
@@ -77,11 +78,13 @@ def create_app(
     app.state.hal = service
     views = plugin_views(plugins)
 
+    @app.head(f"{base}/health", include_in_schema=False)
     @app.get(f"{base}/health", tags=["health"], **documented({200: Health}))
     async def health() -> Response:
         """Report that the process is alive."""
         return respond(Health("ok", iso(time.time())))
 
+    @app.head(f"{base}/ready", include_in_schema=False)
     @app.get(f"{base}/ready", tags=["health"], **documented({200: Health}))
     async def ready() -> Response:
         """Report that the store accepts writes and that the process is not shutting down."""
@@ -111,6 +114,10 @@ def create_app(
     for key, prefix in ("additional_routes", base), ("root_routes", ""):
         for router in _routers(getattr(settings, key), key):
             app.include_router(router, prefix=prefix)
+    # These come last, because a host may have had routes of its own at their paths before the engine did.
+    for router in turns.router, permissions.router:
+        app.include_router(router, prefix=base)
+    app.add_middleware(TrailingSlash, app.router)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.cors_origin,

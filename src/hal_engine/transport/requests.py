@@ -6,11 +6,10 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgspec
 
-from hal_engine.core.commands import MAX_ID_CHARS, IfBusy
+from hal_engine.core.commands import MAX_ID_CHARS, IfBusy, UserVerdict
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
 from hal_engine.core.provider import ToolSpec
-from hal_engine.core.records import Decision
 from hal_engine.core.text import fix_surrogates, one_line
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import MAX_PAGE
@@ -18,7 +17,7 @@ from hal_engine.orchestrator.turn import Turn
 
 T = TypeVar("T")
 
-_CHOICES = {"`$.verdict`": get_args(Decision), "`$.ifBusy`": get_args(IfBusy)}
+_CHOICES = {"`$.verdict`": get_args(UserVerdict), "`$.ifBusy`": get_args(IfBusy)}
 """The valid values of each choice, by its path in msgspec's error, which does not list them itself."""
 
 
@@ -112,7 +111,7 @@ class Decide(_Request, frozen=True, tag="decision"):
     """A person's verdict on a tool call that waits for approval."""
 
     tool_call_id: str
-    verdict: Decision
+    verdict: UserVerdict
     reason: str | None = None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from starlette.requests import HTTPConnection
 
@@ -10,6 +11,7 @@ from hal_engine.callbacks import notify
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.config.settings import KernelSettings
 from hal_engine.core import frames as f
+from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.core.records import DEFAULT_AGENT, Ending
 from hal_engine.core.store import Head
@@ -64,7 +66,7 @@ class Service:
         return caller
 
     async def greet(
-        self, session: OpenSession, watcher: Watcher, *, resumed: bool
+        self, session: OpenSession, watcher: Watcher, *, resumed: bool, failure: f.ResumeFailure | None = None
     ) -> AsyncIterator[Sequence[f.Frame]]:
         """Yield the `connected` frame, and then the session as it stands, a page at a time."""
         example_prompts = await session.agent.example_prompts(session.user)
@@ -80,6 +82,7 @@ class Service:
             agent=state.agent,
             agents={name: agent.description for name, agent in agents.items() if name != DEFAULT_AGENT},
             resumed=resumed,
+            resume_failure=failure,
             started_id=turn.inputs[0].id if turn and (turn.retried or turn.inputs[0].is_notice) else None,
             held_by=state.hold.author if state.hold else None,
             busy=bool(turn or state.queued_messages),
@@ -93,10 +96,15 @@ class Service:
 
     async def conversations(self, user: User, page: ListConversations) -> list[f.Conversation]:
         """Return one page of the user's chats, newest first."""
+        if not self.settings.history:
+            raise HalError("FORBIDDEN", "This server does not list chats.")
         before = page.before.key() if page.before else None
         return self.listed(await self.sessions.find(user, before, page.limit or DEFAULT_PAGE))
 
     def listed(self, heads: Sequence[Head]) -> list[f.Conversation]:
+        if not (self.settings.history and self.settings.history.previews):
+            # A chat that nobody has named has its preview as its title.
+            heads = [replace(h, preview="", title="" if h.title == h.preview else h.title) for h in heads]
         return [f.Conversation.of(head, self.sessions.runtime.settings.lease_seconds) for head in heads]
 
     def announce(self, name: str, event: ConnectionEvent) -> None:

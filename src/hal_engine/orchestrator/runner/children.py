@@ -80,6 +80,8 @@ def delegate(
             granted=tuple(scope for scope in turn.inputs[0].granted if scope in turn.scopes),
             unattended=turn.inputs[-1].unattended,
             context=turn.context,
+            tools=turn.inputs[0].tools,
+            skills=turn.inputs[0].skills,
         ),
     )
     return [

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from hal_engine.callbacks import notify
 from hal_engine.core import records as r
@@ -12,6 +13,7 @@ from hal_engine.core.messages import Usage
 from hal_engine.core.state import State, TurnState
 from hal_engine.core.steps import deadline
 from hal_engine.core.user import User
+from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.runtime import Runtime
@@ -47,13 +49,21 @@ class Run:
         assert self.feed.log.owner is not None
         return self.runtime.credentials.of(turn, self.feed.log.owner)
 
+    def agent_for(self, turn: TurnState) -> Agent:
+        """The session's agent, with only the tools to which the turn's messages have narrowed it."""
+        narrowed = tuple(message.tools for message in turn.inputs if message.tools is not None)
+        skills = turn.inputs[0].skills
+        if not narrowed and skills is None:
+            return self.agent
+        return replace(self.agent, allow_lists=self.agent.allow_lists + narrowed, skills=skills)
+
     def who(self, turn: TurnState) -> tuple[User, str, str]:
         """The user, the session's id and the turn's id, with which every hook's event begins."""
         return self.caller(turn).user, self.feed.id, turn.id
 
     async def notify(self, name: str, hook: Callback[E, R] | None, event: E) -> R | None:
         """Call a hook that can neither fail the turn nor hold it for long."""
-        return await notify(name, hook, event, self.settings.tool_timeout_seconds)
+        return await notify(name, hook, event, self.settings.hook_seconds)
 
     async def spend(self, turn: TurnState, usage: Usage) -> None:
         """Charge the user's budgets. A failure is logged, and is no reason to lose what was paid for."""
@@ -84,7 +94,7 @@ class Run:
     @property
     def must_stop(self) -> bool:
         turn = self.state.turn
-        return turn is None or turn.stopping or not self.state.held_by(self.claim)
+        return turn is None or turn.stopping or bool(turn.refusal) or not self.state.held_by(self.claim)
 
     @asynccontextmanager
     async def interruptible(self, turn: TurnState) -> AsyncIterator[None]:

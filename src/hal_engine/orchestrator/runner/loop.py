@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from typing import get_args
 
+from msgspec.structs import replace
+
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.commands import WITHHELD
@@ -16,7 +18,7 @@ from hal_engine.core.hooks import (
     TurnEndEvent,
     TurnEvent,
 )
-from hal_engine.core.messages import AssistantMessage
+from hal_engine.core.messages import AssistantMessage, Text, Thinking
 from hal_engine.core.state import State, TurnState, fold
 from hal_engine.core.steps import (
     OUT_OF_TIME,
@@ -78,10 +80,10 @@ class Runner:
         content, error = message.content, None
         is_from_user = message in turn.messages and not message.is_notice  # A retry's own input is not one.
         try:
-            async with asyncio.timeout(self._run.settings.tool_timeout_seconds):
+            async with asyncio.timeout(self._run.settings.hook_seconds):
                 if hooks.before_turn and message.id == turn.inputs[0].id:
                     await call(hooks.before_turn, TurnEvent(*who))
-                if hooks.before_user_input and is_from_user:
+                if hooks.before_user_input and is_from_user and not message.is_rewritten:
                     rewritten = await call(hooks.before_user_input, InputEvent(*who, content))
                     if rewritten is not None and rewritten != content:
                         content = fix_surrogates(rewritten) or WITHHELD
@@ -103,13 +105,10 @@ class Runner:
         except Exception as raised:
             error = raised
         reply = model_call.outcome(error)
+        if reply and self._run.hooks.rewrite_response:
+            reply, error = await self._rewritten(step.turn, reply, error)
         if reply and not error and (hook := self._run.hooks.after_model_response):
-            text, source = (
-                AssistantMessage(reply.parts).text,
-                (reply.provider, reply.model, reply.prompt_version),
-            )
-            event = ResponseEvent(*self._run.who(step.turn), text, reply.usage, *source)
-            await self._run.notify("after_model_response", hook, event)
+            await self._run.notify("after_model_response", hook, self._response_event(step.turn, reply))
 
         def outcome(state: State, now: float) -> Sequence[r.Record]:
             if reply is None:
@@ -117,6 +116,28 @@ class Runner:
             return [reply, *fill_slots(fold(state, [reply]).entry_count, state.reserved, now)]
 
         await self._append(outcome, step.turn, error)
+
+    async def _rewritten(
+        self, turn: TurnState, reply: r.Replied, error: Exception | None
+    ) -> tuple[r.Replied, Exception | None]:
+        """The reply as `rewrite_response` leaves it. Of one that it has not passed, only usage is kept."""
+        run, event = self._run, self._response_event(turn, reply)
+        if error or not run.hooks.rewrite_response:
+            return replace(reply, parts=()), error
+        try:
+            async with asyncio.timeout(run.settings.hook_seconds):
+                text = await call(run.hooks.rewrite_response, event)
+            if text is None or text == event.text:
+                return reply, None
+            thinking = [part for part in reply.parts if isinstance(part, Thinking)]
+            calls = AssistantMessage(reply.parts).tool_calls
+            return replace(reply, parts=(*thinking, Text(run.runtime.redacted(text)), *calls)), None
+        except Exception as raised:
+            return replace(reply, parts=()), raised
+
+    def _response_event(self, turn: TurnState, reply: r.Replied) -> ResponseEvent:
+        message, source = AssistantMessage(reply.parts), (reply.provider, reply.model, reply.prompt_version)
+        return ResponseEvent(*self._run.who(turn), message.text, reply.usage, *source, not message.tool_calls)
 
     async def _append(
         self, outcome: Decide, turn: TurnState | None = None, error: Exception | None = None

@@ -25,7 +25,7 @@ from hal_engine.core.provider import Request
 from hal_engine.core.reply import ReplyBuilder
 from hal_engine.core.steps import NO_AGENT, CallModel, token_limit
 from hal_engine.core.text import fix_surrogates
-from hal_engine.core.window import count_in_steps, latest
+from hal_engine.core.window import capped, count_in_steps, latest
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.storage.files import newest_files
 from hal_engine.tools.results import render_notes
@@ -106,11 +106,13 @@ class ModelCall:
         user = self._who[0]
         if not await is_in(run.agent.audience, user):
             raise HalError(NO_AGENT.code, NO_AGENT.message)
-        tools = await run.agent.offered_to(user, self._turn.client_tools)
-        async with asyncio.timeout(run.settings.tool_timeout_seconds):
+        tools = await run.agent_for(self._turn).offered_to(user, self._turn.client_tools)
+        async with asyncio.timeout(run.settings.hook_seconds):
             state = run.state
             earlier = state.message_count - len(state.history)
-            event = ContextEvent(*self._who, asked, {}, state.history, earlier, state.agent, tuple(tools))
+            event = ContextEvent(
+                *self._who, asked, {}, state.history, earlier, state.agent, tuple(tools), first_input.skills
+            )
             prompt, notes = await run.agent.system_prompt(event, state, tools, first_input.prompt)
             prompt = with_context(prompt, self._turn.context)
             hook, system, stable_chars = run.hooks.before_model_response, prompt.text, prompt.stable_chars
@@ -146,7 +148,8 @@ class ModelCall:
         state, count = self._run.state, self._run.settings.context.max_messages
         if self._run.agent.keeps_prefix:
             count = count_in_steps(state.message_count - summarised, count)
-        return latest(state.history, count)
+        messages, limit = latest(state.history, count), self._run.settings.context.max_content_chars
+        return capped(messages, limit) if limit else messages
 
     async def _stream_with_files(self, request: Request) -> None:
         """The bytes of attachments are read only once the user's other model calls leave room for them."""
@@ -195,7 +198,8 @@ class ModelCall:
     async def _stream_once(self, request: Request) -> None:
         if trim := self._run.agent.trim:
             request = trim(request)
-        reply, feed, is_visible = self._reply, self._run.feed, not self._turn.suppressed
+        reply, feed = self._reply, self._run.feed
+        is_visible = not (self._turn.suppressed or self._run.hooks.rewrite_response)
         with reply.begin(request, on_retry=feed.show_retrying):
             async with self._run.agent.provider.stream(request) as chunks:
                 async for chunk in chunks:

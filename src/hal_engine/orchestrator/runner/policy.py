@@ -34,7 +34,10 @@ async def judge(tool: Tool, plugins: Sequence[Plugin], event: ToolCallEvent) -> 
             raise ContractError('It must return "allow", "ask", "deny", a Ruling or None.')
         by, strongest = max(reversed(rulings), key=lambda pair: _BY_STRENGTH.index(pair[1].verdict))
         approver = tool.approver or next((ruling.approver for _, ruling in rulings if ruling.approver), "")
-        return by, replace(strongest, approver=approver)
+        for name, ruling in rulings:
+            if ruling.verdict == "deny" and ruling.fails_turn:
+                return name, ruling
+        return by, replace(strongest, approver=approver, fails_turn=False)
     except Exception as error:
         log_failure(f"A policy for tool {event.name}", error)
         return by, Ruling("deny", "A policy failed.")

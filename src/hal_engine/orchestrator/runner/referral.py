@@ -1,10 +1,9 @@
 """Refers a tool call to an approver. The turn does not wait for the decision, which can take hours."""
 
-import uuid
-
 from hal_engine.core import records as r
 from hal_engine.core.state import Call, State, fingerprint
 from hal_engine.core.text import JsonObject
+from hal_engine.core.turn_ids import new_turn_id
 from hal_engine.orchestrator.runner.lease import Run
 
 MAX_REFERRALS = 10
@@ -18,7 +17,7 @@ def refer(
     assert turn is not None
     if refusal := _refusal(state, fingerprint(name, arguments)):
         return [r.ToolFinished(now, call.id, call.index, "denied", refusal)]
-    first, id = turn.inputs[0], uuid.uuid4().hex
+    first, id = turn.inputs[0], new_turn_id(run.feed.id)
     notice = r.Input(
         id=id,
         turn_id=id,
@@ -27,6 +26,8 @@ def refer(
         granted=first.granted,
         prompt=first.prompt,
         route=first.route,
+        tools=first.tools,
+        skills=first.skills,
         unattended=turn.inputs[-1].unattended,
         context=turn.context,
         client_tools=turn.client_tools,

@@ -19,7 +19,7 @@ from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
 from hal_engine.core.state import Call, State, TurnState
 from hal_engine.core.steps import UNKNOWN_OUTCOME, Deliver, RunTools, abandon, next_step
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
-from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult
+from hal_engine.core.tool import DELEGATE, Delegation, Question, ToolContext, ToolResult, is_among
 from hal_engine.diagnostics import log_failure, logger, set_subject
 from hal_engine.orchestrator.live.feed import MAX_PROGRESS_CHARS
 from hal_engine.orchestrator.runner.children import Send, delegate, deliver
@@ -114,12 +114,13 @@ class ToolCallRun:
     async def advance(self) -> None:
         """Take the call to its result or to a wait. Raises Interrupted if the turn must end first."""
         run, call = self._run, self._call
-        known = (await run.agent.tools_for(self._caller.user, self._turn.client_tools)).get(call.request.name)
+        tools = await run.agent_for(self._turn).tools_for(self._caller.user, self._turn.client_tools)
+        known = tools.get(call.request.name)
         if call.status == "started" and not (known and known.idempotent):
             await run.write(lambda state, now: [abandon(call, now)])
             return None
         try:
-            async with run.interruptible(self._turn), asyncio.timeout(run.settings.tool_timeout_seconds):
+            async with run.interruptible(self._turn), asyncio.timeout(run.settings.hook_seconds):
                 tool = await self._validate(known)
                 if must_ask := await self._must_ask(tool):
                     self._add_defaults(tool)
@@ -147,7 +148,7 @@ class ToolCallRun:
         if self._call.number > run.settings.max_tool_calls:
             raise _Settled(_error("This turn may make no more tool calls. Answer with what you have."))
         if tool is None:
-            offered = await run.agent.offered_to(self._caller.user, self._turn.client_tools)
+            offered = await run.agent_for(self._turn).offered_to(self._caller.user, self._turn.client_tools)
             raise _Settled(_error(f"There is no tool {request.name!r}. The tools are: {[*offered]}."))
         is_new = request.problem is None and self._call.status == "new"
         if is_new:  # Hooks, policies and approvers must see the arguments that the tool will get.
@@ -192,7 +193,8 @@ class ToolCallRun:
         state = self._run.state
         by, ruling = await judge(tool, self._run.agent.plugins, self._event)
         verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
-        self._judged = [r.Judged(self._run.now(), self._call.id, self._call.index, verdict, by, reason)]
+        call = self._call.id, self._call.index
+        self._judged = [r.Judged(self._run.now(), *call, verdict, by, reason, ruling.fails_turn)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
         self._approver = ruling.approver
@@ -208,8 +210,14 @@ class ToolCallRun:
             self._approval_reason = _MAY_HAVE_RUN
         elif self._repeats:
             self._approval_reason = _ALREADY_REFERRED if self._approver else _ALREADY_RAN
-        is_remembered = tool.spec.name in state.allowed and not self._approver
-        return bool(self._approval_reason) or (verdict == "ask" and not is_remembered)
+        return bool(self._approval_reason) or (verdict == "ask" and not await self._is_remembered(tool))
+
+    async def _is_remembered(self, tool: Tool) -> bool:
+        """Whether the user has allowed the tool for this session or for good. That binds no approver."""
+        name, run = tool.spec.name, self._run
+        if self._approver:
+            return False
+        return name in run.state.allowed or await run.runtime.permissions.allows(self._caller.user, name)
 
     def _start(self, state: State, now: float) -> list[r.Record]:
         return (
@@ -243,11 +251,25 @@ class ToolCallRun:
             case Delegation() as task:
                 await self._write(partial(delegate, self._run, self._call, self._arguments, task))
             case _:
-                await self._finish(result)
+                await self._finish(await self._rewritten(result))
+
+    async def _rewritten(self, result: ToolResult) -> ToolResult:
+        """The result as the hook leaves it. If the hook fails, nobody gets what it might have removed."""
+        if not (hook := self._run.hooks.rewrite_tool_result):
+            return result
+        event = ToolResultEvent(
+            *self._who, self._call.id, self._call.request.name, self._event.arguments, result
+        )
+        try:
+            async with asyncio.timeout(self._run.settings.hook_seconds):
+                return result.changed_to(await call(hook, event))
+        except Exception as error:
+            log_failure("rewrite_tool_result", error)
+            return _error("The tool ran, but its result was withheld.")
 
     async def _attempts(self, tool: Tool, seconds: float) -> ToolResult:
         async def attempt() -> ToolResult:
-            scope, arguments = asyncio.timeout(seconds), self._restored(tool)
+            scope, arguments = asyncio.timeout(seconds or None), self._restored(tool)
             try:
                 async with scope:
                     return _as_result(await call(tool.bind(arguments, self._context())))
@@ -263,13 +285,17 @@ class ToolCallRun:
                 else isinstance(error, Exception)
             )
 
-        if not tool.retries:
+        by_pattern = self._run.settings.tool_retries.items()
+        retries = next(
+            (count for glob, count in by_pattern if is_among(tool.spec.name, [glob])), tool.retries
+        )
+        if not retries:
             return await attempt()
         import tenacity  # Only an engine whose tools have retries pays for loading it.
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(is_safe),
-            stop=tenacity.stop_after_attempt(tool.retries + 1),
+            stop=tenacity.stop_after_attempt(retries + 1),
             wait=tenacity.wait_exponential(multiplier=0.2, max=10) + tenacity.wait_random(0, 0.1),
             reraise=True,
         )
@@ -288,6 +314,7 @@ class ToolCallRun:
             redact=run.runtime.redactor.hide_long if run.runtime.redactor else str,
             message_context=clean_json(self._turn.context),
             metadata=clean_json(run.state.metadata),
+            skills=self._turn.inputs[0].skills,
         )
 
     def _progress(self) -> Callable[[str], None]:
@@ -328,7 +355,8 @@ class ToolCallRun:
         if self._turn.inputs[-1].unattended:
             return await self._finish(_error("This tool runs in the user's browser, and none is open."))
         self._add_defaults(tool)
-        call, wait = self._call, tool.timeout_seconds or self._run.settings.tool_timeout_seconds
+        call, settings = self._call, self._run.settings
+        wait = tool.timeout_seconds or settings.tool_timeout_seconds or settings.wait_timeout_seconds
         await self._write(
             lambda state, now: [
                 r.Parked(now, call.id, call.index, self._arguments, now + wait, for_client=True)
@@ -369,7 +397,9 @@ async def result_records(run: Run, call: Call, result: ToolResult, status: r.Out
 
     def records(state: State, now: float) -> list[r.Record]:
         assert state.turn is not None
-        lines = [r.Line(state.entry_count, now, "assistant", rendered.display)] if rendered.display else []
+        lines = [
+            r.Line(index, now, *entry) for index, entry in enumerate(rendered.entries, state.entry_count)
+        ]
         lines += state.turn.text_blanks if suppresses else ()
         return [
             *render_notes(result.notes, run.agent.plugin_with(call.request.name), state.turn.index, now),

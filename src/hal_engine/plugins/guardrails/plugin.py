@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
@@ -11,8 +12,8 @@ from typing import get_args
 
 import regex
 
-from hal_engine.core.errors import ConfigError
-from hal_engine.core.hooks import ToolCallEvent
+from hal_engine.core.errors import ConfigError, HalError
+from hal_engine.core.hooks import Hooks, ResponseEvent, ToolCallEvent
 from hal_engine.core.tool import Ruling, is_among
 from hal_engine.diagnostics import logger
 from hal_engine.host import Host
@@ -30,7 +31,20 @@ def setup(rules: GuardrailSettings, host: Host) -> Plugin:
         yield
 
     host.kernel.required_scopes = rules.require_scopes
-    return Plugin("guardrails", lifespan=lifespan, policy=partial(_judge, rules))
+    hooks = Hooks(rewrite_response=partial(_judge_answer, rules)) if rules.deny_answers else None
+    return Plugin("guardrails", lifespan=lifespan, policy=partial(_policy, rules), hooks=hooks)
+
+
+def _policy(rules: GuardrailSettings, call: ToolCallEvent) -> Ruling | None:
+    ruling = _judge(rules, call)
+    return ruling and replace(ruling, fails_turn=rules.fail_turn)
+
+
+def _judge_answer(rules: GuardrailSettings, reply: ResponseEvent) -> None:
+    """Fail the turn if the model's text matches a pattern. A search that takes too long fails it too."""
+    for rule in rules.deny_answers:
+        if regex.search(rule.pattern, reply.text, timeout=rules.pattern_seconds, concurrent=True):
+            raise HalError("FORBIDDEN", rule.reason)
 
 
 def _judge(rules: GuardrailSettings, call: ToolCallEvent) -> Ruling | None:

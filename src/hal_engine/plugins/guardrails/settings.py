@@ -9,10 +9,9 @@ from hal_engine.config.section import Section
 _Text = Annotated[str, Field(min_length=1)]
 
 
-class PatternSettings(Section):
+class AnswerPatternSettings(Section):
     pattern: str
-    tools: list[_Text] = Field(default=["*"], min_length=1)
-    reason: str = "Its arguments hold something that is forbidden."
+    reason: str = "The answer was withheld."
 
     @classmethod
     def _expand(cls, value: object) -> object:
@@ -33,10 +32,17 @@ class PatternSettings(Section):
         return pattern
 
 
+class PatternSettings(AnswerPatternSettings):
+    tools: list[_Text] = Field(default=["*"], min_length=1)
+    reason: str = "Its arguments hold something that is forbidden."
+
+
 class GuardrailSettings(Section):
     deny_tools: list[_Text] = []
     deny_patterns: list[PatternSettings] = []
     require_scopes: dict[_Text, Annotated[list[_Text], Field(min_length=1)]] = {}
     ask: list[_Text] = []
+    deny_answers: list[AnswerPatternSettings] = []
+    fail_turn: bool = False
     later_tools: list[_Text] = []
     pattern_seconds: PositiveFloat = 1

@@ -46,7 +46,7 @@ def setup(memory: MemorySettings, host: Host) -> list[Plugin]:
     if summary.route is not None and not _has_route(settings.provider, summary.route):
         raise ConfigError(f"memory.summary.route: provider.routes has no route named {summary.route}.")
     # Building a prompt has a time limit, and a third of it is left for the other plugins.
-    seconds = min(summary.timeout_seconds, settings.orchestrator.tool_timeout_seconds * 2 / 3)
+    seconds = min(summary.timeout_seconds, settings.orchestrator.hook_seconds * 2 / 3)
     summarisers = {}
     for name, source in sources.items():
         with_timeout = summary.model_copy(update={"timeout_seconds": seconds})

@@ -48,7 +48,7 @@ class Firing:
         A second attempt uses the same message id, so the message starts only one turn.
         """
         schedule, job = self._schedule, self._schedule.job
-        message_id, error = f"schedule-{schedule.id}-{schedule.next_at}", None
+        message_id, error = schedule.message_id, None
         try:
             caller, granted = Caller(self._user), job.scopes if schedule.from_config else ()
             async with self._sessions.open(caller, schedule.session_id) as chat:
@@ -76,6 +76,17 @@ class Firing:
 
         await self._logs.update(schedule, advance)
 
+    async def prepare_session(self) -> None:
+        """Move the schedule to a new session now, if its next firing would have to."""
+        try:
+            state = await self._sessions.state_of(self._user, self._schedule.session_id)
+        except HalError as error:
+            if error.code != "NOT_FOUND":
+                raise
+            state = None
+        if state is None or self._needs_new_session(state):
+            await self._move_to_new_session()
+
     async def claim_outcome(self) -> Turn | None:
         """Return the last turn if it has ended and this process has won the right to `handle` it."""
         schedule, turn = self._schedule, None
@@ -86,7 +97,7 @@ class Firing:
         except HalError as error:
             if error.code != "NOT_FOUND":
                 raise
-        lease = self._settings.tool_timeout_seconds + self._settings.lease_seconds
+        lease = self._settings.hook_seconds + self._settings.lease_seconds
         if turn is None or self._handler is None:
             await self._logs.write(replace(schedule, unhandled=None))
         elif turn.receipt.ending is None:
@@ -101,7 +112,7 @@ class Firing:
         assert result.status != "waiting"
         who = self._user, schedule.session_id, result.turn_id
         event = ScheduleEvent(*who, result.status, result.usage, schedule.job.name, result.text)
-        timeout = self._settings.tool_timeout_seconds
+        timeout = self._settings.hook_seconds
         delay = await notify(f"The handler of schedule {schedule.job.name}", self._handler, event, timeout)
 
         def settle(latest: ScheduleState) -> ScheduleState:

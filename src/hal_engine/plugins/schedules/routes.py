@@ -31,6 +31,7 @@ class KnownSchedule(NewSchedule, frozen=True, kw_only=True):
     next_at: str | None
     last_at: str | None
     error: str | None
+    turn_id: str | None = None
 
 
 class KnownSchedules(Wire, frozen=True):

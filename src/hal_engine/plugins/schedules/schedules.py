@@ -1,6 +1,7 @@
 """Manages the schedules of the config and those that users add, and wakes the ones that are due."""
 
 import asyncio
+import dataclasses
 import hashlib
 import json
 import re
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.text import fix_surrogates
+from hal_engine.core.turn_ids import turn_id_of
 from hal_engine.core.user import User
 from hal_engine.host import Host
 from hal_engine.plugins.schedules.firing import Firing, titled_session
@@ -44,6 +46,8 @@ class Schedule:
     last_at: float | None
     error: str | None
     """Why the last firing sent nothing."""
+    turn_id: str | None = None
+    """Only from `run`: the id of the next firing's turn, which exists once the chat is idle and it is due."""
 
 
 class Schedules:
@@ -103,8 +107,14 @@ class Schedules:
         if not 0 <= in_seconds <= MAX_SECONDS:
             raise _invalid("in_seconds must be from 0 to ten years.")
         seconds = in_seconds and max(in_seconds, self.limits.min_interval_seconds)
-        return await self._change(
-            user, id, lambda schedule: schedule.with_extra_firing(self._host.now() + seconds)
+        await Firing(self._host, await self._own(user, id), None).prepare_session()
+        at = self._host.now() + seconds
+        asked = await self._logs.update(await self._own(user, id), lambda each: each.with_extra_firing(at))
+        if not seconds and asked.job.agent in self._host.kernel.agents and not asked.unhandled:
+            wanted = self._configured.get(id)
+            await Firing(self._host, asked, wanted.handler if wanted else None).send()
+        return dataclasses.replace(
+            _public_view(asked), turn_id=turn_id_of(asked.session_id, asked.message_id)
         )
 
     async def delete(self, user: User, id: str) -> None:
@@ -165,10 +175,13 @@ class Schedules:
     async def _change(
         self, user: User, id: str, change: Callable[[ScheduleState], ScheduleState]
     ) -> Schedule:
+        return _public_view(await self._logs.update(await self._own(user, id), change))
+
+    async def _own(self, user: User, id: str) -> ScheduleState:
         schedule = await self._logs.read(id) if re.fullmatch("[0-9a-f]{32}", id) else None
         if schedule is None or schedule.owner != user.owner or not self._is_live(schedule):
             raise HalError("NOT_FOUND", "You have no such schedule.")
-        return _public_view(await self._logs.update(schedule, change))
+        return schedule
 
     async def _agent_for_session(self, user: User, session_id: str, wanted: str | None) -> str | None:
         """Return the agent for a schedule that writes to an existing chat, or refuse that chat."""

@@ -130,6 +130,11 @@ class ScheduleState(Value, frozen=True):
         return min((at for at in times if at is not None), default=None)
 
     @property
+    def message_id(self) -> str:
+        """The id of the next firing's message."""
+        return f"schedule-{self.id}-{self.next_at}"
+
+    @property
     def wake_at(self) -> float | None:
         if self.is_retired:
             return None if self.from_config else self.not_before

@@ -14,9 +14,7 @@ from hal_engine.host import Host
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.titles.settings import TitleSettings
 from hal_engine.plugins.titles.writer import TitleWriter
-from hal_engine.providers import build_provider, check_prices
 from hal_engine.providers.wrappers.closing import close
-from hal_engine.providers.wrappers.redacted import Redacted
 
 
 def setup(settings: TitleSettings, host: Host) -> Plugin:
@@ -60,12 +58,7 @@ def _routes(host: Host, agent: str) -> Sequence[RouteSettings]:
 def _own_model(settings: TitleSettings, host: Host) -> Provider | None:
     if settings.provider is None:
         return None
-    kernel = host.kernel
     try:
-        if kernel.settings.orchestrator.budget.counts_cost:
-            check_prices(settings.provider)
-        model = build_provider(settings.provider, kernel.build_each_model, kernel.response_caches)
+        return host.kernel.build_model(settings.provider)
     except ConfigError as error:
         raise ConfigError(f"titles.provider: {error}") from None
-    redactor = kernel.storage.redactor
-    return Redacted(model, redactor, is_wrapped=False) if redactor else model

@@ -48,10 +48,15 @@ class Gate:
         if connection.scope.get("method") != "GET":  # CORS already keeps another site from reading a GET.
             self._check_origin(connection)
         user = await self.authenticate(connection)
-        headers = connection.headers
-        return Caller(
-            user, {name.lower(): headers[name] for name in self._settings.forward_headers if name in headers}
-        )
+        return Caller(user, self._forwarded_headers(connection))
+
+    def _forwarded_headers(self, connection: HTTPConnection) -> dict[str, str]:
+        names, headers = [name.lower() for name in self._settings.forward_headers], connection.headers
+        forwarded = {name: headers[name] for name in names if name in headers}
+        # A browser cannot set this header on a socket, but tools should get its token all the same.
+        if "authorization" in names and (token := bearer_token(connection)):
+            forwarded.setdefault("authorization", f"Bearer {token}")
+        return forwarded
 
     async def authenticate(self, connection: HTTPConnection) -> User:
         """Return the connection's user. Raises HalError if it is refused or if the authenticator fails."""

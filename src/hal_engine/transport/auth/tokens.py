@@ -16,7 +16,11 @@ def bearer_token(connection: HTTPConnection) -> str | None:
 
 
 def offered_tokens(connection: HTTPConnection) -> set[str]:
-    """Return every distinct token in the Authorization header and the WebSocket subprotocols."""
+    """Return the tokens in the Authorization header and in the WebSocket subprotocols.
+
+    Of the subprotocols, the token is the first beside `hal.v1`. A proxy or a client may add more.
+    """
     scheme, _, token = connection.headers.get("authorization", "").partition(" ")
     in_header = token.strip() if scheme.lower() == "bearer" else ""
-    return {in_header, *connection.scope.get("subprotocols", ())} - {"", SUBPROTOCOL}
+    offered = next((each for each in connection.scope.get("subprotocols", ()) if each != SUBPROTOCOL), "")
+    return {in_header, offered} - {""}

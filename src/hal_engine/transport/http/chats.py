@@ -19,6 +19,7 @@ from hal_engine.transport.http.event_stream import event_stream
 from hal_engine.transport.http.openapi import documented
 from hal_engine.transport.http.request import GUARDS, Admitted, AuthenticatedRequest
 from hal_engine.transport.http.responses import respond
+from hal_engine.transport.lenient import usable_fields
 
 
 class ChatMessage(Wire, frozen=True):
@@ -102,7 +103,11 @@ class _ChatRequest(AuthenticatedRequest):
     async def start_turn(self) -> Turn:
         """Read the body as a user's message, and start its turn."""
         await self.count("messages")
-        message = await self.body(requests.UserMessage)
+        if self.service.settings.lenient_messages:
+            fields = await usable_fields(await self.body(dict), self.session, self.service.sessions.runtime)
+            message = requests.validate(fields | {"type": "user_message"}, requests.UserMessage)
+        else:
+            message = await self.body(requests.UserMessage)
         # Leaving the block releases the body's memory, which is not needed while the route waits for the
         # answer.
         with self.hold:

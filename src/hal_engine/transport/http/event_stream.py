@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 
 import msgspec
 from sse_starlette import EventSourceResponse
@@ -13,6 +14,7 @@ from hal_engine.core.errors import HalError
 from hal_engine.core.user import User
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.request import AuthenticatedRequest
+from hal_engine.transport.origins import Origins
 
 DONE = b"data: [DONE]\n\n"
 """The last event of a stream in OpenAI's protocol and in the AI SDK's."""
@@ -108,6 +110,8 @@ def event_stream(
     a socket that rejoins does.
     """
     position = after if after is not None and after <= session.state.length else None
+    origins = Origins(session) if request.raw.query_params.get("origins") in ("1", "true") else None
+    encode = partial(encode_events, encode=origins.encode) if origins else encode_events
 
     async def events() -> AsyncGenerator[bytes, None]:
         with session.watcher(position or 0) as watcher:
@@ -116,23 +120,29 @@ def event_stream(
                 last: Sequence[f.Frame] = ()
                 async for page in request.service.greet(session, watcher, resumed=True):
                     if page and last:
-                        yield _encode(last, None)
+                        yield encode(last, None)
                     last = page or last
-                yield _encode(last, watcher.position)
+                yield encode(last, watcher.position)
+            if origins:
+                await origins.start_at(watcher.position)
             while True:
                 frames, record = await watcher.next()
+                if origins:
+                    origins.follow(record)
                 if frames:
-                    yield _encode(frames, watcher.position if record else None)
+                    yield encode(frames, watcher.position if record else None)
 
-    return EventStream(request, events(), _ending, may_go_on)
+    return EventStream(request, events(), error_event, may_go_on)
 
 
-def _ending(error: HalError) -> bytes:
+def error_event(error: HalError) -> bytes:
     """Encode the error that ends a stream. A client needs none when the server is away: it just resumes."""
-    return b"" if error.code == "SERVICE_UNAVAILABLE" else _encode([f.Error.of(error)], None)
+    return b"" if error.code == "SERVICE_UNAVAILABLE" else encode_events([f.Error.of(error)], None)
 
 
-def _encode(frames: Sequence[f.Frame], position: int | None) -> bytes:
+def encode_events(
+    frames: Sequence[f.Frame], position: int | None, encode: Callable[[f.Frame], str] = f.encode_frame
+) -> bytes:
     """Encode frames as events. Only the last has the id, so a client that is cut off gets them all again."""
-    *first, last = (f"data: {f.encode_frame(frame)}\n\n" for frame in frames)
+    *first, last = (f"data: {encode(frame)}\n\n" for frame in frames)
     return "".join((*first, "" if position is None else f"id: {position}\n", last)).encode()

@@ -40,6 +40,8 @@ class ErrorBody(Wire, frozen=True):
 
     error: str
     code: ErrorCode
+    retry_after_ms: int | None = None
+    """With the status 429, how long to wait."""
 
 
 def respond(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -58,7 +60,8 @@ def error_response(error: HalError, body: object = None) -> Response:
         headers["Retry-After"] = str(math.ceil(error.retry_after or 1))
     if isinstance(body, str):
         return PlainTextResponse(body, status, headers)
-    return respond(body or ErrorBody(error.message, error.code), status, headers)
+    wait = math.ceil((error.retry_after or 1) * 1000) if status == 429 else None
+    return respond(body or ErrorBody(error.message, error.code, wait), status, headers)
 
 
 def server_fault() -> HalError:

@@ -11,7 +11,9 @@ from hal_engine.core.view import ending_frames
 class Endings:
     """Tracks the messages that one socket has sent and that still need their `stream_end`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, own_only: bool = False) -> None:
+        """With `own_only`, the socket gets no ending of a message that it did not send."""
+        self._own_only = own_only
         self._owed = Counter[str]()
         """How many endings are still due for each message id. A message may be sent more than once."""
         self._repeats: list[Ending] = []
@@ -22,6 +24,11 @@ class Endings:
     def backlog(self) -> int:
         """The number of endings that are still to be sent."""
         return len(self._held) + self._owed.total()
+
+    @property
+    def open_messages(self) -> list[str]:
+        """The ids of the messages that have had no ending yet, oldest first."""
+        return list(self._owed)
 
     def expect(self, message_id: str) -> None:
         """Note that a message needs an ending.
@@ -49,7 +56,7 @@ class Endings:
 
     def merge_into(self, frames: Sequence[f.TurnFrame], is_caught_up: bool) -> Iterator[f.TurnFrame]:
         """Yield the session's frames, together with the endings that are meant for this socket alone."""
-        for frame in frames:
+        for frame in self._without_others(frames) if self._own_only else frames:
             yield frame
             if type(frame) is f.StreamEnd:
                 times_sent = self._owed.pop(frame.message_id or "", 1)
@@ -59,3 +66,9 @@ class Endings:
             yield from ending_frames(ending) * self._owed.pop(ending.message_id, 0)
         while self._held and self._held[0][0].isdisjoint(self._owed):
             yield from self._held.popleft()[1]
+
+    def _without_others(self, frames: Sequence[f.TurnFrame]) -> list[f.TurnFrame]:
+        """Leave out the endings of other sockets' messages, and the error that goes with those."""
+        kept = [each for each in frames if type(each) is not f.StreamEnd or each.message_id in self._owed]
+        has_ending = any(type(each) is f.StreamEnd for each in kept)
+        return [each for each in kept if has_ending or type(each) is not f.Error]

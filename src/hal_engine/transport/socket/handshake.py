@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from starlette.websockets import WebSocket
 
 from hal_engine.core.errors import HalError
+from hal_engine.core.frames import ResumeFailure
 from hal_engine.core.hooks import ConnectionEvent
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.sessions import OpenSession
@@ -13,16 +14,18 @@ from hal_engine.transport.http.responses import error_response
 from hal_engine.transport.limits.connections import meter_socket
 from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
+from hal_engine.transport.socket.options import SocketOptions
 from hal_engine.transport.socket.socket import Socket
 
 
 async def connect(service: Service, websocket: WebSocket) -> None:
     """Serve one WebSocket, from its handshake until it closes."""
+    options = SocketOptions.of(websocket.query_params, service.settings)
     async with AsyncExitStack() as stack:
         try:
             caller = await service.admit(websocket)
             stack.enter_context(service.gate.connection(caller.user, "socket"))
-            rejoined = await _rejoin(service, stack, caller, websocket.query_params.get("sessionId"))
+            rejoined, failure = await _rejoin(service, stack, caller, options)
         except HalError as refusal:
             await websocket.send_denial_response(error_response(refusal))
             return
@@ -31,24 +34,28 @@ async def connect(service: Service, websocket: WebSocket) -> None:
         await websocket.accept(
             SUBPROTOCOL if SUBPROTOCOL in websocket.scope.get("subprotocols", ()) else None
         )
-        event = ConnectionEvent(caller.user, session.id)
+        event = ConnectionEvent(caller.user, session.id, resumed=rejoined is not None)
         service.announce("on_connect", event)
         stack.callback(service.announce, "on_disconnect", event)
-        await Socket(service, websocket, caller, session, is_metered).serve(resumed=rejoined is not None)
+        socket = Socket(service, websocket, caller, session, options, is_metered)
+        await socket.serve(resumed=event.resumed, failure=failure)
 
 
 async def _rejoin(
-    service: Service, stack: AsyncExitStack, caller: Caller, session_id: str | None
-) -> OpenSession | None:
-    """Open the session that the client asks for, or return None if it is unknown or someone else's.
+    service: Service, stack: AsyncExitStack, caller: Caller, options: SocketOptions
+) -> tuple[OpenSession | None, ResumeFailure | None]:
+    """Open the session that the client asks for, or say why it gets a new one.
 
-    Other errors are raised, because a store that is down is no reason to start a new session.
+    Someone else's session counts as unknown. A store that is down is no reason for a new one, and raises.
     """
-    if not session_id:
-        return None
+    session_id = options.session_id
+    if session_id is None and options.resumes_latest:
+        session_id = next((head.id for head in await service.sessions.find(caller.user, None, 1)), None)
+    if session_id is None:
+        return None, None
     try:
-        return await stack.enter_async_context(service.sessions.open(caller, session_id))
+        return await stack.enter_async_context(service.sessions.open(caller, session_id)), None
     except HalError as error:
-        if error.code in ("NOT_FOUND", "FORBIDDEN"):
-            return None
-        raise
+        if error.code not in ("NOT_FOUND", "FORBIDDEN"):
+            raise
+    return None, "expired" if await service.sessions.was_owned(caller.user, session_id) else "unknown"

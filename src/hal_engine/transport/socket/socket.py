@@ -1,4 +1,4 @@
-"""Serves one accepted WebSocket. No turn depends on the socket, so turns go on when it closes."""
+"""Serves one accepted WebSocket. No turn depends on the socket, so by default turns go on when it closes."""
 
 import asyncio
 import uuid
@@ -20,15 +20,19 @@ from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport import requests
+from hal_engine.transport.lenient import usable_fields
 from hal_engine.transport.limits.admission import Hold
 from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
 from hal_engine.transport.limits.rates import sender_of
+from hal_engine.transport.origins import Origins
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.endings import Endings
+from hal_engine.transport.socket.options import SocketOptions
 
 MAX_BACKLOG = 1_000
 MAX_TIMESTAMP_CHARS = 1_000
 """The timestamp of a ping is limited because its pong repeats it, and is held until the client reads it."""
+_RESTARTING = 1012
 
 
 class _Close(Exception):
@@ -50,26 +54,34 @@ class Socket:
     """Reads a client's commands, and sends it the frames of its session."""
 
     def __init__(
-        self, service: Service, websocket: WebSocket, caller: Caller, session: OpenSession, is_metered: bool
+        self,
+        service: Service,
+        websocket: WebSocket,
+        caller: Caller,
+        session: OpenSession,
+        options: SocketOptions,
+        is_metered: bool,
     ) -> None:
         """`is_metered` means that the server counts this socket's frames as they arrive."""
         self._admission, self._is_metered = service.gate.admission, is_metered
         self._service, self._websocket, self._caller, self._open_session = service, websocket, caller, session
         self._watcher = session.watcher()
-        self._endings = Endings()
+        self._options, self._endings = options, Endings(own_only=options.own_endings_only)
         self._markdown = None
         if service.settings.ui and "html" in websocket.query_params:
             self._markdown = service.markdown.for_socket(session.id, sender_of(caller.user))
+        self._origins = Origins(session) if options.wants_origins else None
+        self._encode = self._origins.encode if self._origins else f.encode_frame
         self._has_left = False
         self._handling, self._showing = asyncio.Lock(), asyncio.Lock()
 
-    async def serve(self, *, resumed: bool) -> None:
+    async def serve(self, *, resumed: bool, failure: f.ResumeFailure | None) -> None:
         """Greet the client, and then read and send until either side closes the socket."""
         # The exception is not kept while the socket closes, since its traceback holds what was being sent.
         close_with: tuple[int, str] | None = None
         try:
             with self._watcher:
-                await self._greet(resumed)
+                await self._greet(resumed, failure)
                 async with asyncio.TaskGroup() as group:
                     helpers = (
                         group.create_task(self._show_feed()),
@@ -85,12 +97,15 @@ class Socket:
                 async with asyncio.timeout(1):
                     await self._websocket.close(*close_with)
 
-    async def _greet(self, resumed: bool) -> None:
+    async def _greet(self, resumed: bool, failure: f.ResumeFailure | None) -> None:
         try:
-            async for page in self._service.greet(self._open_session, self._watcher, resumed=resumed):
+            pages = self._service.greet(self._open_session, self._watcher, resumed=resumed, failure=failure)
+            async for page in pages:
                 await self._send_turn_frames(page)
                 if self._has_left:
                     break
+            if self._origins:
+                await self._origins.start_at(self._watcher.position)
         except HalError as error:
             await self._close_for(error)
 
@@ -102,6 +117,8 @@ class Socket:
                 update = await watcher.next()
             except HalError as error:
                 await self._close_for(error)
+            if self._origins:
+                self._origins.follow(update.record)
             await self._show(update.frames, is_caught_up=watcher.is_caught_up)
 
     async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
@@ -123,7 +140,7 @@ class Socket:
     async def _close_for(self, error: HalError) -> NoReturn:
         """Close the socket because its session was erased, or because the store or this process is away."""
         if error.code != "NOT_FOUND":
-            await self._close(1012, "Reconnect to go on")
+            await self._close(_RESTARTING, "Reconnect to go on")
         await self._send([f.Error.of(error)])
         await self._close(1000, "The chat was erased")
 
@@ -141,6 +158,14 @@ class Socket:
                 except HalError as refusal:
                     await self._send([f.Error.of(refusal)])
             await asyncio.sleep(0)  # Without this, a backlog of frames would never let another task run.
+        if self._options.stops_on_disconnect and event.get("code") != _RESTARTING:
+            await self._stop_own_turns()
+
+    async def _stop_own_turns(self) -> None:
+        """The newest message goes first, so that no queued one starts when the running turn ends."""
+        for message_id in reversed(self._endings.open_messages):
+            with suppress(HalError):
+                await self._open_session.submit(partial(commands.stop, message_id=message_id))
 
     async def _parse(self, text: str | None, hold: Hold) -> object:
         if not (self._is_metered or self._admission.count_frames(sender_of(self._caller.user), 1)):
@@ -188,6 +213,8 @@ class Socket:
         """Start the turn of a message or a retry. Whatever is wrong with it, it gets its `stream_end`."""
         if self._endings.backlog >= MAX_BACKLOG:
             raise _Close(1008, "Too many messages wait for their endings")
+        if self._options.is_lenient and value["type"] == "user_message":
+            value = await usable_fields(value, self._open_session, self._service.sessions.runtime)
         given = value.get("id")
         own_id = given[: MAX_ID_CHARS + 1] if isinstance(given, str) else None
         id = uuid.uuid4().hex if own_id is None else own_id
@@ -226,7 +253,7 @@ class Socket:
         try:
             for frame in frames:
                 async with asyncio.timeout(self._service.settings.send_timeout_seconds):
-                    await self._websocket.send({"type": "websocket.send", "text": f.encode_frame(frame)})
+                    await self._websocket.send({"type": "websocket.send", "text": self._encode(frame)})
         except TimeoutError:
             raise _Close(1008, "The client is not reading") from None
         except (WebSocketDisconnect, RuntimeError):

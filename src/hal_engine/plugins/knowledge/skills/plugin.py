@@ -61,7 +61,8 @@ def setup(settings: SkillsSettings, host: Host) -> Plugin:
         skills: dict[str, Skill] = {}
         for name in names:
             for skill in by_collection[name].values():
-                skills.setdefault(skill.name, skill)
+                if event.skills is None or is_among(skill.name, event.skills):
+                    skills.setdefault(skill.name, skill)
         if len(skills) <= settings.max_listed:
             return [_listing(skills.values(), stable=True)] if skills else []
         passages, notes = await search.find(event, names)
@@ -132,7 +133,7 @@ class _SkillTools(ToolRegistry):
             file: A file that the instructions name. Leave it out for the instructions.
         """
         skill = await self._skill_for(context.user, name)
-        if skill is None:
+        if skill is None or not (context.skills is None or is_among(name, context.skills)):
             return ToolResult("There is no such skill. Use a name from the list.", is_error=True)
         if not file or file.lower() == "skill.md":
             extras = {
@@ -161,7 +162,7 @@ class _SkillTools(ToolRegistry):
     async def _tool_for(self, candidates: Sequence[tuple[Skill, Tool]], user: User) -> Tool | None:
         for skill, tool in await visible_to(user, candidates, lambda pair: pair[0].audience):
             if await self._skill_for(user, skill.name) is skill and await is_in(tool.audience, user):
-                return tool
+                return replace(tool, skill=skill.name)
         return None
 
     async def _tool_names(self, user: User, skill: Skill) -> list[str]:

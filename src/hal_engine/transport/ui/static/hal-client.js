@@ -475,6 +475,7 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
 
   #address() {
     const url = new URL(`${this.#base.replace(/^http/, "ws")}/ws`);
+    url.searchParams.set("protocol", "2");
     if (this.sessionId) url.searchParams.set("sessionId", this.sessionId);
     if (this.wantsHtml) url.searchParams.set("html", "true");
     return url;
