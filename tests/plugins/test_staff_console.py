@@ -7,6 +7,7 @@ import re
 from playwright.async_api import expect
 
 from hal_engine import MockProvider, ProviderError, ToolCall, ToolRegistry, Usage, User
+from hal_engine.evaluation.file import CasesFile
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
 from tests.support.process import Process
 from tests.support.staff import ADA, KIM, SAM, STRANGER, from_token
@@ -183,6 +184,11 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await expect(page.locator("main img")).to_have_count(0)
     await press(page, "Staff activity")
     await expect(page.locator("#activity span")).to_have_text(["sam read the chat"])
+    async with page.expect_download() as download:
+        await press(page, "Save as test case")
+    await (await download.value).save_as(tmp_path / "case.yaml")
+    [case] = CasesFile.read(tmp_path / "case.yaml").cases
+    assert (case.messages[0].content, case.tools) == (f"Boots {HOSTILE}", {"look_up": f"Found {HOSTILE}"})
     await page.go_back()
     await expect(page.locator("#chat")).to_be_hidden()
     await expect(page.locator("#list .row")).to_be_focused()

@@ -6,6 +6,7 @@
 /** @import { Chat, Me, StaffAction } from "./types.js" */
 import { announce, find, findAs, setChildren, setText } from "../dom.js";
 import { EntryList } from "../entries.js";
+import { saveFile } from "../files.js";
 import { applyFrame, HalError } from "../hal-client.js";
 import { Markdown } from "../markdown.js";
 import { PluginViews } from "../notes.js";
@@ -69,6 +70,7 @@ export class ChatView {
       this.#toBottom();
     });
     this.#resolveButton.onclick = ({ detail: clicks }) => clicks > 1 || this.#resolve().catch(report);
+    find(document, "#save-case").onclick = ({ detail: clicks }) => clicks > 1 || this.#saveCase().catch(report);
     const markdown = new Markdown(api.client);
     /** @param {string | undefined} session @param {string} id */
     const file = async (session, id) =>
@@ -131,6 +133,13 @@ export class ChatView {
     announce("The chat is resolved.");
     this.focus();
     this.refresh();
+  }
+
+  async #saveCase() {
+    const { id } = this;
+    if (!id) return;
+    saveFile(await (await this.#api.request(`${chatPath(id)}/case`)).blob(), `case-${id}.yaml`);
+    announce("The test case is saved.");
   }
 
   #clear() {

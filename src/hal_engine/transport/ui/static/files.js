@@ -28,7 +28,7 @@ function fileButton(host, { id, name, mediaType, child = host.child }) {
     button.onclick = () => view(button, blob, name).catch(host.report);
   };
   button.title = t("save_file", { name });
-  button.onclick = () => host.file(id, child).then((blob) => save(blob, name), host.report);
+  button.onclick = () => host.file(id, child).then((blob) => saveFile(blob, name), host.report);
   if (mediaType.startsWith("image/")) preview().catch(() => {}); // Its name stands in for it.
   return button;
 }
@@ -48,14 +48,14 @@ async function view(opener, blob, name) {
   const zoom = find(dialog, ".zoom");
   dialog.ariaLabel = name;
   find(dialog, ".picture").append(await imageOf(blob, name));
-  find(dialog, ".save").onclick = () => save(blob, name);
+  find(dialog, ".save").onclick = () => saveFile(blob, name);
   zoom.onclick = () => (zoom.ariaPressed = String(zoom.ariaPressed !== "true"));
   dialog.onclose = () => dialog.remove();
   (opener.closest(".hal") ?? document.body).appendChild(dialog).showModal();
 }
 
 /** @param {Blob} blob @param {string} name */
-function save(blob, name) {
+export function saveFile(blob, name) {
   // As plain bytes, an SVG cannot run its scripts on this origin if the browser opens it.
   const href = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" }));
   Object.assign(document.createElement("a"), { href, download: name }).click();
