@@ -14,9 +14,12 @@ from hal_engine import (
     User,
     create_hal_engine,
 )
+from hal_engine.cli.export import export_of
 from hal_engine.core import records as r
 from hal_engine.stores import MemoryStore
 from hal_engine.testing import Play
+from tests.plugins.test_metrics import scrape
+from tests.plugins.test_traces import Spans
 from tests.support.vendors.openai_chat import OpenAIChatServer
 
 PRICES = {"input": 2, "output": 10, "cached_input": 0.2}
@@ -30,11 +33,13 @@ def priced(script, **more):
 async def test_a_reply_names_the_model_that_answered_and_has_its_cost(serve):
     store, events = MemoryStore(), []
     down = MockProvider(lambda request: [ProviderError("SERVICE_UNAVAILABLE", "Down.")])
+    spans = Spans()
     spare = priced(lambda request: ["Hello.", Usage(1_000_000, 100_000, 500_000)], model="spare")
     server = await serve(
         provider={"use": down, "model": "first", "retries": 0, "fallbacks": [spare]},
         prompt={"version": "v7"},
         session_store=store,
+        telemetry={"metrics": True, **spans.settings()["telemetry"]},
         orchestrator={"hooks": {"after_model_response": events.append, "after_turn": events.append}},
     )
     chat = await server.engine.create_session(User("ada"))
@@ -43,6 +48,13 @@ async def test_a_reply_names_the_model_that_answered_and_has_its_cost(serve):
     for each in *events, next(record for record in records if isinstance(record, r.Replied)):
         assert (each.provider, each.model, each.prompt_version) == ("MockProvider", "spare", "v7")
     assert len(events) == 2
+    [call] = spans.named("chat spare")
+    assert (call.attributes["hal.prompt.version"], call.attributes["hal.usage.cost"]) == ("v7", 2.1)
+    assert spans.of_turns("hal.usage.cost") == [2.1]
+    assert await scrape(server.http(), "hal_cost_dollars_total") == {"spare MockProvider": 2.1}
+    page = await store.read(chat.id, 0, 100)
+    [exported] = export_of(page.head, page.records)["modelCalls"]
+    assert (exported["model"], exported["promptVersion"], exported["usage"]["cost"]) == ("spare", "v7", 2.1)
     assert (await (await server.connect()).ask("Hi")).frames[-1]["usage"]["cost"] == 2.1
 
 

@@ -95,6 +95,7 @@ async def test_a_turn_nests_its_calls_and_holds_no_text(serve, spans):
     assert turn.start_time <= first.start_time < second.end_time <= turn.end_time
     attributes = dict(first.attributes)
     assert attributes.pop("gen_ai.response.time_to_first_chunk") > 0
+    assert attributes.pop("hal.prompt.version")
     assert attributes == {
         "gen_ai.operation.name": "chat",
         "gen_ai.conversation.id": session.id,

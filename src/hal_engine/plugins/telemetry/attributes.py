@@ -61,6 +61,7 @@ def usage(used: Usage) -> Attributes:
             "gen_ai.usage.cache_read.input_tokens": used.cached_tokens or None,
             "gen_ai.usage.cache_write.input_tokens": used.cache_write_tokens or None,
             "gen_ai.usage.reasoning.output_tokens": used.reasoning_tokens or None,
+            "hal.usage.cost": used.cost,
             "hal.usage.estimated": used.estimated or None,
         }
     )

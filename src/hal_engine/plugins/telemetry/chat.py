@@ -10,6 +10,7 @@ from opentelemetry.trace import Span
 
 from hal_engine.callbacks import call
 from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.call_report import reported_model
 from hal_engine.core.hooks import FallbackEvent
 from hal_engine.core.messages import FinishReason, Text, ToolCall, Usage
 from hal_engine.core.provider import Chunk, Finish, Provider, Request
@@ -98,10 +99,12 @@ class _ChatSpan:
         span, reason = self.span, "error"
         span.update_name(_name(model))
         span.set_attributes(model | {"gen_ai.request.stream": True})
+        if request.prompt_version:
+            span.set_attribute("hal.prompt.version", request.prompt_version)
         if request.output_schema is not None:
             span.set_attribute("gen_ai.output.type", "json")
         if self._usage:
-            span.set_attributes(attributes.usage(self._usage))
+            span.set_attributes(attributes.usage(reported_model().priced(self._usage)))
         if self._reason:
             reason = attributes.finish_reason(self._reason, self._has_calls)
             span.set_attribute("gen_ai.response.finish_reasons", [reason])

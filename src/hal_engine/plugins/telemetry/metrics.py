@@ -40,6 +40,9 @@ class Metrics:
         self._open = Gauge("hal_connections", "Open sockets and event streams.", ["kind"], registry=registry)
         self._turns = Counter("hal_turns", "Turns that ended.", ["status"], registry=registry)
         self._tokens = Counter("hal_tokens", "Tokens that turns used.", ["kind"], registry=registry)
+        self._cost = Counter(
+            "hal_cost_dollars", "What model calls cost.", ["provider", "model"], registry=registry
+        )
         self._recoveries = Counter("hal_recoveries", "Turns taken over after a crash.", registry=registry)
         self._referrals = Counter(
             "hal_staff_approvals",
@@ -130,6 +133,8 @@ class Metrics:
             usage = msgspec.convert(record["usage"], Usage)
             for kind in _TOKEN_KINDS:
                 self._tokens.labels(kind).inc(getattr(usage, f"{kind}_tokens"))
+            if usage.cost is not None:
+                self._cost.labels(record.get("provider", ""), record.get("model", "")).inc(max(usage.cost, 0))
         if record["kind"] == "replied" and (first_chunk_at := record.get("first_chunk_at")):
             self._first_token_time.observe(first_chunk_at - record["started_at"])
 
