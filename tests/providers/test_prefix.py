@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -13,6 +14,7 @@ from tests.providers.test_bedrock import dummy_credentials  # noqa: F401
 from tests.providers.test_switching import VENDORS
 from tests.support.vendors.anthropic import AnthropicServer
 from tests.support.vendors.openai_chat import OpenAIChatServer
+from tests.support.vendors.openai_responses import OpenAIResponsesServer
 
 TOPICS = [f"topic{n}" for n in range(40)]
 
@@ -20,6 +22,14 @@ TOPICS = [f"topic{n}" for n in range(40)]
 def repeated_share(bodies):
     repeated = sum(len(os.path.commonprefix(pair)) for pair in pairwise(bodies))  # noqa: RUF071
     return repeated / sum(map(len, bodies[1:]))
+
+
+def marked(node):
+    """The texts in a body that carry a cache mark."""
+    if isinstance(node, dict) and node.keys() & {"cache_control", "prompt_cache_breakpoint"}:
+        return [node["text"]]
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [text for child in children for text in marked(child)]
 
 
 def words(rng, chars):
@@ -85,12 +95,6 @@ async def test_what_changes_comes_after_the_history_also_within_a_turn_of_calls(
     [(AnthropicServer, {}), (OpenAIChatServer, {"model": "anthropic/claude-sonnet-4.5"})],
 )
 async def test_claudes_marks_go_only_where_a_later_request_starts_the_same(kind, settings):
-    def marked(node):
-        if isinstance(node, dict) and "cache_control" in node:
-            return [node["text"]]
-        children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-        return [text for child in children for text in marked(child)]
-
     async with (
         kind(["one", "two", "three"]) as vendor,
         create_hal_engine(provider=vendor.settings(**settings), prompt={"identity": "I"}) as engine,
@@ -99,6 +103,57 @@ async def test_claudes_marks_go_only_where_a_later_request_starts_the_same(kind,
         for text, context in ("a", None), ("b", {"page": 1}), ("c", {"page": 2}):
             await chat.run_turn(text, context=context)
     assert [marked(json.loads(body)) for body in vendor.bodies] == [["I", "a"], ["I", "one"], ["I", "two"]]
+
+
+@pytest.mark.parametrize("kind", [OpenAIChatServer, OpenAIResponsesServer])
+@pytest.mark.parametrize(
+    ("settings", "takes_them"),
+    [
+        ({"model": "gpt-5.6-terra", "prompt_caching": True}, True),
+        ({"model": "gpt-6", "prompt_caching": True}, True),
+        ({"model": "gpt-5.5", "prompt_caching": True}, False),
+        ({"model": "gpt-35-turbo", "prompt_caching": True}, False),
+        ({"model": "gpt-6"}, False),
+    ],
+)
+async def test_newer_gpts_get_breakpoints_where_a_later_request_starts_the_same(kind, settings, takes_them):
+    tools = ToolRegistry()
+    tools.tool(name="clock", description="The time.")(lambda: "noon")
+    async with (
+        kind() as vendor,
+        create_hal_engine(provider=vendor.settings(**settings), tools=tools) as engine,
+    ):
+        vendor.play(*(Play([part]) for part in (Text("1"), Text("2"), ToolCall("clock"), Text("3"))))
+        chat = await engine.create_session(User("ada"))
+        for text, context in ("a", None), ("b", {"page": 1}), ("c", {"page": 2}):
+            assert (await chat.run_turn(text, context=context)).status == "done"
+    sent = [(marked(body), body.get("prompt_cache_options")) for body in map(json.loads, vendor.bodies)]
+    explicit = {"mode": "explicit"}
+    wanted = [(["a"], None), (["a"], explicit), (["a", "b"], explicit), (["a", "b"], None)]
+    assert sent == (wanted if takes_them else [([], None)] * 4)
+
+
+async def test_a_template_with_one_system_message_and_alternating_roles_takes_every_request(tmp_path):
+    """Qwen's and Mistral's refuse a later system message. Mistral's also refuses a user after a tool."""
+    write_documents(tmp_path, random.Random(2))
+    tools = ToolRegistry()
+    tools.tool(name="clock", description="The time.")(lambda: "noon")
+    rules = {"sources": [{"text": "Be brief about topic1.", "when": "relevant"}]}
+    settings = {"tools": tools, "documents": tmp_path, "rules": rules}
+    async with (
+        OpenAIChatServer() as vendor,
+        create_hal_engine(provider=vendor.settings(context_window=4_000), **settings) as engine,
+    ):
+        chat = await engine.create_session(User("ada"))
+        await chat.post("Welcome.", author="Sam")
+        for turn in range(8):
+            vendor.play(Play([ToolCall("clock")]), Play([Text("x" * 800)]))
+            await chat.run_turn(f"Question {turn}: topic1?", context={"page": turn})
+            await chat.post("Anything else?", author="Sam")
+    assert ("Be brief" in vendor.bodies[-1], "Question 0" in vendor.bodies[-1]) == (True, False)
+    for body in map(json.loads, vendor.bodies):
+        roles = "".join("c" if "tool_calls" in each else each["role"][0] for each in body["messages"])
+        assert re.fullmatch("s(u(ct+)*a)*u(ct+)*", roles), roles
 
 
 async def test_a_summary_takes_the_place_of_the_messages_that_it_covers_and_none_is_lost():

@@ -39,15 +39,19 @@ def with_turn_sections_last(request: Request) -> Request:
     return replace(request, system=stable + rest, messages=tuple(messages), turn_sections=())
 
 
+def turn_sections_at(messages: Sequence[Message]) -> int | None:
+    """The position of the message that holds the moved sections. No later turn repeats it."""
+    found = (n for n, m in enumerate(messages) if isinstance(m, UserMessage) and m.id == TURN_SECTIONS)
+    return next(found, None)
+
+
 def cache_marks(messages: Sequence[Message]) -> set[int]:
     """The positions of the messages after which a vendor that needs marks should cache. There are up to 3.
 
     Writing a cache costs extra, so a mark goes only where a later request will start the same.
     """
     last = len(messages) - 1
-    moved = next(
-        (n for n, m in enumerate(messages) if isinstance(m, UserMessage) and m.id == TURN_SECTIONS), None
-    )
+    moved = turn_sections_at(messages)
     starts = _turn_starts(messages)
     marks = {last} if moved is None else {moved - 1}
     if last_results(messages):  # The turn has made calls, and may well make more.

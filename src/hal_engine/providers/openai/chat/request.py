@@ -1,6 +1,6 @@
 """Writes a request as the body of a chat completion."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 
 from hal_engine.config.provider import ProviderSettings
@@ -24,19 +24,31 @@ from hal_engine.providers.openai.body import (
     output_format,
     whole_body,
 )
+from hal_engine.providers.openai.breakpoints import BREAKPOINT, breakpoints, cache_options, takes_breakpoints
 from hal_engine.providers.wire.outgoing import echoed, plain_id, tool_choice
 from hal_engine.providers.wire.prefix import cache_marks, history_last
 
 _MAX_OPENAI_ID = 40
 _CACHE_MARK: JsonObject = {"cache_control": {"type": "ephemeral"}}
+_Marks = Mapping[int, JsonObject]
+"""For a message's position, the fields that ask the vendor to cache up to its end."""
 
 
 def chat_body(request: Request, settings: ProviderSettings, host: str, vendor: str) -> JsonObject:
     at_openai = is_openai(host)
     # Claude caches only what is marked. OpenRouter passes marks on, and names its models like this.
     has_marks = settings.prompt_caching and settings.model.lstrip("~").startswith("anthropic/")
+    has_breakpoints = takes_breakpoints(settings, host)
+    marks = None
+    if has_marks:
+        marks = dict.fromkeys(cache_marks(request.messages), _CACHE_MARK)
+    elif has_breakpoints:
+        marks = dict.fromkeys(breakpoints(request.messages), BREAKPOINT)
+    system = {"role": "system", "content": _system(request) if has_marks else request.system}
+    history = _messages(request, vendor, at_openai, marks)
     body: JsonObject = {
-        "messages": _messages(request, vendor, at_openai, has_marks=has_marks),
+        "messages": [system, *history] if request.system else history,
+        "prompt_cache_options": cache_options(request.messages) if has_breakpoints else None,
         "stream_options": {"include_usage": True},
         # OpenAI's reasoning models refuse the old name, and many other servers know no other.
         "max_completion_tokens" if at_openai else "max_tokens": settings.max_tokens,
@@ -52,15 +64,12 @@ def chat_body(request: Request, settings: ProviderSettings, host: str, vendor: s
     return history_last(whole_body(body, request, settings, host), "messages")
 
 
-def _messages(request: Request, vendor: str, at_openai: bool, *, has_marks: bool) -> list[JsonObject]:
-    marks = cache_marks(request.messages) if has_marks else set()
+def _messages(request: Request, vendor: str, at_openai: bool, marks: _Marks | None) -> list[JsonObject]:
     messages: list[JsonObject] = []
-    if request.system:
-        messages.append({"role": "system", "content": _system(request) if has_marks else request.system})
     for kind, run in groupby(enumerate(request.messages), lambda numbered: type(numbered[1])):
         adjacent = dict(run)
         if kind is UserMessage:
-            messages.append(_user(adjacent, marks if has_marks else None))
+            messages.append(_user(adjacent, marks))
             continue
         for position, message in adjacent.items():
             if isinstance(message, AssistantMessage):
@@ -74,8 +83,8 @@ def _messages(request: Request, vendor: str, at_openai: bool, *, has_marks: bool
                     }
                     for output in message.outputs
                 )
-            if position in marks and messages[-1]["content"].strip():
-                messages[-1]["content"] = [_text(messages[-1]["content"]) | _CACHE_MARK]
+            if marks and position in marks and messages[-1]["content"].strip():
+                messages[-1]["content"] = [_text(messages[-1]["content"]) | marks[position]]
     return messages
 
 
@@ -84,18 +93,14 @@ def _system(request: Request) -> list[JsonObject]:
     return [_text(text) | mark for text, mark in ((stable, _CACHE_MARK), (rest, {})) if text.strip()]
 
 
-def _user(adjacent: Mapping[int, Message], marks: Collection[int] | None) -> JsonObject:
+def _user(adjacent: Mapping[int, Message], marks: _Marks | None) -> JsonObject:
     """Join adjacent user messages into one, because many open models refuse roles that do not alternate."""
     own = {position: message for position, message in adjacent.items() if isinstance(message, UserMessage)}
     text = "\n\n".join(message.content for message in own.values())
     files = [_file(file) for message in own.values() for file in message.attachments]
     if marks is not None and text.strip():
-        # Claude's cache ends at the end of a block, so each message stays a block of its own.
-        texts = [
-            _text(m.content) | (_CACHE_MARK if n in marks else {})
-            for n, m in own.items()
-            if m.content.strip()
-        ]
+        # A cache entry ends at the end of a block, so each message stays a block of its own.
+        texts = [_text(m.content) | marks.get(n, {}) for n, m in own.items() if m.content.strip()]
         return {"role": "user", "content": [*files, *texts]}
     if not files:
         return {"role": "user", "content": text}

@@ -15,14 +15,20 @@ from hal_engine.core.messages import (
 from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.openai.body import call_of, data_url, effort, function_of, output_format, whole_body
+from hal_engine.providers.openai.breakpoints import BREAKPOINT, breakpoints, cache_options, takes_breakpoints
 from hal_engine.providers.wire.outgoing import echoed, plain_id, tool_choice
 from hal_engine.providers.wire.prefix import history_last
 
 
 def responses_body(request: Request, settings: ProviderSettings, host: str, vendor: str) -> JsonObject:
+    has_breakpoints = takes_breakpoints(settings, host)
+    marked = breakpoints(request.messages) if has_breakpoints else set()
     body: JsonObject = {
         "instructions": request.system or None,
-        "input": [item for message in request.messages for item in _items(message, vendor)],
+        "input": [
+            item for n, each in enumerate(request.messages) for item in _items(each, vendor, n in marked)
+        ],
+        "prompt_cache_options": cache_options(request.messages) if has_breakpoints else None,
         "store": False,
         "max_output_tokens": settings.max_tokens,
     }
@@ -42,15 +48,18 @@ def responses_body(request: Request, settings: ProviderSettings, host: str, vend
     return history_last(whole_body(body, request, settings, host), "input")
 
 
-def _items(message: Message, vendor: str) -> Iterator[JsonObject]:
+def _items(message: Message, vendor: str, is_marked: bool) -> Iterator[JsonObject]:
     if isinstance(message, AssistantMessage):
         yield from _assistant(message, vendor)
     elif isinstance(message, ToolMessage):
         for output in message.outputs:
             yield {"type": "function_call_output", "call_id": plain_id(output.id), "output": output.content}
-    elif message.attachments:
+    elif message.attachments or (is_marked and message.content.strip()):
         text = [{"type": "input_text", "text": message.content}] if message.content.strip() else []
-        yield {"role": "user", "content": [*map(_file, message.attachments), *text]}
+        blocks = [*map(_file, message.attachments), *text]
+        if is_marked:
+            blocks[-1] |= BREAKPOINT
+        yield {"role": "user", "content": blocks}
     else:
         yield {"role": "user", "content": message.content}
 
