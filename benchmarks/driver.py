@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import aiohttp
@@ -34,6 +35,8 @@ class Frame(msgspec.Struct, rename="camel"):
     code: str = ""
     session_id: str = ""
     entry_count: int = 0
+    tail: str | None = None
+    html: str | None = None
     conversations: list[msgspec.Raw] = msgspec.field(default_factory=list)
 
 
@@ -70,6 +73,7 @@ class Client:
     socket: aiohttp.ClientWebSocketResponse
     user: int
     session_id: str = ""
+    wants_html: bool = False
 
     async def frame(self) -> Frame:
         message = await self.socket.receive()
@@ -93,6 +97,8 @@ class Client:
             if frame.entry and frame.entry.role == "assistant":
                 text = frame.entry.content
             text += frame.delta
+            if self.wants_html and (frame.delta or (text and frame.type == "entry_commit")):
+                _check_html(frame)
             if text and not first:
                 first = time.perf_counter() - sent
         _check(question, text)
@@ -109,18 +115,17 @@ class Driver:
         self.process, self._http = process, http
         self._users, self._numbers = itertools.cycle(range(users)), itertools.count(100_000)
 
-    def question(self, tokens: int, per_second: int = 0) -> Question:
-        return Question(tokens, per_second, next(self._numbers))
+    def question(self, tokens: int, per_second: int = 0, *, is_markdown: bool = False) -> Question:
+        return Question(tokens, per_second, next(self._numbers), is_markdown)
 
-    async def connect(self, beside: Client | None = None) -> Client:
+    async def connect(self, beside: Client | None = None, *, wants_html: bool = False) -> Client:
         """A socket on a fresh session, or on another client's, whose entries it has then received."""
         user = beside.user if beside else next(self._users)
-        socket = await self._http.ws_connect(
-            f"{self.process.url}/hal/ws",
-            params=beside and {"sessionId": beside.session_id},
-            headers=_as(user),
-        )
-        client = Client(socket, user)
+        query = {"sessionId": beside.session_id} if beside else {}
+        if wants_html:
+            query["html"] = "true"
+        socket = await self._http.ws_connect(f"{self.process.url}/hal/ws", params=query, headers=_as(user))
+        client = Client(socket, user, wants_html=wants_html)
         connected = await client.frame()
         client.session_id = connected.session_id
         if beside and beside.session_id != client.session_id:
@@ -130,9 +135,12 @@ class Driver:
         return client
 
     @asynccontextmanager
-    async def clients(self, besides: int | Iterable[Client]) -> AsyncIterator[list[Client]]:
+    async def clients(
+        self, besides: int | Iterable[Client], *, wants_html: bool = False
+    ) -> AsyncIterator[list[Client]]:
         """That many sockets on fresh sessions, or one beside each client."""
-        clients = await at_most(50, self.connect, [None] * besides if isinstance(besides, int) else besides)
+        connect = partial(self.connect, wants_html=wants_html)
+        clients = await at_most(50, connect, [None] * besides if isinstance(besides, int) else besides)
         try:
             yield clients
         finally:
@@ -166,6 +174,12 @@ class Driver:
 
 def _as(user: int) -> dict[str, str]:
     return {"Authorization": f"Bearer {token_of(user)}"}
+
+
+def _check_html(frame: Frame) -> None:
+    """Without its HTML the chat page would post the text, at a cost that is not measured here."""
+    if frame.tail is None and frame.html is None:
+        raise Failure(f"an {frame.type} frame came without HTML")
 
 
 def _check(question: Question, text: str) -> None:

@@ -30,10 +30,10 @@ def chunk(data: bytes) -> bytes:
 
 
 @cache
-def render(vendor: Callable[[], Format], count: int) -> Rendered:
+def render(vendor: Callable[[], Format], count: int, is_markdown: bool) -> Rendered:
     format = vendor()
     head = f"HTTP/1.1 200 OK\r\nContent-Type: {format.content_type}\r\nTransfer-Encoding: chunked\r\n\r\n"
-    tokens = [chunk(format.token(text)) for text in later_tokens(count)]
+    tokens = [chunk(format.token(text)) for text in later_tokens(count, is_markdown)]
     closing = chunk(format.closing(count)) + b"0\r\n\r\n"
     return Rendered(format, head.encode() + chunk(format.opening), tokens, closing)
 
@@ -70,7 +70,7 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, vendor: Callable[[], Format], body: bytes) -> None:
         question = Question.last_in(body)
-        format, opening, tokens, closing = render(vendor, question.tokens)
+        format, opening, tokens, closing = render(vendor, question.tokens, question.is_markdown)
         writes = [opening + chunk(format.token(question.first_token)), *tokens]
         writes[-1] += closing
         if question.per_second:

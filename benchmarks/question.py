@@ -3,10 +3,17 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
 from typing import Self
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "café", "dog.", "Then")
-_PROMPT = re.compile(rb"Say (\d+) tokens at (\d+) a second for turn (\d+)")
+_PROMPT = re.compile(rb"Say (\d+) tokens at (\d+) a second for turn (\d+)( in Markdown)?")
+
+MARKDOWN = re.findall(
+    r"\s*(?:\w{1,8}|[^\w\s]{1,3})", Path(__file__).with_name("answer.md").read_text("utf-8")
+)
+"""The tokens of an answer with a heading, lists, code, a table and formulas."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,16 +22,18 @@ class Question:
     per_second: int
     """0 for all at once."""
     number: int
+    is_markdown: bool = False
 
     @classmethod
     def last_in(cls, request: bytes) -> Self:
         if not (found := _PROMPT.match(request, request.rfind(b"Say "))):
             raise ValueError("The request holds no question.")
-        return cls(*map(int, found.groups()))
+        return cls(int(found[1]), int(found[2]), int(found[3]), is_markdown=bool(found[4]))
 
     @property
     def prompt(self) -> str:
-        return f"Say {self.tokens} tokens at {self.per_second} a second for turn {self.number}"
+        style = " in Markdown" if self.is_markdown else ""
+        return f"Say {self.tokens} tokens at {self.per_second} a second for turn {self.number}{style}"
 
     @property
     def first_token(self) -> str:
@@ -33,9 +42,11 @@ class Question:
 
     @property
     def answer(self) -> str:
-        return self.first_token + "".join(later_tokens(self.tokens))
+        return self.first_token + "".join(later_tokens(self.tokens, self.is_markdown))
 
 
 @cache
-def later_tokens(total: int) -> tuple[str, ...]:
+def later_tokens(total: int, is_markdown: bool) -> tuple[str, ...]:
+    if is_markdown:
+        return tuple(islice(cycle(MARKDOWN), total - 1))
     return tuple(f" {_WORDS[position % len(_WORDS)]}" for position in range(1, total))

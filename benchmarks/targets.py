@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.catalog import HAL, NODE, PYTHON_PEERS, RELAY, Server
 from benchmarks.run import Results
-from benchmarks.workloads import footprint, growth, streams
+from benchmarks.workloads import footprint, growth, page, streams
 
 _FLAT = 1.25
 """Smaller differences are within the noise of a shared machine."""
@@ -44,6 +44,10 @@ TARGETS = (
     Target("Burst CPU ÷ the relay's", streams.BURST, 1, [RELAY]),
     Target("200 streams: first token p99 ÷ the best Python peer's", streams.FIRST_TOKEN, 0.1, PYTHON_PEERS),
     Target("200 streams: answer time p99 ÷ the ideal", streams.ANSWER_TIME, 1.05, None),
+    *(
+        Target(f"Chat page CPU ÷ a bare socket's, {case}", page.ON_PAGE[case], 1.3, page.ON_SOCKET[case])
+        for case in page.CASES
+    ),
     Target("Idle socket's memory ÷ the relay's", footprint.IDLE_MEMORY, 1.5, [RELAY]),
     Target("Store reads: 10,000 idle sockets ÷ 10", footprint.IDLE_READS, _FLAT, footprint.FEW_IDLE_READS),
     Target(

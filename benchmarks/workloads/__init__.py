@@ -2,7 +2,7 @@
 
 from benchmarks.bench import Workload
 from benchmarks.catalog import COMPARED, HAL, NO_WINDOW, NODE, PYTHON_PEERS, RELAY, SERVERS, VENDORS
-from benchmarks.workloads import footprint, growth, streams
+from benchmarks.workloads import footprint, growth, page, streams
 
 WORKLOADS = (
     Workload("paced", streams.paced, COMPARED),
@@ -10,6 +10,7 @@ WORKLOADS = (
     Workload("burst", streams.burst, SERVERS),
     Workload("crowd", streams.crowd, COMPARED, once=PYTHON_PEERS),
     Workload("watchers", streams.watchers, (HAL, NO_WINDOW)),
+    Workload("page", page.page, (HAL,)),
     Workload("length", growth.length, (HAL,)),
     Workload("history", growth.history, (HAL,)),
     Workload("sessions", growth.sessions, (HAL,), once=SERVERS),

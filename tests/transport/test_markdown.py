@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from websockets.asyncio.client import connect
 
+from benchmarks.question import MARKDOWN
 from hal_engine.core.errors import HalError
 from hal_engine.transport.ui.markdown.budget import Budget
 from hal_engine.transport.ui.markdown.stream import Stream
@@ -31,7 +32,8 @@ def streamed(text, step=1):
     """Yields the rendering after each piece of the text."""
     stream = Stream()
     for start in range(0, len(text), step):
-        stream = stream.extended(text[start : start + step], Budget.in_thread())
+        delta = text[start : start + step]
+        stream = stream.extended_without_parsing(delta) or stream.extended(delta, Budget.in_thread())
         yield stream
 
 
@@ -77,6 +79,19 @@ def test_only_the_end_of_a_long_answer_list_table_or_code_block_is_rendered_agai
     streams = [*streamed(text, step=20)]
     assert max(len(stream.source) for stream in streams) < 80
     assert streams[-1].finished + streams[-1].tail == html(text)
+
+
+@pytest.mark.parametrize("step", [1, 3, 8])
+def test_most_deltas_are_added_without_parsing_and_look_as_if_they_were_parsed(step):
+    text = "".join(MARKDOWN) + "\n\nA <b> &amp; www.a.example \\* ~~b~~ \\(c\\)\n\nPython هي لغة برمجة سهلة"
+    stream, parsed = Stream(), 0
+    for start in range(0, len(text), step):
+        delta = text[start : start + step]
+        expected = stream.extended(delta, Budget.in_thread())
+        stream = stream.extended_without_parsing(delta) or expected
+        parsed += stream is expected
+        assert stream.finished + stream.tail == expected.finished + expected.tail
+    assert parsed < 0.65 * len(text) / step
 
 
 @pytest.mark.parametrize(
@@ -241,14 +256,18 @@ def live_html(frames):
 
 
 async def test_sockets_that_ask_share_one_rendering_and_others_get_none(serve, monkeypatch):
-    rendered, extended = [], Stream.extended
+    rendered = []
 
-    def recording(stream, delta, budget):
-        result = extended(stream, delta, budget)
-        rendered.append(delta)
-        return result
+    def recording(extend):
+        def record(stream, delta, *budget):
+            result = extend(stream, delta, *budget)
+            rendered.append(delta if result else "")
+            return result
 
-    monkeypatch.setattr(Stream, "extended", recording)
+        return record
+
+    for name in "extended", "extended_without_parsing":
+        monkeypatch.setattr(Stream, name, recording(getattr(Stream, name)))
     start, rest, more, end = "# A\n\nB[^1] **first**", "\n\n[^1]: second", asyncio.Event(), asyncio.Event()
     server = await serve(["Hi", [start, more, rest, end]])
     bare = await server.connect()

@@ -1,6 +1,7 @@
 """Tells formulas from prices and other text, and typesets them as MathML."""
 
 import re
+from functools import lru_cache
 from html import escape
 from itertools import accumulate
 from typing import NamedTuple
@@ -127,14 +128,16 @@ def typeset(source: str) -> str:
     """Return the HTML of a formula with its delimiters. One that cannot be typeset is shown as written."""
     if (found := _DELIMITED.fullmatch(source)) and found.lastindex:
         is_displayed = found.lastgroup is not None
-        if mathml := _mathml(found[found.lastindex], is_displayed):
+        tex = found[found.lastindex]
+        if len(tex) <= MAX_FORMULA_CHARS and (mathml := _mathml(tex, is_displayed)):
             kind = 'class="formula displayed" tabindex="0"' if is_displayed else 'class="formula"'
             return f'<span {kind} dir="ltr">{mathml}</span>'
     return f'<code class="tex" dir="ltr">{escape(source)}</code>'
 
 
+@lru_cache(maxsize=128)  # A formula is written again with each delta of its block.
 def _mathml(tex: str, is_displayed: bool) -> str | None:
-    if len(tex) > MAX_FORMULA_CHARS or _DEFINITION.search(tex):
+    if _DEFINITION.search(tex):
         return None
     steps = [bool(opens) - bool(closes) for opens, closes in _NESTING.findall(tex)]
     if tex.count("\\") > _MAX_COMMANDS or max(accumulate(steps), default=0) > _MAX_DEPTH:

@@ -28,6 +28,8 @@ _MAX_HTML_CHARS = 1_000_000
 _MAX_TAIL_CHARS = 20_000
 """The tail is sent again with every delta. A longer one is left to the route, which is asked less often."""
 
+_TEXT_FRAMES = (f.EntryDelta, f.EntryUpsert, f.EntryCommit, f.EntrySkip)
+
 _Place = tuple[str, int]
 """An entry's index, after the id of the child's turn that it is in, if any."""
 
@@ -69,7 +71,8 @@ class _Answer:
             if not delta.startswith(known) or position + len(delta) > MAX_CHARS:
                 raise too_much_work()
             if new := delta[len(known) :]:
-                stream = await self._compute(partial(self.stream.extended, new))
+                stream = None if self._is_refused else self.stream.extended_without_parsing(new)
+                stream = stream or await self._compute(partial(self.stream.extended, new))
                 if len(stream.tail) > _MAX_TAIL_CHARS or len(stream.finished) > _MAX_HTML_CHARS:
                     self._is_refused = True
                     raise too_much_work()
@@ -141,7 +144,7 @@ class SocketMarkdown:
     async def _with_html(self, frame: f.Frame, turn_id: str) -> f.Frame:
         if isinstance(frame, f.ChildFrame):
             return replace(frame, frame=await self._with_html(frame.frame, frame.turn_id))
-        if not isinstance(frame, f.EntryDelta | f.EntryUpsert | f.EntryCommit | f.EntrySkip):
+        if not isinstance(frame, _TEXT_FRAMES):
             return frame
         place = turn_id, frame.index
         progress = self._streaming.pop(place, None)

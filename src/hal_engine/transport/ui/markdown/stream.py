@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from hal_engine.transport.ui.markdown.appending import append_text
 from hal_engine.transport.ui.markdown.budget import Budget, too_much_work
 from hal_engine.transport.ui.markdown.highlight import Runs
 from hal_engine.transport.ui.markdown.masking import mask
@@ -35,6 +36,13 @@ class Stream(NamedTuple):
     is_inside_block: bool = False
     """Whether `finished` holds the opening tags of the first block of `source`."""
     runs: Runs | None = None
+
+    def extended_without_parsing(self, delta: str) -> "Stream | None":
+        """Return the rendering with more text, or None if that needs `extended`."""
+        tail = append_text(self.tail, self.source, delta)
+        if tail is None:
+            return None
+        return Stream(self.finished, tail, self.source + delta, self.is_inside_block, self.runs)
 
     def extended(self, delta: str, budget: Budget) -> "Stream":
         """Return the rendering with more text. Raises HalError for too much work."""

@@ -17,7 +17,7 @@ _EMPHASIS = {"Emphasis": "em", "Strong": "strong", "Strikethrough": "s"}
 _INLINE = {*_EMPHASIS, "Text", "Code", "Link", "Image", "FootnoteReference", "TaskListMarker"}
 _ALIGNMENTS = {"None": "", "Left": ' class="left"', "Center": ' class="center"', "Right": ' class="right"'}
 _FIRST_LETTER = re.compile(r"([^\W\d_])\S*")
-_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdcf\ufdf0-\ufdff\ufe70-\ufeff\U0001e800-\U0001efff]")
+RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdcf\ufdf0-\ufdff\ufe70-\ufeff\U0001e800-\U0001efff]")
 
 
 class Part(NamedTuple):
@@ -123,8 +123,8 @@ class Writer:
         initials = "".join(self._initials[first_word:])
         if initials.isascii():
             return ' dir="ltr"' if initials else ""
-        share = len(_RIGHT_TO_LEFT.findall(initials)) / len(initials)
-        is_right_to_left = share > 0.25 if _RIGHT_TO_LEFT.match(initials) else share >= 0.75
+        share = len(RIGHT_TO_LEFT.findall(initials)) / len(initials)
+        is_right_to_left = share > 0.25 if RIGHT_TO_LEFT.match(initials) else share >= 0.75
         return ' dir="rtl"' if is_right_to_left else ' dir="ltr"'
 
     def _flow(self, nodes: list[Node]) -> str:
