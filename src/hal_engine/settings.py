@@ -24,6 +24,7 @@ from hal_engine.core.hooks import Callback, ConnectionEvent
 from hal_engine.core.provider import Provider
 from hal_engine.core.store import SessionStore
 from hal_engine.plugin import Plugin
+from hal_engine.plugins.attachments.settings import AttachmentSettings
 from hal_engine.plugins.guardrails.settings import GuardrailSettings
 from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
 from hal_engine.plugins.mcp.settings import McpSettings
@@ -51,13 +52,14 @@ FEATURES: Mapping[str, str | None] = {
     "titles": "titles.plugin",
     "guardrails": "guardrails.plugin",  # After all that bring tools, since it checks its rules against them.
     "scheduling": "schedules.plugin",
+    "attachments": "attachments.plugin",
 }
 """For each top-level setting, the module in `hal_engine.plugins` whose `setup` gets it. Outermost first.
 
 A module is imported only if its setting differs from the default.
 """
-ALWAYS_ON = frozenset({"scheduling"})
-"""The store may hold schedules that were added at run time, and they must fire whatever the settings say."""
+ALWAYS_ON = frozenset({"scheduling", "attachments"})
+"""Whatever the settings say, stored schedules must fire, and attachments must be read."""
 
 
 class Settings(KernelSettings):
@@ -68,6 +70,7 @@ class Settings(KernelSettings):
     memory: MemorySettings | Literal[False] = False
     embedding: EmbeddingSettings | None = None
     index: str | None = Field(default=None, repr=False)
+    attachments: AttachmentSettings = AttachmentSettings()
     documents: DocumentsSettings | None = None
     rules: RulesSettings | None = None
     skills: SkillsSettings | None = None
@@ -131,6 +134,7 @@ class Arguments(TypedDict, total=False):
     memory: MemorySettings | _Dict | bool
     embedding: EmbeddingSettings | _Dict | str
     index: str | Path
+    attachments: AttachmentSettings | _Dict
     documents: DocumentsSettings | _Sources | bool
     rules: RulesSettings | _Sources
     skills: SkillsSettings | _Sources

@@ -3,8 +3,9 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, Protocol, TypedDict
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
@@ -18,7 +19,9 @@ from hal_engine.core.messages import (
     ToolOutput,
     UserMessage,
 )
+from hal_engine.core.provider import Request
 from hal_engine.core.text import fix_surrogates, one_line
+from hal_engine.core.user import User
 
 PDF = "application/pdf"
 _SIGNATURES = {
@@ -29,6 +32,48 @@ _SIGNATURES = {
     PDF: re.compile(rb".{0,1024}?%PDF-", re.DOTALL),
 }
 _NAME_CHARS = 200
+_COPY = "copy"
+
+
+class Link(TypedDict):
+    """The address of a file that the server is to download."""
+
+    url: str
+
+
+GivenFiles = Sequence[tuple[str, bytes | Link]] | Mapping[str, bytes | Link]
+OpenFile = Callable[[str], Awaitable[tuple[Attachment, AsyncIterator[bytes]] | None]]
+"""Gives the description and the bytes of a session's file, by its id."""
+
+
+class AttachmentReader(Protocol):
+    async def prepare(self, user: User, name: str, content: bytes | Link) -> Sequence[Attachment]:
+        """Return the file to store, and then the model's copy if it needs one. Raises HalError."""
+
+    async def with_texts(self, user: User, agent: str, request: Request, open_file: OpenFile) -> Request:
+        """Replace the documents that are attached to the request's messages with their text."""
+
+
+def named_contents(files: GivenFiles) -> list[tuple[str, bytes | Link]]:
+    """A user's files as pairs. Text is encoded as UTF-8, and a link without a name gets its file's."""
+    named = []
+    for name, content in files.items() if isinstance(files, Mapping) else files:
+        if isinstance(content, dict) and isinstance(content.get("url"), str):
+            name = name or unquote(re.split("[?#]", content["url"])[0].rpartition("/")[2])
+        elif isinstance(content, str):
+            content = fix_surrogates(content).encode()
+        elif isinstance(content, bytes | bytearray | memoryview):
+            content = bytes(content)
+        else:
+            raise HalError(
+                "INVALID_MESSAGE", 'An attachment must be a name with bytes, or with {"url": ...}.'
+            )
+        named.append((name, content))
+    return named
+
+
+def file_name(given: str) -> str:
+    return one_line(fix_surrogates(given), _NAME_CHARS) or "file"
 
 
 def file_of(name: str, media_type: str, data: bytes) -> Attachment:
@@ -38,29 +83,37 @@ def file_of(name: str, media_type: str, data: bytes) -> Attachment:
     """
     return Attachment(
         hashlib.sha256(hashlib.sha256(data).digest() + fix_surrogates(name).encode()).hexdigest()[:32],
-        one_line(fix_surrogates(name), _NAME_CHARS) or "file",
+        file_name(name),
         media_type,
         len(data),
         data,
     )
 
 
-def attachment_of(name: str, data: bytes, max_bytes: int) -> Attachment:
-    """Check a user's upload, and make an attachment of it. Raises HalError for a bad size or type.
+def readable_type(data: bytes) -> str | None:
+    """The media type of a file that vendors take as it is: a PDF, or a PNG, JPEG, GIF or WebP image.
 
-    The type is read from the content, since vendors refuse a PNG that is labelled as a JPEG.
+    It is read from the content, since vendors refuse a PNG that is labelled as a JPEG.
     """
-    label = one_line(fix_surrogates(name), _NAME_CHARS)
-    if len(data) > max_bytes:
-        raise HalError(
-            "TOO_LARGE", f"The attachment {label} has {len(data)} bytes, and the limit is {max_bytes}."
-        )
-    for media_type, signature in _SIGNATURES.items():
-        if signature.match(data):
-            return file_of(name, media_type, data)
-    raise HalError(
-        "INVALID_MESSAGE", f"The attachment {label} is not a PDF, or a PNG, JPEG, GIF or WebP image."
-    )
+    return next((media_type for media_type, start in _SIGNATURES.items() if start.match(data)), None)
+
+
+def is_document(file: Attachment) -> bool:
+    """Whether a model can read the file only as text."""
+    return file.media_type not in _SIGNATURES
+
+
+def copy_of(file: Attachment, media_type: str, data: bytes) -> Attachment:
+    """Make the copy of a file that a model reads: its text, or a smaller image. No entry lists it."""
+    return Attachment(copy_id(file.id), file.name, media_type, len(data), data)
+
+
+def copy_id(file_id: str) -> str:
+    return file_id + _COPY
+
+
+def is_copy(file: Attachment) -> bool:
+    return file.id.endswith(_COPY)
 
 
 def kind_of(file: Attachment) -> Literal["image", "pdf"]:

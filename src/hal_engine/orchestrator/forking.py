@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hal_engine.core import records as r
+from hal_engine.core.attachments import copy_id
 from hal_engine.core.fork import Fork, files_of
 from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.runtime import Runtime
@@ -21,6 +22,7 @@ async def copy_session(runtime: Runtime, source: Feed, copy: Feed, index: int) -
         await write(kept, unfinished=True)
         for file_id in {file.id for file in files_of(kept)}:
             await copy.files.link(file_id, source.files)
+            await copy.files.link(copy_id(file_id), source.files)
     performed = (*source.log.state.performed, *await side_effects(runtime, source, index=index))
     # Once a session is erased, its files may be deleted before the links to them are seen.
     await source.log.refresh()

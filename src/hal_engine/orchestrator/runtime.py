@@ -1,12 +1,13 @@
 """What all the runners of one engine share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from msgspec import structs
 
 from hal_engine.audience import visible_to
 from hal_engine.config.orchestrator import OrchestratorSettings
+from hal_engine.core.attachments import AttachmentReader
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State
@@ -35,6 +36,8 @@ class Runtime:
     log_error_text: bool = False
     guests_may_attach: bool = False
     stores_rewritten_input: bool = False
+    attachments: AttachmentReader = field(init=False)
+    """The attachments plugin, which is always on, sets this."""
 
     def add_agent(self, name: str, agent: Agent) -> None:
         self.agents[name] = agent

@@ -1,6 +1,5 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
-import asyncio
 import math
 import uuid
 from collections.abc import Mapping, Sequence
@@ -18,17 +17,17 @@ from hal_engine.config.plans import limit_for
 from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
-from hal_engine.core.attachments import attachment_of, name_and_bytes
+from hal_engine.core.attachments import GivenFiles, file_name, is_copy, named_contents
 from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.fork import id_of_fork
 from hal_engine.core.hooks import InputEvent
-from hal_engine.core.messages import Attachment, NamedFiles
+from hal_engine.core.messages import Attachment
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
-from hal_engine.core.state import LABEL_CHARS, State
+from hal_engine.core.state import LABEL_CHARS, ONLY_FILES, State
 from hal_engine.core.steps import OUT_OF_TOKENS
 from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, one_line
 from hal_engine.core.turn_ids import new_turn_id, turn_id_of
@@ -65,7 +64,7 @@ class TurnOptions(TypedDict, total=False):
     if_busy: IfBusy | None
     prompt: PromptOverride | None
     provider: str | None
-    attachments: NamedFiles
+    attachments: GivenFiles
     agent: str | None
     unattended: bool
     context: object
@@ -105,7 +104,7 @@ class Session:
         if_busy: IfBusy | None = None,
         prompt: PromptOverride | None = None,
         provider: str | None = None,
-        attachments: NamedFiles = (),
+        attachments: GivenFiles = (),
         agent: str | None = None,
         unattended: bool = False,
         context: object = None,
@@ -117,8 +116,9 @@ class Session:
         """Send a message, and return once it is stored. Sending an `id` again gives the same turn.
 
         `prompt` changes the given prompt settings for this turn, and `provider` names one of the routes.
-        Each attachment is a name and the bytes of an image or a PDF. In an `unattended` turn, calls that
-        would wait for a person are declined. A session's first message may choose its `agent`.
+        Each attachment is a name with the file's bytes, or with `{"url": ...}`.
+        In an `unattended` turn, calls that would wait for a person are declined.
+        A session's first message may choose its `agent`.
         `context` is JSON for the model and the tools, such as the page that the user has open.
         The turn waits for `answer` when the model calls one of `client_tools`.
         `tools` and `skills` narrow the turn to those that match, and `overlays` are added to the prompt's.
@@ -131,7 +131,7 @@ class Session:
         async with orchestrator.open(user, self.id) as feed:
             name = _agent_name(feed.log.state, agent)
             chosen_agent = await self._checked_agent(name, is_chosen=agent is not None, route=provider)
-            files = await asyncio.to_thread(self._checked_files, attachments) if attachments else ()
+            files = await self._checked_files(attachments) if attachments else ()
             message = r.Input(
                 id=fix_surrogates(id or turn_id),
                 turn_id=turn_id,
@@ -143,7 +143,7 @@ class Session:
                 schedule=self._schedule,
                 granted=self._granted,
                 unattended=unattended,
-                attachments=tuple(replace(file, data=b"") for file in files),
+                attachments=_references(files),
                 context=checked_json(orchestrator.runtime, "context", context),
                 max_tokens=await self._max_tokens(),
                 client_tools=checked_client_tools(orchestrator.runtime, client_tools),
@@ -229,14 +229,24 @@ class Session:
             grants_tool=verdict == "allow_always",
         )
 
-    async def answer(self, tool_call_id: str, content: object, *, is_error: bool = False) -> Turn:
+    async def answer(
+        self, tool_call_id: str, content: object, *, is_error: bool = False, attachments: GivenFiles = ()
+    ) -> Turn:
         """Answer a question, or give the result of a tool that runs on the client. Its turn goes on.
 
         A question takes text, or a list if it allows several choices. A tool's result may be any JSON.
+        A question's `attachments` join the turn as a message of their own.
         """
+        files = await self._checked_files(attachments) if attachments else ()
+        message_id, scopes = uuid.uuid4().hex, tuple(self._caller.user.scopes)
+        with_files = r.Input(
+            message_id, message_id, "", scopes, attachments=_references(files), interjects=True
+        )
 
         def settle(state: State, now: float) -> list[r.Record]:
             if commands.waits_for_client(state, tool_call_id):
+                if files:
+                    raise invalid("Only the answer to a question may have attachments.")
                 return commands.client_result(
                     state, now, tool_call_id, *self._client_result(content), is_error
                 )
@@ -245,10 +255,13 @@ class Session:
                 raise invalid("content must be text, or a list of texts.")
             if len(choices) > MAX_CHOICES:
                 raise invalid(f"content may have {MAX_CHOICES} choices.")
+            if files and not "".join(choices).strip():
+                choices = [ONLY_FILES]
             self._checked_text("content", "".join(choices))
-            return commands.answer(state, now, tool_call_id, clean_json(choices))
+            records = commands.answer(state, now, tool_call_id, clean_json(choices))
+            return [*records, r.Queued(now, replace(with_files, agent=state.agent))] if files else records
 
-        return await self._resume(tool_call_id, settle)
+        return await self._resume(tool_call_id, settle, files)
 
     async def entries(self) -> list[Entry | None]:
         """The stored entries, by index. None stands for a reply that a tool suppressed."""
@@ -336,17 +349,16 @@ class Session:
         is_empty = data is None or not text.strip()
         return "(no output)" if is_empty else cap(text, self._settings.max_tool_result_chars), data
 
-    def _checked_files(self, attachments: NamedFiles) -> Sequence[Attachment]:
-        """Check a message's attachments. This hashes every file, so call it in a thread."""
+    async def _checked_files(self, attachments: GivenFiles) -> Sequence[Attachment]:
+        """Check and convert a message's attachments. The result also has the copies that a model reads."""
         if self._caller.user.is_guest and not self._orchestrator.runtime.guests_may_attach:
             raise HalError("FORBIDDEN", "Sign in to attach files.")
         if len(attachments) > (limit := self._settings.max_attachments):
             raise invalid(f"A message may have {limit} attachments.")
-        max_bytes = self._settings.max_attachment_bytes
-        files = [
-            attachment_of(self._redacted(name), data, max_bytes) for name, data in name_and_bytes(attachments)
-        ]
-        if sum(file.size for file in files) > MAX_REQUEST_BYTES:
+        reader, files = self._orchestrator.runtime.attachments, list[Attachment]()
+        for name, content in named_contents(attachments):
+            files += await reader.prepare(self._caller.user, file_name(self._redacted(name)), content)
+        if sum(file.size for file in _references(files)) > MAX_REQUEST_BYTES:
             raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
         return files
 
@@ -381,7 +393,9 @@ class Session:
         async with self._orchestrator.open(self._caller.user, self.id) as feed:
             await self._orchestrator.submit(feed, command)
 
-    async def _resume(self, call_id: str, command: Decide, *, grants_tool: bool = False) -> Turn:
+    async def _resume(
+        self, call_id: str, command: Decide, files: Sequence[Attachment] = (), *, grants_tool: bool = False
+    ) -> Turn:
         """Settle a call that waits for a person, in this session or in a child that it waits for."""
         async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
             state = feed.log.state
@@ -395,6 +409,9 @@ class Session:
             if grants_tool and (turn := sessions[holder].turn):
                 tool_name = next(each.request.name for each in turn.calls if each.id == call_id)
                 await self._orchestrator.runtime.permissions.grant(self._caller.user, tool_name)
+            if files:
+                async with self._orchestrator.open(self._caller.user, holder) as asking:
+                    await self._store_files(asking, files, command)
             # Every turn that waits for the call goes on for this caller, so none keeps a scope that was lost.
             parent = sessions[holder].parent
             while parent:
@@ -442,6 +459,11 @@ class Session:
         """Redact a value, or refuse one that cannot be searched, of which the log would keep a notice."""
         redactor = self._orchestrator.runtime.redactor
         return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
+
+
+def _references(files: Sequence[Attachment]) -> tuple[Attachment, ...]:
+    """The files as a message in the log lists them."""
+    return tuple(replace(file, data=b"") for file in files if not is_copy(file))
 
 
 def _agent_name(state: State, wanted: str | None) -> str:

@@ -26,13 +26,13 @@ class Passage:
     """The heading above the text. A search matches it too."""
 
 
-def quoted(title: str, passages: Sequence[Passage], max_chars: int) -> Overlay:
+def quoted(title: str, passages: Sequence[Passage], max_chars: int, notice: str = _NOTICE) -> Overlay:
     """Return a prompt section of at most `max_chars` that quotes the passages. It follows the stable prompt.
 
     No passage can close its own tag. The first passage that does not fit is cut, and the rest are left out.
     If no passage is included, the section is empty.
     """
-    content = preface = f"{title}\n{_NOTICE}"
+    content = preface = f"{title}\n{notice}"
     for passage in passages:
         labels = {"source": passage.source, "heading": passage.heading}
         named = "".join(f' {k}="{escape(one_line(v, _LABEL_CHARS))}"' for k, v in labels.items() if v)

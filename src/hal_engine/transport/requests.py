@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 
 import msgspec
 
+from hal_engine.core.attachments import GivenFiles, Link
 from hal_engine.core.commands import MAX_ID_CHARS, IfBusy, UserVerdict
 from hal_engine.core.entries import Wire
 from hal_engine.core.errors import HalError
@@ -26,10 +27,17 @@ class _Request(Wire, frozen=True, tag_field="type"):
 
 
 class Upload(Wire, frozen=True):
-    """A file that is attached to a message. Its data is base64."""
+    """A file that is attached to a message. It has either its `data` in base64, or a `url`."""
 
-    name: str
-    data: bytes
+    name: str = ""
+    data: bytes | None = None
+    url: str | None = None
+
+
+def files_of(uploads: list[Upload] | None) -> GivenFiles:
+    if any((each.data is None) == (each.url is None) for each in uploads or ()):
+        raise HalError("INVALID_MESSAGE", "An attachment must have either data or a url.")
+    return [(each.name, Link(url=each.url) if each.url else each.data or b"") for each in uploads or ()]
 
 
 class ClientTool(Wire, frozen=True):
@@ -57,12 +65,11 @@ class UserMessage(_Request, frozen=True, tag="user_message"):
 
     async def send(self, session: Session, id: str | None) -> Turn:
         """Start the message's turn under `id`, which the caller may have made up for it."""
-        files = [(upload.name, upload.data) for upload in self.attachments or ()]
         return await session.start_turn(
             self.content,
             id=id,
             if_busy=self.if_busy,
-            attachments=files,
+            attachments=files_of(self.attachments),
             agent=self.agent,
             context=self.context,
             client_tools=[tool.spec() for tool in self.client_tools or ()],
@@ -121,6 +128,13 @@ class Answer(_Request, frozen=True, tag="answer"):
     tool_call_id: str
     content: Any
     is_error: bool = False
+    attachments: list[Upload] | None = None
+
+    async def send(self, session: Session) -> Turn:
+        files = files_of(self.attachments)
+        return await session.answer(
+            self.tool_call_id, self.content, is_error=self.is_error, attachments=files
+        )
 
 
 class Claim(_Request, frozen=True, tag="claim"):

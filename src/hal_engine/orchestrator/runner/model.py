@@ -155,7 +155,9 @@ class ModelCall:
         """The bytes of attachments are read only once the user's other model calls leave room for them."""
         if not any(attached(request.messages)):
             return await self._stream_to_the_end(request)
-        feed, size = self._run.feed, sum(file.size for file in newest_files(request.messages))
+        feed, reader = self._run.feed, self._run.runtime.attachments
+        request = await reader.with_texts(self._who[0], self._run.state.agent, request, feed.files.open)
+        size = sum(file.size for file in newest_files(request.messages))
         async with feed.log.storage.shares.of(self._who[0].owner).holding_files(size):
             await self._stream_to_the_end(replace(request, messages=await feed.files.fill(request.messages)))
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
 
-from hal_engine.core.attachments import attached, with_files
+from hal_engine.core.attachments import PDF, attached, copy_id, is_document, with_files
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment, Message
 from hal_engine.core.store import Head
@@ -72,12 +72,18 @@ class Files:
 
         The model is told that any other file is missing.
         """
-        data = {
-            id(file): stored.data for file in newest_files(messages) if (stored := await self.get(file.id))
-        }
-        return with_files(
-            messages, lambda file: replace(file, data=data[id(file)]) if id(file) in data else None
-        )
+        loaded = {id(file): await self._for_model(file) for file in newest_files(messages)}
+        return with_files(messages, lambda file: loaded.get(id(file)))
+
+    async def _for_model(self, file: Attachment) -> Attachment | None:
+        """The file with its bytes, or with those of its shrunk copy."""
+        if is_document(file):
+            return None
+        copy = await self.get(copy_id(file.id)) if file.media_type != PDF else None
+        if copy:
+            return replace(copy, id=file.id)
+        stored = await self.get(file.id)
+        return stored and replace(file, data=stored.data)
 
     async def _head(self, file_id: str) -> Head | None:
         is_valid_id = file_id.isascii() and file_id.isalnum()

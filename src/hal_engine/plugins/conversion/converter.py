@@ -7,12 +7,15 @@ from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hal_engine.plugins.conversion.formats import MARKDOWN, Unreadable
 from hal_engine.plugins.conversion.text import decode
 from hal_engine.plugins.parser_process import parser_process
-from hal_engine.plugins.quoting import Passage
 from hal_engine.tasks import BackgroundTasks
+
+if TYPE_CHECKING:
+    from hal_engine.plugins.quoting import Passage
 
 PROGRAM = str(Path(__file__).with_name("program.py"))
 
@@ -88,8 +91,12 @@ class Converter:
         """Return an image as a JPEG of at most `max_bytes`."""
         return await self._run("shrink", image, max_bytes=max_bytes)
 
-    async def search(self, name: str, text: bytes, messages: Sequence[str], max_tokens: int) -> list[Passage]:
+    async def search(
+        self, name: str, text: bytes, messages: Sequence[str], max_tokens: int
+    ) -> list["Passage"]:
         """Return the passages of a UTF-8 text that best match the messages, of which the newest is first."""
+        from hal_engine.plugins.quoting import Passage
+
         found = await self._run("search", text, name=name, messages=messages, max_tokens=max_tokens)
         return [Passage(*fields) for fields in json.loads(found)]
 

@@ -5,8 +5,6 @@ import re
 import unicodedata
 from contextlib import suppress
 
-import chardet
-
 from hal_engine.plugins.conversion.formats import Unreadable
 
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
@@ -42,6 +40,8 @@ def _encoding(data: bytes, declared: str | None) -> str | None:
         with suppress(LookupError, ValueError):
             if declared and data.decode(declared):
                 return declared
+    import chardet
+
     # The sample starts near the first byte that tells encodings apart, which may come late in a long table.
     first = _NOT_ASCII.search(data)
     start = max((first.start() if first else 0) - 1_000, 0)

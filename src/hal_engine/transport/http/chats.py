@@ -238,7 +238,9 @@ async def decide(chat: OpenChat) -> Response:
 async def answer(chat: OpenChat) -> Response:
     """Answer a question, or give the result of a tool that runs on the client."""
     given = await chat.body(requests.Answer)
-    return _accepted(await chat.session.answer(given.tool_call_id, given.content, is_error=given.is_error))
+    if given.attachments:
+        await chat.count("messages")
+    return _accepted(await given.send(chat.session))
 
 
 @router.post("/{id}/fork", **documented({201: NewChatId}, requests.Fork))

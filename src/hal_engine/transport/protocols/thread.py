@@ -11,6 +11,7 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from hal_engine.core import commands
+from hal_engine.core.attachments import Link
 from hal_engine.core.entries import UserEntry
 from hal_engine.core.errors import HalError
 from hal_engine.core.provider import ToolSpec
@@ -36,11 +37,11 @@ _POLLS_PER_LOOKUP = 4
 
 
 class NewMessage(NamedTuple):
-    """A user's message, as read from any protocol. Each file is a name with its bytes."""
+    """A user's message, as read from any protocol. Each file is a name with its bytes or its address."""
 
     id: str
     content: str
-    files: Sequence[tuple[str, bytes]] = ()
+    files: Sequence[tuple[str, bytes | Link]] = ()
     agent: str | None = None
     context: object = None
     tools: Sequence[ToolSpec] = ()

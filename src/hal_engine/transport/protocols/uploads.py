@@ -1,15 +1,15 @@
-"""Decodes attachments as other protocols carry them. The server never follows a link."""
+"""Decodes attachments as other protocols carry them."""
 
 from base64 import b64decode
 
+from hal_engine.core.attachments import Link
 from hal_engine.core.errors import HalError
 
 
-def from_data_url(url: str) -> bytes:
+def from_url(url: str) -> bytes | Link:
+    """Return the bytes of a data URL, or a link for any other address."""
     head, marker, data = url.partition(";base64,")
-    if not (head.startswith("data:") and marker):
-        raise not_inline()
-    return from_base64(data)
+    return from_base64(data) if head.startswith("data:") and marker else Link(url=url)
 
 
 def from_base64(data: str) -> bytes:
@@ -17,8 +17,3 @@ def from_base64(data: str) -> bytes:
         return b64decode(data, validate=True)
     except ValueError:
         raise HalError("INVALID_MESSAGE", "An attachment is not valid base64.") from None
-
-
-def not_inline() -> HalError:
-    """Return the error for an attachment that is given as a link."""
-    return HalError("INVALID_MESSAGE", "An attachment must hold its bytes in base64. Links are not fetched.")

@@ -202,8 +202,10 @@ class Socket:
                 await self._session.stop()
             case requests.Decide(tool_call_id, verdict, reason):
                 await self._session.decide(tool_call_id, verdict, reason or "")
-            case requests.Answer(tool_call_id, content, is_error):
-                await self._session.answer(tool_call_id, content, is_error=is_error)
+            case requests.Answer():
+                if frame.attachments:
+                    await self._service.gate.count(self._caller.user, "messages")
+                await frame.send(self._session)
             case requests.Claim(tool_call_id, tab):
                 await self._open_session.submit(
                     partial(commands.claim, call_id=tool_call_id, tab=fix_surrogates(tab))

@@ -32,8 +32,8 @@ class Download:
     is_cut: bool
 
 
-async def download(address: str, settings: WebSettings) -> Download:
-    """Download a URL, following redirects. Raises WebError.
+async def download(address: str, settings: WebSettings, *, any_type: bool = False) -> Download:
+    """Download a URL, following redirects. Without `any_type`, it must be text. Raises WebError.
 
     Each host is resolved once, and the connection goes only to addresses that passed the check.
     """
@@ -43,10 +43,10 @@ async def download(address: str, settings: WebSettings) -> Download:
         resolver = _PinnedResolver(await _reachable(url.raw_host or "", settings.allow_private))
         async with (
             client(resolver) as session,
-            session.get(url, headers=_ACCEPT, allow_redirects=False) as response,
+            session.get(url, headers=None if any_type else _ACCEPT, allow_redirects=False) as response,
         ):
             if response.status not in _REDIRECTS or not (address := response.headers.get("Location", "")):
-                return await _read(response, settings.max_download_bytes)
+                return await _read(response, settings.max_download_bytes, any_type)
     raise WebError(f"The page redirects more than {settings.max_redirects} times.")
 
 
@@ -83,11 +83,11 @@ def _look_up(host: str) -> list[Address]:
         return []
 
 
-async def _read(response: ClientResponse, limit: int) -> Download:
+async def _read(response: ClientResponse, limit: int, any_type: bool) -> Download:
     if response.status >= 300:
         raise WebError(f"The server answered with status {response.status}.")
     is_html = response.content_type in _HTML
-    if not is_html and not _TEXT.fullmatch(response.content_type):
+    if not (any_type or is_html or _TEXT.fullmatch(response.content_type)):
         raise WebError("This is not HTML, text or JSON, so it cannot be read. Look for a web page instead.")
     content_type = f"{response.content_type}; charset={response.charset or ''}"
     return Download(str(response.url), content_type, is_html, *await read_up_to(response, limit))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import msgspec
 from ag_ui import core as ag
 
-from hal_engine.core.attachments import PDF
 from hal_engine.core.messages import Attachment
 from hal_engine.core.text import JsonObject
 from hal_engine.transport.protocols import history as h
@@ -74,4 +73,8 @@ def json_text(value: object) -> str:
 
 def _file(file: Attachment) -> ag.DocumentPart | ag.ImagePart:
     source = ag.DataSource(value=b64encode(file.data).decode(), mime_type=file.media_type)
-    return ag.DocumentPart(source=source) if file.media_type == PDF else ag.ImagePart(source=source)
+    return (
+        ag.ImagePart(source=source)
+        if file.media_type.startswith("image/")
+        else ag.DocumentPart(source=source)
+    )

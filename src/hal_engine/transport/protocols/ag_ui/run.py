@@ -10,6 +10,7 @@ from ag_ui import core as ag
 from pydantic import TypeAdapter, ValidationError
 from starlette.responses import Response
 
+from hal_engine.core.attachments import Link
 from hal_engine.core.errors import HalError
 from hal_engine.core.provider import ToolSpec
 from hal_engine.transport.http.event_stream import EventStream, event
@@ -27,7 +28,7 @@ from hal_engine.transport.protocols.thread import (
     Thread,
     WaitResponse,
 )
-from hal_engine.transport.protocols.uploads import from_base64, not_inline
+from hal_engine.transport.protocols.uploads import from_base64, from_url
 from hal_engine.transport.requests import validate
 
 T = TypeVar("T")
@@ -157,14 +158,23 @@ def _message(history: Sequence[ag.Message]) -> NewMessage:
         raise HalError("INVALID_MESSAGE", "A run needs a message from the user, or resume entries.")
     if isinstance(last.content, str):
         return NewMessage(last.id, last.content)
-    files = [(part.type, _bytes(part.source)) for part in last.content if not isinstance(part, ag.TextPart)]
+    files = [
+        (_name(part), _content(part.source)) for part in last.content if not isinstance(part, ag.TextPart)
+    ]
     return NewMessage(last.id, "\n\n".join(p.text for p in last.content if isinstance(p, ag.TextPart)), files)
 
 
-def _bytes(source: object) -> bytes:
-    if not isinstance(source, ag.DataSource):
-        raise not_inline()
-    return from_base64(source.value)
+def _name(part: ag.ImagePart | ag.DocumentPart | ag.AudioPart | ag.VideoPart) -> str:
+    name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    return name if isinstance(name, str) else part.type
+
+
+def _content(source: object) -> bytes | Link:
+    if isinstance(source, ag.DataSource):
+        return from_base64(source.value)
+    if isinstance(source, ag.UrlSource):
+        return from_url(source.value)
+    raise HalError("INVALID_MESSAGE", "An attachment must hold its bytes in base64, or be a link.")
 
 
 def _spec(tool: ag.Tool) -> ToolSpec:

@@ -25,7 +25,7 @@ from hal_engine.transport.protocols.thread import (
     Thread,
     WaitResponse,
 )
-from hal_engine.transport.protocols.uploads import from_data_url
+from hal_engine.transport.protocols.uploads import from_url
 from hal_engine.transport.requests import ClientTool, validate
 
 _PROTOCOL = "ai-sdk"
@@ -73,7 +73,7 @@ class _UiMessage(Wire, frozen=True):
     parts: list[_Part]
 
     def as_input(self) -> NewMessage:
-        files = [(part.filename or "", from_data_url(part.url)) for part in self.parts if part.type == "file"]
+        files = [(part.filename or "", from_url(part.url)) for part in self.parts if part.type == "file"]
         text = "\n\n".join(part.text for part in self.parts if part.type == "text")
         return NewMessage(self.id, text, files)
 

@@ -6,9 +6,10 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from hal_engine.core.attachments import Link
 from hal_engine.core.errors import HalError
 from hal_engine.core.messages import AssistantMessage, Message, Text, UserMessage, Value
-from hal_engine.transport.protocols.uploads import from_data_url
+from hal_engine.transport.protocols.uploads import from_url
 
 MAX_MESSAGES = 10_000
 MAX_HISTORY_CHARS = 4_000_000
@@ -27,7 +28,7 @@ class _Refusal(Value, frozen=True, tag="refusal"):
 
 
 class _ImageUrl(Value, frozen=True):
-    """The address of an image, which must be a data URL."""
+    """The address of an image, or a data URL."""
 
     url: str
 
@@ -89,7 +90,7 @@ class Conversation(NamedTuple):
 
     history: tuple[Message, ...]
     content: str
-    attachments: list[tuple[str, bytes]]
+    attachments: list[tuple[str, bytes | Link]]
 
 
 class CompletionRequest(Value, frozen=True):
@@ -137,9 +138,9 @@ class CompletionRequest(Value, frozen=True):
         if not dialogue or dialogue[-1].role != "user":
             raise _invalid("messages must end with a user message.")
         *earlier, last = dialogue
-        if not all(url.startswith("data:") for message in dialogue for _, url in message.files()):
-            raise _invalid("An image or a file must be a data URL. This server fetches no URLs or file ids.")
-        attachments = [(name, from_data_url(url)) for name, url in last.files()]
+        if not all(url for message in dialogue for _, url in message.files()):
+            raise _invalid("A file must be a data URL. This server knows no file ids.")
+        attachments = [(name, from_url(url)) for name, url in last.files()]
         if not last.text.strip() and not attachments:
             raise _invalid("The last message must not be blank.")
         instructions = _joined(

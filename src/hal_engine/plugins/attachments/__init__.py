@@ -1,0 +1,1 @@
+"""Turns the files that users attach into what a model can read."""
