@@ -201,6 +201,9 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await expect(page.locator(".total")).to_contain_text(
         ["2 in 30 days", "1 50% of turns", "$0.013 $0.0065 a turn"]
     )
+    await expect(page.locator("#models td")).to_have_text(
+        ["MockProvider · large", "v7", "2", "–", "4,000", "60", "$0.013", "$0.0065"]  # noqa: RUF001
+    )
     await expect(page.get_by_role("region", name="Failures").locator("g rect")).to_have_attribute(
         "height", "50%"
     )

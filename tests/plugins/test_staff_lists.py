@@ -14,6 +14,7 @@ from msgspec import structs
 
 from hal_engine import (
     ConfigError,
+    MockProvider,
     ProviderError,
     ToolCall,
     ToolMessage,
@@ -95,8 +96,8 @@ class Desk(Server):
     async def act(self, chat_id, action, **body):
         (await self.client().post(f"/staff/chats/{chat_id}/{action}", json=body)).raise_for_status()
 
-    async def rate(self, chat, rating, comment=None):
-        body = {"index": 1, "rating": rating, "comment": comment}
+    async def rate(self, chat, rating, comment=None, index=1):
+        body = {"index": index, "rating": rating, "comment": comment}
         (await self.client(ADA).post(f"/chats/{chat.id}/feedback", json=body)).raise_for_status()
 
     async def comes_to(self, **counts):
@@ -355,6 +356,32 @@ async def test_the_overview_counts_each_thing_once(start, store):
     assert spent.input_tokens
     assert [last[name] for name in zeros] == [4, 1, 0, 1, spent.input_tokens, spent.output_tokens]
     assert len((await desk.get("overview"))["days"]) == 14
+
+
+async def test_the_overview_gives_each_model_and_prompt_version_its_own_calls_cost_and_ratings(start, store):
+    odd = "@\0" + "".join(map(chr, range(0x1F300, 0x1F360)))
+    chat_id, price = None, {"input": 1_000, "output": 0}
+    for version, turns in ("v1", 2), (odd, 1):
+        provider = {"use": MockProvider(lambda _: ["Yes.", Usage(10, 1)]), "model": "large", "prices": price}
+        desk = await start(**store, provider=provider, prompt={"version": version})
+        chat = await (desk.engine.get_session(OWNER, chat_id) if chat_id else desk.chat())
+        chat_id = chat.id
+        for _ in range(turns):
+            await chat.run_turn("Hello")
+    await chat.post("It has shipped.", author="Shipping")
+    copy = await chat.fork(4)
+    ratings = (chat, 1, "up"), (chat, 3, "up"), (copy, 1, "up"), (chat, 5, "up"), (chat, 5, "down")
+    for rated, index, rating in (*ratings, (chat, 6, "down")):
+        await desk.rate(rated, rating, index=index)
+        overview = await desk.get("overview")
+
+    fields = "model", "promptVersion", "calls", "inputTokens", "outputTokens", "cost", "up", "down"
+    assert [[each[name] for name in fields] for each in overview["models"]] == [
+        ["large", "v1", 2, 20, 2, 0.02, 3, 0],
+        ["large", odd[:64], 1, 10, 1, 0.01, 0, 1],
+    ]
+    assert [sum(day[name] for day in overview["days"]) for name in ("inputTokens", "down")] == [30, 2]
+    assert (await desk.get("overview", STRANGER))["models"] == []
 
 
 async def test_two_replicas_count_once_and_each_tells_only_its_tenants_staff(start, store):

@@ -97,7 +97,7 @@ def list_routes(follower: Follower, access: Access, host: Host) -> APIRouter:
 
     @router.get("/overview", **documented({200: None}))
     async def read_overview(inbox: OpenInbox, days: str = "") -> Response:
-        """Turns, failures, time to first token, ratings, tokens and cost for each of the last UTC days."""
+        """Turns, failures, time to first token, ratings, tokens and cost by UTC day, and by model."""
         return respond(await inbox.overview(_number("days", days, DEFAULT_DAYS, MAX_DAYS)))
 
     @router.get("/me", **documented({200: None}))

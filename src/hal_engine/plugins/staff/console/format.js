@@ -29,7 +29,7 @@ function distance(then) {
   const size = Math.abs(minutes);
   if (size < 1) return "now";
   if (size < 59.5) return RELATIVE.format(Math.round(minutes), "minute");
-  if (size < 48 * 60) return RELATIVE.format(Math.round(minutes / 60), "hour");
+  if (size < 36 * 60) return RELATIVE.format(Math.round(minutes / 60), "hour");
   return size < 14 * 1440 ? RELATIVE.format(Math.round(minutes / 1440), "day") : DATE.format(then);
 }
 
@@ -48,6 +48,11 @@ export function compact(number) {
 export function dollars(amount) {
   if (amount >= 100) return `$${compact(Math.round(amount))}`;
   return `$${amount > 0 && amount < 0.095 ? TWO_DIGITS.format(amount) : amount.toFixed(2)}`;
+}
+
+/** @param {{provider: string, model: string}} source A reply that the first release stored has neither name. */
+export function modelName({ provider, model }) {
+  return [...new Set([provider, model])].filter(Boolean).join(" · ");
 }
 
 /** @param {number} number @param {string} noun */

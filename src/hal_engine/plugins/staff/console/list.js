@@ -235,8 +235,9 @@ function chatRow(view) {
 function detailOf({ snippet, statuses, handoffReason, failure, comment }, view) {
   if (view === "failed") return failure;
   if (view === "rated_down") return comment && `“${comment}”`;
-  // An answer is Markdown, whose marks for bold text are only noise in a snippet.
-  return snippet?.replace(/\*\*(?=\S)(.+?)\*\*/g, "$1") || (statuses.includes("needs_human") && handoffReason);
+  // An answer is Markdown, whose marks for bold text and for a table's rule are only noise in a snippet.
+  const plain = snippet?.replace(/\*\*(?=\S)(.+?)\*\*/g, "$1").replace(/\| (\| ?:?-{3,}:? ?)+\| /g, "");
+  return plain || (statuses.includes("needs_human") && handoffReason);
 }
 
 /** The text, with a `mark` around each word of a search. @param {string} text @param {string} query */

@@ -3,11 +3,11 @@
 /** @import { Api } from "./api.js" */
 /** @import { Chart } from "./chart.js" */
 /** @import { Place } from "./place.js" */
-/** @import { Day } from "./types.js" */
+/** @import { Day, ModelTotals } from "./types.js" */
 import { find } from "../dom.js";
 import { chartView, dayName } from "./chart.js";
 import { create } from "./elements.js";
-import { compact, counted, dollars, duration } from "./format.js";
+import { compact, counted, dollars, duration, modelName } from "./format.js";
 import { Loader } from "./loader.js";
 import { linkTo } from "./place.js";
 
@@ -83,6 +83,16 @@ const CHARTS = [
   },
 ];
 
+/** @type {Record<string, (model: ModelTotals) => string>} */
+const MODEL_COLUMNS = {
+  Calls: ({ calls }) => compact(calls),
+  "Rated up": ({ up, down }) => (up + down ? `${share(up, up + down)} of ${compact(up + down)}` : "–"),
+  "Tokens in": ({ inputTokens }) => compact(inputTokens),
+  "Tokens out": ({ outputTokens }) => compact(outputTokens),
+  Cost: ({ cost, unpricedTokens }) => (!unpricedTokens ? dollars(cost) : cost ? `over ${dollars(cost)}` : "–"),
+  "Cost a call": ({ cost, calls, unpricedTokens }) => (calls && !unpricedTokens ? dollars(cost / calls) : "–"),
+};
+
 export class Overview {
   element = find(document, "#overview");
   #loader = new Loader(find(this.element, ".state"));
@@ -103,12 +113,12 @@ export class Overview {
     if (!place) return this.#loader.stop();
     const period = PERIODS.find((days) => days === place.days) ?? DEFAULT_PERIOD;
     this.#periods.forEach((link, index) => (link.ariaCurrent = PERIODS[index] === period ? "true" : null));
-    this.#draw([]);
+    this.#draw([], []);
     this.#loader.start(async (signal) => {
-      /** @type {{days: Day[]}} */
-      const { days } = await this.#api.get("overview", { days: period }, signal);
+      /** @type {{days: Day[], models: ModelTotals[]}} */
+      const { days, models } = await this.#api.get("overview", { days: period }, signal);
       const isEmpty = days.every(({ turns, up, down }) => !turns && !up && !down);
-      this.#draw(isEmpty ? [] : days);
+      this.#draw(isEmpty ? [] : days, isEmpty ? [] : models);
       if (isEmpty) return `There were no turns in the last ${period} days.`;
     });
   }
@@ -118,29 +128,49 @@ export class Overview {
     if (!find(document, "#charts").contains(document.activeElement)) this.#loader.refresh();
   }
 
-  /** @param {Day[]} days */
-  #draw(days) {
-    if (JSON.stringify(days) === this.#drawn) return;
-    this.#drawn = JSON.stringify(days);
+  /** @param {Day[]} days @param {ModelTotals[]} models */
+  #draw(days, models) {
+    const json = JSON.stringify([days, models]);
+    if (json === this.#drawn) return;
+    this.#drawn = json;
+    find(document, "#models").hidden = !models.length;
+    find(document, "#models .table").replaceChildren(tableOfModels(models));
     find(document, "#charts").replaceChildren(...(days.length ? CHARTS.map((chart) => chartView(chart, days)) : []));
     find(document, "#figures").hidden = !days.length;
-    find(document, "#figures .table").replaceChildren(table(days));
+    find(document, "#figures .table").replaceChildren(tableOfDays(days));
   }
 }
 
 /** @param {Day[]} days */
-function table(days) {
+function tableOfDays(days) {
   const columns = CHARTS.flatMap(({ title, series, format }) =>
     series.map(({ name, value }) => ({ name: series.length > 1 ? `${title}: ${name.toLowerCase()}` : name, value, format })),
   );
   /** @param {Day} day */
-  const row = (day) =>
-    create("tr", "", create("td", "", dayName(day)), ...columns.map(({ value, format }) => {
+  const figures = (day) =>
+    columns.map(({ value, format }) => {
       const figure = value(day);
-      return create("td", "right", figure === null ? "–" : format(figure));
-    }));
-  const head = create("tr", "", create("th", "", "Day"), ...columns.map(({ name }) => create("th", "right", name)));
-  return create("table", "", create("thead", "", head), create("tbody", "", ...days.toReversed().map(row)));
+      return figure === null ? "–" : format(figure);
+    });
+  return table(["Day"], columns.map(({ name }) => name), days.toReversed().map((day) => [dayName(day), ...figures(day)]));
+}
+
+/** @param {ModelTotals[]} models */
+function tableOfModels(models) {
+  const rows = models.map((each) => [
+    modelName(each) || "Not recorded",
+    each.promptVersion || "–",
+    ...Object.values(MODEL_COLUMNS).map((figure) => figure(each)),
+  ]);
+  return table(["Model", "Prompt"], Object.keys(MODEL_COLUMNS), rows);
+}
+
+/** @param {string[]} labels The first columns. @param {string[]} figures The columns of numbers. @param {string[][]} rows */
+function table(labels, figures, rows) {
+  /** @param {"th" | "td"} tag @param {string[]} cells */
+  const row = (tag, cells) => create("tr", "", ...cells.map((cell, index) => create(tag, index < labels.length ? "" : "right", cell)));
+  const body = create("tbody", "", ...rows.map((cells) => row("td", cells)));
+  return create("table", "", create("thead", "", row("th", [...labels, ...figures])), body);
 }
 
 /** @param {Day[]} days @param {Exclude<keyof Day, "day" | "firstTokenMs">} field */

@@ -16,8 +16,11 @@
  *   title?: string}} Approval
  * @typedef {{name: string, size: number, addedAt: string}} StoredDocument
  * @typedef {{source: string, heading: string, text: string}} Passage
- * @typedef {{day: string, turns: number, failures: number, firstTokenMs: {p50: number, p95: number} | null,
- *   up: number, down: number, inputTokens: number, outputTokens: number, cost: number, unpricedTokens: number}} Day
+ * @typedef {{up: number, down: number, inputTokens: number, outputTokens: number, cost: number,
+ *   unpricedTokens: number}} Totals
+ * @typedef {Totals & {day: string, turns: number, failures: number,
+ *   firstTokenMs: {p50: number, p95: number} | null}} Day
+ * @typedef {Totals & {provider: string, model: string, promptVersion: string, calls: number}} ModelTotals
  */
 
 /**

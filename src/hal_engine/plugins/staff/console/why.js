@@ -4,7 +4,7 @@
 /** @import { Decision, Ending, Message, ModelCall, Note, Passage, PolicyVerdict, ToolCall, TurnStart, Usage } from "./types.js" */
 import { argumentRows, statusText } from "../tool.js";
 import { create, dotted, fill, icon, isolated } from "./elements.js";
-import { counted, dollars, duration, when } from "./format.js";
+import { counted, dollars, duration, modelName, when } from "./format.js";
 import { linkToChat } from "./place.js";
 
 /**
@@ -97,7 +97,7 @@ function modelStep({ seconds, secondsToFirstChunk, reason, hidden, usage, provid
     ODD_FINISHES[reason],
     hidden && "Not shown to the customer",
   );
-  const source = dotted(provider, model !== provider && model, promptVersion && `prompt ${promptVersion}`);
+  const source = dotted(modelName({ provider, model }), promptVersion && `prompt ${promptVersion}`);
   const title = stepLine(seconds, create("b", "", "Model"), create("span", "source", ...source));
   return create("li", "", title, create("p", "note", ...facts));
 }

@@ -23,7 +23,7 @@ from hal_engine.host import Host
 from hal_engine.orchestrator.storage.kinds import CHILD, SESSION
 from hal_engine.plugins.staff.access import Access
 from hal_engine.plugins.staff.chat_trace import approval_of
-from hal_engine.plugins.staff.index.figures import DAY_SECONDS, day_of, describe_day
+from hal_engine.plugins.staff.index.figures import DAY_SECONDS, day_of, describe_day, describe_models
 from hal_engine.plugins.staff.index.follower import Follower, map_in_groups
 from hal_engine.plugins.staff.index.tables import ChatFilter, Cursor, ListedApproval, ListedChat, Scope
 from hal_engine.plugins.staff.index.words import searchable_text, snippet
@@ -90,7 +90,11 @@ class Inbox:
                 lambda limit: self._tables.owners_active_since(days[0] * DAY_SECONDS, limit)
             )
             sums = await self._tables.figures(scope, days[0])
-        return {"days": [describe_day(day, sums.get(day, {})) for day in days]} | caveat
+        return {
+            "days": [describe_day(day, sums.get(day, {})) for day in days],
+            "models": describe_models(sums[day] for day in days if day in sums),
+            **caveat,
+        }
 
     async def changes(self) -> AsyncGenerator[JsonObject, None]:
         """Yield the counts at once, and again after each change to a chat within reach."""

@@ -9,7 +9,7 @@ import msgspec
 from hal_engine.core import records as r
 from hal_engine.core.messages import Usage
 from hal_engine.plugins.notes import FEEDBACK, HANDOFF, STAFF
-from hal_engine.plugins.staff.index.figures import day_of, first_token_figure
+from hal_engine.plugins.staff.index.figures import day_of, first_token_figure, model_suffix
 from hal_engine.plugins.staff.index.words import Words, searchable_text
 
 Status = Literal["needs_human", "with_staff", "failed", "rated_down"]
@@ -39,6 +39,8 @@ class Summary(msgspec.Struct, omit_defaults=True):
     """No member of staff has written since the model asked for one."""
     ratings: dict[int, tuple[str, int]] = {}
     """By an entry's index, its rating and the day on which that was given."""
+    models: dict[int, str] = {}
+    """By an entry's index, the `model_suffix` of the answers from there to the next key. A post has none."""
     complaints: dict[int, str] = {}
     """By an entry's index, the comment of each unresolved bad rating. The latest is last."""
     referrals: dict[str, r.Referred] = {}
@@ -53,6 +55,14 @@ class Summary(msgspec.Struct, omit_defaults=True):
             "rated_down": bool(self.complaints),
         }
         return [status for status in STATUSES if applies[status]]
+
+    def model_at(self, index: int) -> str:
+        """The `model_suffix` of the answer at an entry's index."""
+        return next((model for first, model in reversed(self.models.items()) if first <= index), "")
+
+    def set_model(self, index: int, model: str) -> None:
+        if model != self.model_at(index):
+            self.models[index] = model
 
 
 class IndexedSession:
@@ -93,19 +103,26 @@ class IndexedSession:
                 self.summary.referrals[record.call_id] = record
             case r.Reviewed():
                 self.summary.referrals.pop(record.call_id, None)
-            case r.Replied() | r.Noted() | r.Renamed():
+            case r.Replied():
+                model = model_suffix(record)
+                self.summary.set_model(record.index, model)
+                self._count(record.at, "calls" + model)
+                self._count_usage(record.at, record.usage, model)
+            case r.Posted():
+                self.summary.set_model(record.index, "")
+            case r.Noted() | r.Renamed():
                 self._count_usage(record.at, record.usage)
             case r.Forked():  # All that came before is a copy, and was counted in the original.
-                self.summary = Summary(self.summary.agent)
+                self.summary = Summary(self.summary.agent, models=self.summary.models)
                 self.figures.clear()
 
-    def _count_usage(self, at: float, usage: Usage) -> None:
-        self._count(at, "inputTokens", usage.input_tokens)
-        self._count(at, "outputTokens", usage.output_tokens)
+    def _count_usage(self, at: float, usage: Usage, model: str = "") -> None:
+        self._count(at, "inputTokens" + model, usage.input_tokens)
+        self._count(at, "outputTokens" + model, usage.output_tokens)
         if usage.cost is None:
-            self._count(at, "unpricedTokens", usage.total_tokens)
+            self._count(at, "unpricedTokens" + model, usage.total_tokens)
         else:
-            self._count(at, "cost", usage.cost)
+            self._count(at, "cost" + model, usage.cost)
 
     def _follow_turns(self, record: r.Record) -> None:
         summary = self.summary
@@ -155,12 +172,13 @@ class IndexedSession:
         self.summary.complaints.pop(index, None)
         if rating == "down":
             self.summary.complaints[index] = comment[:_REASON_CHARS]
+        model = self.summary.model_at(index)
         if earlier := self.summary.ratings.pop(index, None):
             earlier_rating, earlier_day = earlier
-            self.figures[earlier_day, earlier_rating] -= 1
+            self.figures[earlier_day, earlier_rating + model] -= 1
         if rating:
             self.summary.ratings[index] = rating, day
-            self.figures[day, rating] += 1
+            self.figures[day, rating + model] += 1
 
     def _count(self, at: float, figure: str, amount: float = 1) -> None:
         if amount:
