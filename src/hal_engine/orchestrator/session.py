@@ -1,5 +1,6 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
+import asyncio
 import math
 import uuid
 from collections.abc import Mapping, Sequence
