@@ -33,6 +33,8 @@ class Plugin:
     """Entered before the first turn and left after the last, both in one task."""
     tools: ToolRegistry | None = None
     """Read anew for each model call, so it may gain tools while the engine runs."""
+    user_tools: Callback[User, ToolRegistry | None] | None = None
+    """Gives one user's own tools, before each model or tool call. They never replace other tools."""
     prompt: Callback[ContextEvent, str | Sequence[Overlay | Note] | None] | None = None
     """Prompt sections for a model call, and notes to store before it. A string goes last in the prompt."""
     policy: Callback[ToolCallEvent, Verdict | Ruling | None] | None = None
@@ -61,6 +63,7 @@ class Plugin:
     def __post_init__(self) -> None:
         for part in (
             "lifespan",
+            "user_tools",
             "prompt",
             "policy",
             "wrap_model",

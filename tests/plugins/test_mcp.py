@@ -1,34 +1,20 @@
+# ruff: noqa: F811
 import json
 import os
 import re
 import signal
 import sys
-from contextlib import AsyncExitStack
 
 import pytest
 
-from hal_engine import ConfigError, Plugin, ToolCall, ToolRegistry, create_hal_engine
-from hal_engine.core.messages import ToolMessage
+from hal_engine import ConfigError, Plugin, ToolRegistry, create_hal_engine
 from hal_engine.settings import load_config
+from tests.support.mcp.engine import call, obedient, offered, stack, start  # noqa: F401
 from tests.support.process import ROOT, Process, free_port
 from tests.support.server import eventually
 
 SHOP = ROOT / "tests/support/mcp/shop.py"
 ODD = {"name": "odd", "command": sys.executable, "args": [str(SHOP.with_name("odd.py"))]}
-
-
-async def obedient(request):
-    """Makes the call that the user names, and repeats its result."""
-    last = request.messages[-1]
-    return [last.outputs[0].content] if isinstance(last, ToolMessage) else ToolCall(*json.loads(last.content))
-
-
-async def call(client, tool, **arguments):
-    return (await client.ask(json.dumps([tool, arguments]))).text
-
-
-def offered(server):
-    return server.engine._orchestrator.runtime.agents["default"].tools()
 
 
 def is_gone(pid):
@@ -37,22 +23,6 @@ def is_gone(pid):
     except ProcessLookupError:
         return True
     return False
-
-
-@pytest.fixture
-async def stack():
-    async with AsyncExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def start(serve):
-    async def start(*servers, wait_seconds=30, **settings):
-        mcp = {"servers": servers, "wait_seconds": wait_seconds}
-        server = await serve(obedient, mcp=mcp, transport={"rate_limit": False}, **settings)
-        return server, await server.connect()
-
-    return start
 
 
 @pytest.mark.parametrize(
@@ -204,7 +174,34 @@ async def test_every_kind_of_result_reaches_the_model_as_text(start):
     assert "refused the call: No n" in await call(
         client, "odd__echo", error={"code": -32602, "message": "No n"}
     )
-    assert "outcome is unknown" in await call(client, "odd__echo", error={"code": -32603, "message": "Oops"})
+    for code in (-32603, -32601, -32000, -32001, 7):
+        said = await call(client, "odd__echo", error={"code": code, "message": "Oops", "data": {"quota": 0}})
+        assert said == f'The server odd refused the call: Oops (error {code})\n{{"quota": 0}}'
+        assert client.entries[-2]["status"] == "failed"
+
+    for result, read in [
+        ({"structuredContent": {"n": 2}}, '{"n": 2}'),
+        ({"content": None, "isError": None, "structuredContent": [1]}, '{"result": [1]}'),
+        ({"content": [text("1"), text("2")], "structuredContent": {"result": [1, 2]}}, "1\n2"),
+        ({"content": [], "structuredContent": {"rows": []}}, '{"rows": []}'),
+        ({"content": "Plain"}, "Plain"),
+        ({"content": [text("A") | {"annotations": {"priority": 9}}, "B"]}, "A\nB"),
+        ({"content": [{"type": "json", "json": 5}]}, '{"type": "json", "json": 5}'),
+        ({"toolResult": "Old"}, '{"toolResult": "Old"}'),
+    ]:
+        assert await call(client, "odd__echo", result=result) == read
+
+
+async def test_a_tool_is_offered_although_its_listing_strays_from_the_protocol(start, caplog):
+    server, client = await start(ODD | {"args": [*ODD["args"], "sloppy"]})
+    loose = ["no_schema", "null_schema", "only_dialect", "nulls", "php", "bad_extras"]
+    checked = ["no_type", "nullable", "union", "reference"]
+    assert [*offered(server)] == [f"odd__{name}" for name in (*loose, *checked)]
+    for name in checked:
+        assert await call(client, f"odd__{name}", n=1) == name
+        assert "Invalid arguments" in await call(client, f"odd__{name}", n="many")
+    assert {*re.findall(r"tool (\S+) is skipped", caplog.text)} == {"None"}
+    assert "lists over" not in caplog.text
 
 
 async def test_a_command_in_a_config_file_runs_beside_it(serve, tmp_path):
@@ -224,6 +221,11 @@ async def test_a_command_in_a_config_file_runs_beside_it(serve, tmp_path):
         ([{"name": "a", "url": "127.0.0.1:1"}], "starts with http"),
         ([{"name": "a", "url": "http://127.0.0.1:1", "headers": {"K": "a\nb"}}], "one line"),
         ([ODD | {"transport": "sse"}], "takes no transport"),
+        ([ODD | {"token": str}], "takes no token"),
+        (
+            [{"name": "a", "url": "http://127.0.0.1:1", "token": str, "headers": {"authorization": "x"}}],
+            "one of",
+        ),
         ([ODD | {"name": "a__b"}], "between words"),
         ([ODD, ODD], "two servers are named odd"),
         ([ODD | {"name": "mine"}], "mine__too has the prefix"),
@@ -234,6 +236,13 @@ async def test_a_bad_setting_fails_at_start_up(start, servers, cause):
     tools.tool(name="mine__too")(lambda: "")
     with pytest.raises(ConfigError, match=cause):
         await start(*servers, tools=tools)
+
+
+def test_only_public_modules_of_the_sdk_are_imported():
+    sources = "".join(path.read_text() for path in (ROOT / "src/hal_engine/plugins/mcp").glob("*.py"))
+    modules = re.findall(r"^(?:from|import) (mcp\S*)", sources, re.MULTILINE)
+    assert "mcp.client.stdio" in modules
+    assert [name for name in modules if "._" in name] == []
 
 
 def test_a_missing_extra_names_its_remedy(monkeypatch):

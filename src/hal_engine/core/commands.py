@@ -96,7 +96,7 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
     shown = r.ShownOutcome(question.question.text) if question and question.question else None
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [
-        r.ToolFinished(now, call.call_id, call.index, "done", message.content or ONLY_FILES, outcome=shown)
+        _answered(call, now, [message.content or ONLY_FILES], shown)
         if call is question
         else withdraw(call, now, withdrawn)
         for call in parked
@@ -182,8 +182,13 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
         raise HalError("INVALID_MESSAGE", "That tool call waits for a decision, not for an answer.")
     if len(choices) > 1 and not parked.question.multiple:
         raise HalError("INVALID_MESSAGE", "That question takes one answer.")
-    shown = r.ShownOutcome(parked.question.text, tuple(choices))
-    return [r.ToolFinished(now, call_id, parked.index, "done", "\n".join(choices), outcome=shown)]
+    return [_answered(parked, now, choices, r.ShownOutcome(parked.question.text, tuple(choices)))]
+
+
+def _answered(parked: r.Parked, now: float, choices: Sequence[str], shown: r.ShownOutcome | None) -> r.Record:
+    if parked.question and parked.question.state is not None:
+        return r.Answered(now, parked.call_id, parked.index, tuple(choices))
+    return r.ToolFinished(now, parked.call_id, parked.index, "done", "\n".join(choices), outcome=shown)
 
 
 def claim(state: State, now: float, call_id: str, tab: str) -> list[r.Record]:

@@ -384,6 +384,12 @@ class Decided(_CallRecord, frozen=True, tag="decided"):
     reason: str = ""
 
 
+class Answered(_CallRecord, frozen=True, tag="answered"):
+    """The user answered a question that has a `state`, so its tool is called again."""
+
+    answer: tuple[str, ...]
+
+
 class Referred(_CallRecord, frozen=True, tag="referred"):
     """A call waits for a user with the scope `approver`. The model is told so, and the turn goes on."""
 
@@ -542,6 +548,7 @@ _Known = (
     | Parked
     | TabClaimed
     | Decided
+    | Answered
     | Referred
     | Reviewed
     | ToolStarted
@@ -558,7 +565,7 @@ _Known = (
     | Checkpoint
 )
 Record = _Known | Unknown
-CallChange = Parked | TabClaimed | Decided | Referred | Reviewed | ToolStarted | ToolFinished
+CallChange = Parked | TabClaimed | Decided | Answered | Referred | Reviewed | ToolStarted | ToolFinished
 """The records that change a tool call's entry."""
 
 _KINDS = frozenset(record.__struct_config__.tag for record in get_args(_Known))

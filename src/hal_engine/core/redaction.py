@@ -219,7 +219,8 @@ class Redactor:
             return cast(T, tuple(map(self._hide_fields, value)))
         if isinstance(value, Question):
             hide = self.hide_or_withhold
-            return replace_field(value, text=hide(value.text), options=map_strings(value.options, hide))
+            options, state = map_strings(value.options, hide), map_strings(value.state, hide)
+            return replace_field(value, text=hide(value.text), options=options, state=state)
         if not isinstance(value, msgspec.Struct):
             return map_strings(value, self.hide_or_withhold)
         fields = msgspec.structs.asdict(value)

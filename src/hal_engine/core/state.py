@@ -57,6 +57,9 @@ class Call(Value, frozen=True):
     status: Literal["new", "parked", "approved", "started", "finished"] = "new"
     parked: r.Parked | None = None
     output: ToolOutput | None = None
+    question_state: JsonObject | None = None
+    answer: tuple[str, ...] = ()
+    """The answer to the call's last question, if its tool is to go on from `question_state`."""
 
     @property
     def fingerprint(self) -> str:
@@ -263,7 +266,15 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
     match record:
         case r.Replied():
             return _reply(state, turn, record)
-        case r.Parked() | r.TabClaimed() | r.Decided() | r.Referred() | r.ToolStarted() | r.ToolFinished():
+        case (
+            r.Parked()
+            | r.TabClaimed()
+            | r.Decided()
+            | r.Answered()
+            | r.Referred()
+            | r.ToolStarted()
+            | r.ToolFinished()
+        ):
             return _change_call(_amend(state, record.index), turn, record)
         case r.Reserved(_, slots):
             return replace(state, reserved=max(state.reserved, slots))
@@ -439,6 +450,9 @@ def _change_call(state: State, turn: TurnState, record: r.CallChange) -> State:
             )
             if record.verdict == "allow_and_remember" and call.request.name not in state.allowed:
                 state = replace(state, allowed=(*state.allowed, call.request.name))
+        case r.Answered() if call.parked and call.parked.question:
+            kept = call.parked.question.state
+            call = replace(call, status="approved", parked=None, question_state=kept, answer=record.answer)
         case r.Referred():
             call = replace(
                 call, status="finished", output=ToolOutput(call.request.id, record.tool_name, PENDING)

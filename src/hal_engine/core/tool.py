@@ -40,6 +40,17 @@ class Note:
     """Tokens that were spent on it, which count against the budgets."""
 
 
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Returned by a tool to wait for the user, whose answer becomes the call's result."""
+
+    text: str
+    options: Sequence[str] = ()
+    multiple: bool = False
+    state: JsonObject | None = None
+    """If set, the answer goes to the tool instead, which is called again with this as `question_state`."""
+
+
 @dataclass(frozen=True)
 class ToolContext(Generic[StateT]):
     """What a tool knows of its call. Write `ToolContext[YourState]` to give `state` its type."""
@@ -64,6 +75,10 @@ class ToolContext(Generic[StateT]):
     """The session's metadata, which only your server can set."""
     skills: Sequence[str] | None = field(default=None, repr=False)
     """If the turn has narrowed its skills, the patterns that their names must match."""
+    question_state: JsonObject | None = field(default=None, repr=False)
+    """The `state` of the `Question` that this call returned last, or None if it has asked nothing."""
+    answer: Sequence[str] = field(default=(), repr=False)
+    """The user's answer to that question: one text, or each of their choices."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,15 +107,6 @@ class ToolResult:
         if change is None:
             return self
         return change if isinstance(change, ToolResult) else replace(self, result=change)
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    """Returned by a tool to wait for the user, whose answer becomes the call's result."""
-
-    text: str
-    options: Sequence[str] = ()
-    multiple: bool = False
 
 
 DELEGATE = "delegate"

@@ -103,7 +103,7 @@ class View:
                 yield f.ToolStatus(record.index, record.call_id, "awaiting_client", tab=record.tab)
             case r.Parked():
                 yield waiting_frame(record)
-            case r.Decided(verdict="allow" | "allow_and_remember") | r.ToolStarted():
+            case r.Decided(verdict="allow" | "allow_and_remember") | r.Answered() | r.ToolStarted():
                 yield f.ToolStatus(record.index, record.call_id, "running")
             case r.ToolFinished():
                 yield f.ToolStatus(

@@ -71,19 +71,26 @@ class Agent:
 
         A tool `from_client` is bound by the allow lists, and never takes the place of one of the server's.
         """
-        tools = self.tools()
-        if not (tools or from_client) or not await is_in(self.audience, user):
+        tools, sources = self.tools(), [plugin.user_tools for plugin in self.plugins if plugin.user_tools]
+        if not (tools or sources or from_client) or not await is_in(self.audience, user):
             return {}
+        for source in sources:
+            for tool in await call(source, user) or ():
+                if self._allows(tool.spec.name) and (tool.for_children or not self.is_child):
+                    tools.setdefault(tool.spec.name, tool)
         visible = await visible_to(user, tools.values(), lambda tool: tool.audience)
         fitted = [await tool.for_user(user) if tool.for_user else tool for tool in visible]
         tools = {tool.spec.name: tool for tool in fitted if tool and self._has_skill(tool.skill)}
         for spec in from_client:
-            if all(is_among(spec.name, patterns) for patterns in self.allow_lists):
+            if self._allows(spec.name):
                 tools.setdefault(spec.name, client_tool(spec))
         return tools
 
     def _has_skill(self, name: str) -> bool:
         return not name or self.skills is None or is_among(name, self.skills)
+
+    def _allows(self, tool_name: str) -> bool:
+        return all(is_among(tool_name, patterns) for patterns in self.allow_lists)
 
     async def offered_to(self, user: User, from_client: Sequence[ToolSpec] = ()) -> dict[str, Tool]:
         """The tools that the model and the user are told of."""

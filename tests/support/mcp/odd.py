@@ -21,7 +21,21 @@ TOOLS = [
     tool("bad_root", {"type": "string"}),
     tool("bad_reference", {"type": "object", "properties": {"n": {"$ref": "#/nowhere"}}}),
     tool("bad_size", {"type": "object", "description": "d" * 200_000}),
-    {"name": "bad_shape"},
+    tool("bad_shape", "text"),
+]
+NUMBER = {"properties": {"n": {"type": "integer"}}}
+SLOPPY = [
+    {"name": "no_schema"},
+    tool("null_schema", None, description=None, annotations=None),
+    tool("only_dialect", {"$schema": "http://json-schema.org/draft-07/schema#"}),
+    tool("nulls", {"type": "object", "properties": None, "required": None}),
+    tool("php", {"type": "object", "properties": []}),
+    tool("bad_extras", outputSchema={"type": "array"}, icons="none"),
+    tool("no_type", NUMBER),
+    tool("nullable", NUMBER | {"type": ["object", "null"]}),
+    tool("union", {"anyOf": [NUMBER]}),
+    tool("reference", {"$ref": "#/components/Request", "components": {"Request": NUMBER}}),
+    None,
 ]
 
 
@@ -32,6 +46,8 @@ def answer(method, params):
             "result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
         }
     if method == "tools/list":
+        if "sloppy" in sys.argv:
+            return {"result": {"tools": SLOPPY, "nextCursor": "always"}}
         at = int(params.get("cursor", 0))
         if "endless" in sys.argv:
             return {

@@ -302,7 +302,9 @@ class ToolCallRun:
         return await retrying(attempt)
 
     def _context(self) -> ToolContext:
-        run = self._run
+        run, redactor = self._run, self._run.runtime.redactor
+        asked: JsonObject = clean_json({"state": self._call.question_state, "answer": [*self._call.answer]})
+        asked = redactor.restore(self._call.request.name, asked) if redactor else asked
         return ToolContext(
             user=self._who[0],
             session_id=run.feed.id,
@@ -311,10 +313,12 @@ class ToolCallRun:
             state=run.runtime.host_state,
             progress=self._progress(),
             notes=clean_json(run.state.notes_for(run.agent.plugin_with(self._call.request.name))),
-            redact=run.runtime.redactor.hide_long if run.runtime.redactor else str,
+            redact=redactor.hide_long if redactor else str,
             message_context=clean_json(self._turn.context),
             metadata=clean_json(run.state.metadata),
             skills=self._turn.inputs[0].skills,
+            question_state=asked["state"],
+            answer=asked["answer"],
         )
 
     def _progress(self) -> Callable[[str], None]:
@@ -343,7 +347,8 @@ class ToolCallRun:
         call, wait = self._call, self._run.settings.wait_timeout_seconds
         if question:
             options = [fix_surrogates(str(option)) for option in question.options or ()]
-            question = Question(fix_surrogates(str(question.text)), options, bool(question.multiple))
+            kept = None if question.state is None else render_json(dict(question.state))
+            question = Question(fix_surrogates(str(question.text)), options, bool(question.multiple), kept)
 
         def parked(state: State, now: float) -> list[r.Record]:
             waiting = r.Parked(now, call.id, call.index, self._arguments, now + wait, question)

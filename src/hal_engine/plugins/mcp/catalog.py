@@ -7,11 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import mcp_types as types
-from mcp import Client, ClientSession
-from mcp.client._middleware import ClientMiddleware
-from mcp.shared._middleware import MCPMessage, SendNext
-from mcp_types.methods import validate_server_result
-from pydantic import ValidationError
+from mcp import Client
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import JsonObject, cap
@@ -24,6 +20,9 @@ MAX_TOOLS = 500
 MAX_PAGES = 500
 MAX_DESCRIPTION_CHARS = 10_000
 MAX_SCHEMA_CHARS = 100_000
+
+CallTool = Callable[[str, JsonObject, ToolContext], Awaitable[ToolResult]]
+"""Calls a tool by the name that its server gave it."""
 
 _MAX_NAME_CHARS = 64
 _INVALID_NAME_CHAR = re.compile(r"[^A-Za-z0-9_-]")
@@ -52,7 +51,7 @@ async def list_tools(client: Client, server: McpServerSettings) -> list[types.To
     if client.server_capabilities.tools is None:
         logger.warning("MCP server %s offers no tools", server.name)
         return tools
-    cursor = None
+    cursor, cursors = None, {None, ""}
     for _ in range(MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
         tools += (
@@ -60,8 +59,9 @@ async def list_tools(client: Client, server: McpServerSettings) -> list[types.To
         )
         if len(tools) > MAX_TOOLS:
             break
-        if not (cursor := page.next_cursor):
+        if (cursor := page.next_cursor) in cursors:  # Some servers give their last cursor again and again.
             return tools
+        cursors.add(cursor)
     logger.warning(
         "MCP server %s lists over %d tools or %d pages. The rest are skipped",
         server.name,
@@ -71,39 +71,14 @@ async def list_tools(client: Client, server: McpServerSettings) -> list[types.To
     return tools[:MAX_TOOLS]
 
 
-def skipping_malformed_tools(server: McpServerSettings) -> ClientMiddleware:
-    """Return middleware that drops malformed tools, since the SDK would refuse their whole page."""
-
-    def is_well_formed(tool: object, page: JsonObject, version: str) -> bool:
-        try:
-            validate_server_result("tools/list", version, page | {"tools": [tool]})
-        except ValidationError:
-            _skip(
-                server,
-                tool.get("name") if isinstance(tool, dict) else None,
-                "it does not follow the protocol",
-            )
-            return False
-        return True
-
-    async def middleware(message: MCPMessage[ClientSession], call_next: SendNext) -> JsonObject:
-        page = await call_next(message)
-        if message.method != "tools/list" or not isinstance(page.get("tools"), list):
-            return page
-        version = message.context.protocol_version or ""
-        return page | {"tools": [tool for tool in page["tools"] if is_well_formed(tool, page, version)]}
-
-    return middleware
-
-
 def register_tools(
     listed: Sequence[types.Tool],
     server: McpServerSettings,
-    call: Callable[[str, JsonObject, ToolContext], Awaitable[ToolResult]],
+    call: CallTool,
 ) -> ToolRegistry:
     """Return a registry of the listed tools. A tool that cannot be used is logged and skipped."""
     registry = ToolRegistry()
-    for tool in listed:
+    for tool in {tool.name: tool for tool in listed}.values():
         try:
             if len(json.dumps(tool.input_schema)) > MAX_SCHEMA_CHARS:
                 raise ConfigError(f"its schema has over {MAX_SCHEMA_CHARS} characters")
@@ -119,7 +94,7 @@ def register_tools(
                 audience=server.audience,
             )
         except Exception as error:
-            _skip(
+            warn_skipped(
                 server,
                 tool.name,
                 str(error) if isinstance(error, ConfigError) else "its schema cannot be read",
@@ -133,5 +108,5 @@ def _declares_writes(tool: types.Tool) -> bool:
     return hints is not None and (hints.destructive_hint is True or hints.read_only_hint is False)
 
 
-def _skip(server: McpServerSettings, name: object, reason: str) -> None:
+def warn_skipped(server: McpServerSettings, name: object, reason: str) -> None:
     logger.warning("MCP server %s: tool %.200r is skipped: %.500r", server.name, name, reason)

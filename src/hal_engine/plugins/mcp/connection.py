@@ -4,17 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+import httpx2
 import mcp_types as types
-from mcp import Client, MCPError
+from mcp import Client, MCPError, RequestTimeoutError
+from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import SubscriptionLost
-from mcp.shared.exceptions import RequestTimeoutError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from hal_engine.core.text import JsonObject
-from hal_engine.plugins.mcp.catalog import skipping_malformed_tools
+from hal_engine.plugins.mcp.held_calls import HeldCalls
+from hal_engine.plugins.mcp.repairs import repairing
 from hal_engine.plugins.mcp.results import progress_line
 from hal_engine.plugins.mcp.settings import McpServerSettings
-from hal_engine.plugins.mcp.transports import open_transport
+from hal_engine.plugins.mcp.transports import HttpRefusal, open_transport
 
 PROBE_SECONDS = 5
 RELISTEN_SECONDS = 1
@@ -24,13 +26,15 @@ MAX_PAUSE_SECONDS = 30
 class Connection:
     """A connection that any task may use. Only the task that entered `opened()` closes it."""
 
-    def __init__(self, settings: McpServerSettings) -> None:
+    def __init__(self, settings: McpServerSettings, auth: httpx2.Auth | None) -> None:
         self.lost, self.tools_changed = asyncio.Event(), asyncio.Event()
-        self._calls = 0
+        self.held_calls = HeldCalls()
+        self._calls, self._elicits = 0, settings.elicitation
         self.client = Client(
-            open_transport(settings, self.lost.set),
+            open_transport(settings, auth, self.lost.set),
             message_handler=self._on_message,
-            middleware=[skipping_malformed_tools(settings)],
+            middleware=[repairing(settings)],
+            elicitation_callback=self.held_calls.elicit if settings.elicitation else None,
             # The SSE transport is older than the request by which a client discovers a newer protocol.
             mode="legacy" if settings.transport == "sse" else "auto",
             cache=None,
@@ -45,43 +49,59 @@ class Connection:
                 yield
             finally:
                 self.lost.set()
+                await self.held_calls.aclose()
 
     async def is_alive(self) -> bool:
         """Ask the server whether it is still there, since over HTTP a restart shows only in a request."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                if self._is_modern:
+                if self.is_modern:
                     await self.client.session.send_discover(self.client.protocol_version)
                 else:
                     await self.client.session.send_ping()
         except Exception as error:
             is_busy = isinstance(error, TimeoutError | RequestTimeoutError) and self._calls > 0
             has_no_ping = type(error) is MCPError and error.code == types.METHOD_NOT_FOUND
-            if not (is_busy or has_no_ping):
+            is_throttled = isinstance(error, HttpRefusal) and error.status == 429
+            if not (is_busy or has_no_ping or is_throttled):
                 self.lost.set()
         return not self.lost.is_set()
 
     async def call(
-        self, name: str, arguments: JsonObject, show_progress: Callable[[str], None]
-    ) -> types.CallToolResult:
+        self,
+        name: str,
+        arguments: JsonObject,
+        show_progress: Callable[[str], None],
+        responses: types.InputResponses | None = None,
+        request_state: str | None = None,
+    ) -> types.CallToolResult | types.InputRequiredResult:
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
             show_progress(progress_line(progress, total, message))
 
         self._calls += 1
         try:
-            return await self.client.call_tool(name, arguments, progress_callback=on_progress)
+            if not self._elicits:
+                return await self.client.call_tool(name, arguments, progress_callback=on_progress)
+            return await self.client.session.call_tool(
+                name,
+                arguments,
+                progress_callback=on_progress,
+                input_responses=responses,
+                request_state=request_state,
+                allow_input_required=True,
+            )
         finally:
             self._calls -= 1
 
     async def listen(self) -> None:
         """Subscribe to changes of the server's tools. Since the protocol of 2026, a client has to ask."""
         capability = self.client.server_capabilities.tools
-        if not (self._is_modern and capability and capability.list_changed):
+        if not (self.is_modern and capability and capability.list_changed):
             return
         pause = RELISTEN_SECONDS
         while True:
             # A proxy may cut an idle stream while the server is well, and busy with calls.
-            with suppress(SubscriptionLost, MCPError):
+            with suppress(SubscriptionLost, MCPError, OAuthError):
                 async with self.client.listen(tools_list_changed=True) as changes:
                     self.tools_changed.set()  # Changes from before the subscription are not replayed.
                     pause = RELISTEN_SECONDS
@@ -93,7 +113,7 @@ class Connection:
                 return
 
     @property
-    def _is_modern(self) -> bool:
+    def is_modern(self) -> bool:
         return self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
 
     async def _on_message(self, message: object) -> None:

@@ -1,21 +1,21 @@
-"""Keeps one server connected, and makes calls to it."""
+"""Keeps a server connected, for all users or for one."""
 
 import asyncio
+import contextvars
 import math
 import random
 
 import anyio
+import httpx2
 import mcp_types as types
 from mcp import MCPError
+from mcp.client.oauth import OAuthError
 
-from hal_engine.core.errors import OutcomeUnknown
-from hal_engine.core.text import JsonObject
-from hal_engine.core.tool import ToolContext, ToolResult
-from hal_engine.diagnostics import log_failure, logger
-from hal_engine.plugins.mcp.catalog import list_tools, register_tools
+from hal_engine.diagnostics import logger
+from hal_engine.plugins.mcp.catalog import CallTool, list_tools, register_tools
 from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection
-from hal_engine.plugins.mcp.results import as_tool_result
 from hal_engine.plugins.mcp.settings import McpServerSettings
+from hal_engine.plugins.mcp.transports import HttpRefusal
 from hal_engine.tools.registry import ToolRegistry
 
 CONNECT_SECONDS = 120  # A launcher such as npx may first have to download the server.
@@ -26,10 +26,17 @@ REFRESH_PAUSE_SECONDS = 0.25
 class Server:
     """One MCP server. It reconnects with backoff, and keeps its list of tools up to date."""
 
-    def __init__(self, settings: McpServerSettings, wait_seconds: float) -> None:
+    def __init__(
+        self, settings: McpServerSettings, wait_seconds: float, auth: httpx2.Auth | None, call: CallTool
+    ) -> None:
         self.tools = ToolRegistry()
         """The tools stay while the server is down, so that a call can reconnect or tell the model why not."""
-        self._settings, self._wait_seconds = settings, wait_seconds
+        self.instructions = ""
+        self.is_modern = False
+        """Whether the server spoke the protocol of 2026 or later when it was last connected."""
+        self.problem = ""
+        """Why the last attempt to connect failed."""
+        self._settings, self._wait_seconds, self._auth, self._call = settings, wait_seconds, auth, call
         self._listed: list[types.Tool] = []
         self._connection: Connection | None = None
 
@@ -38,10 +45,25 @@ class Server:
         # Task.cancel() would ignore the shield under which the SDK ends its subprocess, so a scope is used.
         self._scope = anyio.CancelScope()
         self._connect_now, self._attempted = asyncio.Event(), asyncio.Event()
-        return asyncio.create_task(self._stay_connected())
+        # A turn may start a user's server, whose log records and spans must not carry that turn's ids.
+        return asyncio.create_task(self._stay_connected(), context=contextvars.Context())
 
     def stop(self) -> None:
         self._scope.cancel()
+
+    @property
+    def connection(self) -> Connection | None:
+        """The connection, unless it is known to be lost."""
+        return self._connection if self._connection and not self._connection.lost.is_set() else None
+
+    async def live_connection(self) -> Connection | None:
+        """Return a connection that has just answered, after one attempt to reconnect if need be."""
+        known = self._connection
+        if known and not known.lost.is_set() and await known.is_alive():
+            return known
+        if self._connection is known or self._connection is None:
+            await self.wait_for_attempt()
+        return self.connection
 
     async def wait_for_attempt(self) -> None:
         """Wait until an attempt to connect has succeeded or failed, or `wait_seconds` have passed."""
@@ -61,8 +83,9 @@ class Server:
                     await self._hold_connection()
                     logger.warning("MCP server %s was lost. Reconnecting", self._settings.name)
                 except Exception as error:
+                    self.problem = _cause(error)
                     logger.warning(
-                        "MCP server %s is down: %s. Reconnecting", self._settings.name, _cause(error)
+                        "MCP server %s is down: %s. Reconnecting", self._settings.name, self.problem
                     )
                 if self._connection is None:
                     self._end_attempt()
@@ -74,12 +97,14 @@ class Server:
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
     async def _hold_connection(self) -> None:
-        connection = Connection(self._settings)
+        connection = Connection(self._settings, self._auth)
         with anyio.fail_after(CONNECT_SECONDS) as limit:
             async with connection.opened(), anyio.create_task_group() as group:
                 await self._refresh(connection)
                 limit.deadline = math.inf
-                self._connection = connection
+                self._connection, self.problem = connection, ""
+                self.is_modern = connection.is_modern
+                self.instructions = (connection.client.instructions or "").strip()
                 self._end_attempt()
                 group.start_soon(connection.listen)
                 group.start_soon(self._follow_changes, connection)
@@ -108,32 +133,17 @@ class Server:
             self.tools = await asyncio.to_thread(register_tools, listed, self._settings, self._call)
             self._listed = listed
 
-    async def _call(self, name: str, arguments: JsonObject, context: ToolContext) -> ToolResult:
-        """Call a tool. The call is sent at most once, and raises OutcomeUnknown if its result is lost."""
-        server = self._settings.name
-        if (connection := await self._live_connection()) is None:
-            return ToolResult(f"The server {server} is unavailable, so the call was not made.", is_error=True)
-        try:
-            return as_tool_result(await connection.call(name, arguments, context.progress))
-        except Exception as error:
-            if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
-                return ToolResult(f"The server {server} refused the call: {error.message}", is_error=True)
-            log_failure(f"Tool {name!r} of MCP server {server}", error)
-            raise OutcomeUnknown from None
-
-    async def _live_connection(self) -> Connection | None:
-        if (known := self._connection) and not known.lost.is_set() and await known.is_alive():
-            return known
-        if self._connection is known or self._connection is None:
-            await self.wait_for_attempt()
-        fresh = self._connection
-        return fresh if fresh and not fresh.lost.is_set() else None
-
 
 def _cause(error: BaseException) -> str:
     """Name an error for the log. Its text is left out, because that may hold a credential."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, HttpRefusal):
+        return error.status_line
+    if isinstance(error, httpx2.HTTPStatusError):
+        return HttpRefusal(error.response, "").status_line
+    if isinstance(error, OAuthError):
+        return f"authorization failed, {error.error_code or error.reason}"[:200]
     if isinstance(error, MCPError):
         return type(error.__cause__).__name__ if error.__cause__ else f"{type(error).__name__} {error.code}"
     return type(error).__name__

@@ -5,15 +5,26 @@ from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from hal_engine.audience import AudienceRule
 from hal_engine.config.section import Section
+from hal_engine.core.hooks import Callback
+from hal_engine.core.user import User
 
 # With no `__` inside it and no `_` at its end, one server's prefix cannot begin another's.
 _NAME = re.compile(r"(?=.{1,24}\Z)[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
+
+
+class McpOAuthSettings(Section):
+    """The engine's own OAuth client, for the client credentials grant."""
+
+    issuer: str = Field(pattern="^https?://.")
+    client_id: str = Field(min_length=1)
+    client_secret: str = Field(min_length=1, repr=False)
+    scopes: list[str] = []
 
 
 class McpServerSettings(Section):
@@ -25,6 +36,12 @@ class McpServerSettings(Section):
     url: str | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default={}, repr=False)
     transport: Literal["http", "sse"] = "http"
+    oauth: McpOAuthSettings | None = None
+    token: Callback[User, str | None] | None = None
+    max_users: PositiveInt = 100
+    instructions: bool = True
+    images: bool = False
+    elicitation: bool = False
     allow: list[str] = ["*"]
     deny: list[str] = []
     needs_approval: bool | list[str] | None = None
@@ -59,9 +76,12 @@ class McpServerSettings(Section):
     def _is_of_one_kind(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("give either command or url")
-        kind, foreign = ("url", ("args", "env", "cwd")) if self.url else ("command", ("headers", "transport"))
+        for_command, for_url = ("args", "env", "cwd"), ("headers", "transport", "oauth", "token")
+        kind, foreign = ("url", for_command) if self.url else ("command", for_url)
         if given := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
             raise ValueError(f"a server with a {kind} takes no {' or '.join(given)}")
+        if sum(map(bool, (self.oauth, self.token, "authorization" in map(str.lower, self.headers)))) > 1:
+            raise ValueError("give only one of: oauth, token, or an Authorization header")
         return self
 
 
