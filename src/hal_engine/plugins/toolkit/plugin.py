@@ -7,7 +7,7 @@ from typing import get_args
 
 from hal_engine.host import Host
 from hal_engine.plugin import Plugin
-from hal_engine.plugins.toolkit.settings import FileTool, ToolkitSettings
+from hal_engine.plugins.toolkit.settings import BrowserTool, FileTool, ToolkitSettings
 from hal_engine.plugins.toolkit.workspace import workspace_plugin
 from hal_engine.tools.registry import Tool, ToolRegistry
 
@@ -17,6 +17,7 @@ _GROUPS: dict[str, tuple[str, ...]] = {
     "ask_user:ask_user_plugin": ("ask_user",),
     "web.tools:fetch_plugin": ("web_fetch",),
     "web.tools:search_plugin": ("web_search",),
+    "browser.tools:browser_plugin": get_args(BrowserTool),
     "plan.tool:plan_plugin": ("plan",),
     "sandbox.tools:shell_plugin": ("bash", "git"),
 }

@@ -1,11 +1,12 @@
 """Which built-in tools a model sees, and where they work."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from hal_engine.config.section import Section
+from hal_engine.plugins.toolkit.browser.settings import BrowserSettings
 from hal_engine.plugins.toolkit.plan.settings import PlanSettings
 from hal_engine.plugins.toolkit.sandbox.settings import SandboxSettings
 from hal_engine.plugins.toolkit.wasi.settings import WasiToolSettings
@@ -23,7 +24,8 @@ FileTool = Literal[
     "grep",
     "send_file",
 ]
-ToolName = Literal[FileTool, "bash", "git", "web_fetch", "web_search", "plan", "ask_user"]
+BrowserTool = Literal["browser_open", "browser_read", "browser_click", "browser_type", "browser_screenshot"]
+ToolName = Literal[FileTool, BrowserTool, "bash", "git", "web_fetch", "web_search", "plan", "ask_user"]
 
 _DEFAULT_ROOT = ".hal/workspaces"
 
@@ -37,15 +39,21 @@ class FileSettings(Section):
 
 
 class ToolkitSettings(Section):
-    allow: list[ToolName] = []
+    allow: list[Literal[ToolName, "browser"]] = []
     root: Path = Path(_DEFAULT_ROOT)
     shared: bool = False
     ask: list[Danger] = ["write", "execute"]
     files: FileSettings = FileSettings()
     web: WebSettings = WebSettings()
+    browser: BrowserSettings = BrowserSettings()
     plan: PlanSettings = PlanSettings()
     sandbox: SandboxSettings = SandboxSettings()
     wasi: list[WasiToolSettings] = []
+
+    @field_validator("allow")
+    @classmethod
+    def _browser_is_all_its_tools(cls, names: list[str]) -> list[str]:
+        return [tool for name in names for tool in (get_args(BrowserTool) if name == "browser" else [name])]
 
     def _beside(self, directory: Path) -> Self:
         return self.model_copy(update={"root": directory / self.root}) if self.allow or self.wasi else self

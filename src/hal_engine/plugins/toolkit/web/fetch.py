@@ -39,8 +39,8 @@ async def download(address: str, settings: WebSettings, *, any_type: bool = Fals
     """
     url = URL()
     for _ in range(settings.max_redirects + 1):
-        url = _parse(address, base=url)
-        resolver = _PinnedResolver(await _reachable(url.raw_host or "", settings.allow_private))
+        url = checked_url(address, base=url)
+        resolver = _PinnedResolver(await reachable_addresses(url.raw_host or "", settings.allow_private))
         async with (
             client(resolver) as session,
             session.get(url, headers=None if any_type else _ACCEPT, allow_redirects=False) as response,
@@ -50,7 +50,8 @@ async def download(address: str, settings: WebSettings, *, any_type: bool = Fals
     raise WebError(f"The page redirects more than {settings.max_redirects} times.")
 
 
-def _parse(address: str, base: URL) -> URL:
+def checked_url(address: str, base: URL) -> URL:
+    """Read an address that a model or a redirect gave. Raises WebError unless it is a plain web address."""
     if len(address) > MAX_URL_CHARS:
         raise WebError(f"Refused: a URL may have {MAX_URL_CHARS} characters.")
     try:
@@ -64,7 +65,8 @@ def _parse(address: str, base: URL) -> URL:
     return url
 
 
-async def _reachable(host: str, allow_private: Sequence[str]) -> list[Address]:
+async def reachable_addresses(host: str, allow_private: Sequence[str]) -> list[Address]:
+    """Look the host up, and return those of its addresses that may be reached. Raises WebError if none."""
     try:
         spelled = literal(host)
     except ValueError:
