@@ -33,6 +33,11 @@ def test_a_bad_target_fails_with_one_line(hal, tmp_path, target, cause):
     assert cause in line
 
 
+def test_a_letter_that_the_outputs_encoding_lacks_is_escaped(hal, tmp_path):
+    (tmp_path / "blå.yaml").write_text("provider: mock")
+    assert hal("check", "blå.yaml", PYTHONIOENCODING="ascii").communicate() == ("bl\\xe5.yaml: OK\n", "")
+
+
 def test_the_version_is_the_packages(hal):
     assert hal("--version").communicate()[0] == f"hal {version('hal-engine')}\n"
 

@@ -1,5 +1,7 @@
 """The `hal` command. Each command imports the engine only when it runs, so that `--help` is quick."""
 
+import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -28,6 +30,8 @@ def commands() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe's encoding may lack a user's letters.
     with one_line_errors():
         commands()(prog_name="hal")
 
