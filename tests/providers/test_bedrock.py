@@ -2,10 +2,16 @@ import asyncio
 import json
 import os
 from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+from itertools import count
+from types import SimpleNamespace
 
+import boto3
+import botocore.session
 import pytest
 from aiohttp import web
 from blockbuster import blockbuster_ctx
+from botocore.credentials import CredentialResolver, DeferredRefreshableCredentials
 from pydantic import BaseModel, Field
 
 from hal_engine import Text, Thinking, ToolCall, ToolRegistry, User
@@ -31,7 +37,7 @@ from tests.support.vendors.bedrock import (
     frame,
     stop,
 )
-from tests.support.vendors.loopback import DROP, recordings
+from tests.support.vendors.loopback import DROP, recordings, self_signed
 
 HI = UserMessage("Hi")
 TOOLS = (ToolSpec("f", "", {"type": "object"}),)
@@ -222,6 +228,8 @@ async def test_settings_are_sent_in_the_models_own_terms(connect, settings, conf
         ({"region": None}, "provider.region"),
         ({"region": "eu west"}, "eu west"),
         ({"seed": 1}, "provider.seed"),
+        ({"presence_penalty": 1}, "provider.presence_penalty"),
+        ({"credentials": {"key": "x"}}, "must be a boto3.Session"),
         ({"temperature": 1.5}, "provider.temperature"),
         ({"temperature": 0, "top_p": 0.5}, "provider.top_p"),
         ({"thinking": "low", "temperature": 0}, "provider.temperature"),
@@ -332,6 +340,36 @@ async def test_credentials_are_first_read_by_a_call_and_again_after_a_failure(co
         await ask(provider)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     assert said(await ask(provider)).text == "ok"
+
+
+async def test_ones_own_session_gives_the_region_and_credentials_that_it_refreshes(connect, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "unused")
+    numbers = count(1)
+
+    def assume_role():
+        soon = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
+        return {"access_key": KEY_ID, "secret_key": SECRET, "token": str(next(numbers)), "expiry_time": soon}
+
+    role = SimpleNamespace(METHOD="role", load=lambda: DeferredRefreshableCredentials(assume_role, "role"))
+    inner = botocore.session.Session()
+    inner.register_component("credential_provider", CredentialResolver([role]))
+    session = boto3.Session(botocore_session=inner, region_name=REGION)
+    provider, vendor = await connect("a", "b", credentials=session, region=None)
+    assert [said(await ask(provider)).text for _ in "ab"] == ["a", "b"]
+    assert [headers["X-Amz-Security-Token"] for headers in vendor.headers] == ["1", "2"]
+
+
+async def test_a_private_authority_is_trusted_through_requests_ca_bundle(connect, monkeypatch, tmp_path):
+    class PrivateServer(BedrockServer):
+        tls = self_signed(tmp_path / "own.pem")
+
+    for name in "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE":
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(ProviderError, match="certificate is not trusted"):
+        await ask((await connect("ok", server=PrivateServer))[0])
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "own.pem"))
+    assert said(await ask((await connect("ok", server=PrivateServer))[0])).text == "ok"
 
 
 async def test_each_way_to_fail_names_its_cause(connect):

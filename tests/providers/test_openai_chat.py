@@ -23,6 +23,7 @@ from hal_engine.core.text import fix_surrogates
 from hal_engine.core.user import User
 from hal_engine.providers import build_provider
 from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.quirks import quirks_of
 from hal_engine.testing import PROVIDER_CHECKS
 from tests.support.vendors.chunks import asking, collect, joined, only
 from tests.support.vendors.loopback import recordings
@@ -88,7 +89,9 @@ def test_a_calls_id_is_changed_only_for_openai():
     history = AssistantMessage((ToolCall("f", {}, id),)), ToolMessage((ToolOutput(id, "f", "ok"),))
     settings = ProviderSettings(type="openai", model="m")
     for host, length in ("api.openai.com", 40), ("localhost", len(id)):
-        _, said, result = chat_body(asking("Hi", *history), settings, host, "vendor")["messages"]
+        _, said, result = chat_body(asking("Hi", *history), settings, quirks_of(host, "m"), "vendor")[
+            "messages"
+        ]
         assert said["tool_calls"][0]["id"] == result["tool_call_id"]
         assert len(result["tool_call_id"]) == length
 
@@ -329,7 +332,7 @@ def test_the_body_names_the_limit_as_its_server_does_and_extra_has_the_last_word
         prompt_caching=False,
         extra={"seed": 1, "stream_options": None},
     )
-    body = chat_body(asking(), settings, host, "vendor")
+    body = chat_body(asking(), settings, quirks_of(host, "m"), "vendor")
     assert body == {
         "model": "m",
         "messages": [{"role": "user", "content": "Hi"}],

@@ -20,6 +20,7 @@ from hal_engine.core.messages import (
 from hal_engine.core.provider import Finish, ToolSpec
 from hal_engine.providers import build_provider
 from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.quirks import quirks_of
 from hal_engine.providers.openai.responses.request import responses_body
 from hal_engine.providers.wire.sdk import SdkClient
 from hal_engine.testing import PROVIDER_CHECKS, Play
@@ -118,7 +119,9 @@ def test_a_setting_that_openai_refuses_fails_at_start_up(settings, key):
 @pytest.mark.parametrize("write", [responses_body, chat_body])
 def test_a_session_has_a_cache_key_that_does_not_give_its_id_away(write):
     def key(session, **settings):
-        body = write(asking(session_id=session), at_openai(**settings), "api.openai.com", "vendor")
+        body = write(
+            asking(session_id=session), at_openai(**settings), quirks_of("api.openai.com", "m"), "vendor"
+        )
         assert session not in json.dumps(body)
         return body.get("prompt_cache_key")
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from datetime import datetime
 
 import google.auth
 import pytest
@@ -24,7 +25,7 @@ from hal_engine.core.provider import Finish, Request, ToolSpec
 from hal_engine.testing import PROVIDER_CHECKS, Play
 from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import DROP, recordings
-from tests.support.vendors.vertex import VertexServer, event, fault
+from tests.support.vendors.vertex import GeminiServer, VertexClaudeServer, VertexServer, event, fault
 
 TOOLS = (ToolSpec("3d", "Draws.", {"$schema": "x", "type": "object"}),)
 METHOD = "publishers/google/models/gemini-3.8-flash:streamGenerateContent?alt=sse"
@@ -45,6 +46,44 @@ def vendor_type():
 @pytest.mark.parametrize("check", PROVIDER_CHECKS)
 async def test_vertex_keeps_the_provider_contract(connect, check):
     await check(*await connect())
+
+
+@pytest.mark.parametrize("server", [GeminiServer, VertexClaudeServer])
+async def test_the_gemini_api_and_claude_on_vertex_keep_the_provider_contract(connect, server):
+    for check in PROVIDER_CHECKS:
+        await check(*await connect(server=server))
+
+
+async def test_the_gemini_api_takes_its_key_from_the_environment(connect, monkeypatch):
+    monkeypatch.delenv("GOOGLE_API_KEY", raising=False)
+    monkeypatch.setenv("GEMINI_API_KEY", "from-studio\n")
+    provider, vendor = await connect("Hi", server=GeminiServer, api_key=None, frequency_penalty=0.5)
+    await collect(provider)
+    assert vendor.headers[0]["x-goog-api-key"] == "from-studio"
+    assert vendor.paths == ["/v1beta/models/gemini-3.8-flash:streamGenerateContent?alt=sse"]
+    assert vendor.requests[0]["generationConfig"] == {"frequencyPenalty": 0.5}
+    monkeypatch.delenv("GEMINI_API_KEY")
+    with pytest.raises(ConfigError, match="GEMINI_API_KEY"):
+        await connect(server=GeminiServer, api_key=None)
+
+
+@pytest.mark.parametrize("prefix", ["", "anthropic/", "publishers/anthropic/models/"])
+async def test_ones_own_credentials_are_refreshed_when_they_expire(connect, prefix):
+    class Short(Credentials):
+        project_id, refreshes = "demo", 0
+
+        def refresh(self, request):
+            self.refreshes += 1
+            self.token, self.expiry = f"token-{self.refreshes}", None
+
+    credentials = Short()
+    own = {"credentials": credentials, "access_token": None, "project": None}
+    model = f"{prefix}claude-haiku-4-5@20251001"
+    provider, vendor = await connect(*"ABC", server=VertexClaudeServer, model=model, thinking="low", **own)
+    await asyncio.gather(collect(provider), collect(provider))
+    credentials.expiry = datetime.fromisoformat("2020-01-01")
+    assert joined(await collect(provider)) == "C"
+    assert [each["Authorization"] for each in vendor.headers] == [f"Bearer token-{n}" for n in (1, 1, 2)]
 
 
 async def test_recorded_streams_give_their_text_thinking_calls_and_usage(connect):
@@ -175,6 +214,7 @@ async def test_what_a_model_would_refuse_is_said_in_words(connect):
         ({"location": "Europe West"}, "location"),
         ({"project": None}, "project"),
         ({"api_key": "key"}, "access_token"),
+        ({"access_token": None, "credentials": "key.json"}, "credentials"),
     ],
 )
 async def test_a_setting_that_cannot_work_fails_at_start_up(connect, settings, named):

@@ -33,10 +33,14 @@ _ONLY_FOR = {
     "project": ("vertex",),
     "location": ("vertex",),
     "access_token": ("vertex",),
+    "credentials": ("bedrock", "vertex"),
+    "client": ("openai", "anthropic"),
 }
 """The settings that only some types of provider take, with those types."""
+_REPLACES = {"client": ("api_key", "base_url"), "credentials": ("api_key", "access_token")}
 _FOR_VENDORS = frozenset(
     {"base_url", "api_key", "headers", "thinking", "temperature", "top_p", "top_k", "stop", "seed", "extra"}
+    | {"frequency_penalty", "presence_penalty"}
 )
 """The settings that only the built-in adapters read, and that a custom provider would never get."""
 
@@ -62,7 +66,7 @@ class PriceSettings(Section):
 class ProviderSettings(Section):
     """Which model to call, and how. The text `TYPE:MODEL` may be given instead."""
 
-    type: Literal["mock", "openai", "anthropic", "bedrock", "vertex", "custom"]
+    type: Literal["mock", "openai", "anthropic", "bedrock", "vertex", "gemini", "custom"]
     use: InstanceOf[Provider] | None = None
     model: str = ""
     base_url: str | None = None
@@ -73,6 +77,8 @@ class ProviderSettings(Section):
     project: str | None = None
     location: str | None = None
     access_token: str | Callable[..., object] | None = Field(default=None, repr=False)
+    credentials: object = Field(default=None, repr=False)
+    client: object = Field(default=None, repr=False)
     max_tokens: PositiveInt | None = None
     context_window: PositiveInt = 128_000
     accepts: list[Literal["image", "pdf"]] = ["image", "pdf"]
@@ -82,6 +88,8 @@ class ProviderSettings(Section):
     top_k: PositiveInt | None = None
     stop: list[Annotated[str, Field(min_length=1)]] = []
     seed: int | None = None
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     prompt_caching: bool = True
     emulate_tools: bool = False
     tool_choice: str | None = None
@@ -104,6 +112,10 @@ class ProviderSettings(Section):
         """Whether requests are arranged so that their start seldom changes, for a vendor's prompt cache."""
         is_vendor = self.type not in ("mock", "custom")
         return self.prompt_caching and (is_vendor or "prompt_caching" in self.model_fields_set)
+
+    @property
+    def is_claude_on_vertex(self) -> bool:
+        return self.type == "vertex" and "claude" in self.model.rpartition("/")[2]
 
     @classmethod
     def _expand(cls, value: object) -> object:
@@ -144,6 +156,8 @@ class ProviderSettings(Section):
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be an http or https address, such as http://localhost:11434/v1")
+        if "api-version=" in parts.query:  # Azure's portal shows the whole address, which is taken as it is.
+            return url
         for path in "/chat/completions", "/responses", "/v1/messages":
             if parts.path.rstrip("/").endswith(path):
                 raise ValueError(f"must end before {path}, which is added to it")
@@ -201,6 +215,10 @@ class ProviderSettings(Section):
         for key, types in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.type not in types:
                 raise ValueError(f"has {key}, which is only for the type {' or '.join(types)}")
+        for own, replaced in _REPLACES.items():
+            for key in replaced:
+                if getattr(self, own) and getattr(self, key):
+                    raise ValueError(f"has both {own} and {key}. Remove one of them")
         if self.max_tokens and self.max_tokens >= self.context_window:
             raise ValueError(
                 "needs a max_tokens below its context_window, to leave room for the conversation"

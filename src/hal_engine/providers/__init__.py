@@ -133,7 +133,12 @@ def _adapter(settings: ProviderSettings) -> Provider:
                 from hal_engine.providers.bedrock.adapter import Bedrock
 
                 return Bedrock(settings)
-            case "vertex":
+            case "vertex" if settings.is_claude_on_vertex:
+                with needs("anthropic", "Claude on Vertex"):
+                    from hal_engine.providers.vertex.claude import VertexClaude
+
+                return VertexClaude(settings)
+            case "vertex" | "gemini":
                 from hal_engine.providers.vertex.adapter import Vertex
 
                 return Vertex(settings)

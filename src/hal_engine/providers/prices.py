@@ -14,7 +14,13 @@ from hal_engine.core.provider import Provider
 
 CostOf = Callable[[Usage], float | None]
 
-_SELLERS = {"openai": "openai", "anthropic": "anthropic", "bedrock": "aws", "vertex": "google"}
+_SELLERS = {
+    "openai": "openai",
+    "anthropic": "anthropic",
+    "bedrock": "aws",
+    "vertex": "google",
+    "gemini": "google",
+}
 """For each type of provider, the id under which `genai-prices` lists its models."""
 
 
@@ -26,7 +32,7 @@ def model_info(source: ProviderSettings | Provider) -> ModelInfo:
         return ModelInfo(provider, source.model, partial(_by_settings, source.prices))
     if source.type not in _SELLERS:
         return ModelInfo(provider, source.model)
-    look_up = cache(partial(_look_up, source))  # The table is slow to load, so it waits for the first reply.
+    look_up = cache(partial(_look_up, source))  # The table is slow to load, so it waits for the first call.
     return ModelInfo(provider, source.model, lambda usage: look_up()(usage))
 
 
@@ -49,6 +55,7 @@ def _look_up(settings: ProviderSettings) -> CostOf:
     import genai_prices
 
     address = settings.base_url or (settings.type == "openai" and os.environ.get("OPENAI_BASE_URL"))
+    address = str(getattr(settings.client, "base_url", "")) or address
     for seller in (
         *([{"provider_api_url": address}] if address else []),
         {"provider_id": _SELLERS[settings.type]},

@@ -9,6 +9,8 @@ import asyncio
 import json
 import os
 import re
+import ssl
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -31,9 +33,21 @@ def recordings(vendor):
     return Path(root, vendor)
 
 
+def self_signed(path):
+    """A server's TLS context. Its certificate, for the loopback address, is written to `path`."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    key = path.with_suffix(".key")
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", path, "-keyout", key]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(path, key)
+    return context
+
+
 class Loopback:
     route = "/"
     content_type = "text/event-stream"
+    tls = None
 
     def settings(self, **more):
         """The provider settings that reach this server, with retries off."""
@@ -64,7 +78,7 @@ class Loopback:
         self.script = script if callable(script) else list(script)
         self.api_key = api_key
         self.bodies, self.requests, self.headers, self.objections = [], [], [], []
-        self.connections = set()
+        self.paths, self.connections = [], set()
         self.abandoned = asyncio.Event()
 
     def play(self, *plays):
@@ -75,8 +89,8 @@ class Loopback:
         app.router.add_post(self.route, self._answer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
-        self.origin = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024, ssl_context=self.tls).start()
+        self.origin = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 
     async def __aexit__(self, *_):
@@ -86,6 +100,7 @@ class Loopback:
         self.bodies.append(await request.text())
         self.requests.append(body := json.loads(await request.text()))
         self.headers.append(request.headers)
+        self.paths.append(request.path_qs)
         self.connections.add(request.transport.get_extra_info("peername"))
         if self.api_key and not self.is_authorised(request):
             return self.refusal(401, f"Incorrect API key provided: {dict(request.headers)}")

@@ -7,6 +7,12 @@ import re
 from aiohttp import web
 
 from hal_engine import Thinking, ToolCall
+from tests.support.vendors.anthropic import (
+    AnthropicServer,
+    block_objection,
+    settings_objection,
+    turn_objection,
+)
 from tests.support.vendors.loopback import Loopback, pieces
 
 STAND_IN = base64.b64encode(b"skip_thought_signature_validator").decode()
@@ -43,7 +49,6 @@ class VertexServer(Loopback):
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self.paths = []
         self.signed = {}
 
     def settings(self, **more):
@@ -56,7 +61,6 @@ class VertexServer(Loopback):
         return part | {"thoughtSignature": signature}
 
     def objection(self, body, request):
-        self.paths.append(request.path_qs)
         turns = body["contents"]
         if unknown := body.keys() - FIELDS:
             return f"Unknown name {unknown}"
@@ -129,3 +133,30 @@ class VertexServer(Loopback):
 
     def encode(self, event):
         return f"data: {json.dumps(event)}\r\n\r\n".encode()
+
+
+class GeminiServer(VertexServer):
+    """The Gemini API, which has the same format at another address, and takes only a key."""
+
+    route = "/v1beta/models/{model}:streamGenerateContent"
+
+    def settings(self, **more):
+        reach = {"base_url": self.origin, "api_key": self.api_key or "key"}
+        return {"type": "gemini", "model": "gemini-3.8-flash", "retries": 0, **reach, **more}
+
+    def is_authorised(self, request):
+        return request.headers.get("x-goog-api-key") == self.api_key
+
+
+class VertexClaudeServer(AnthropicServer):
+    route = "/v1/projects/demo/locations/{location}/publishers/anthropic/models/{model}:streamRawPredict"
+
+    def settings(self, **more):
+        reach = {"base_url": self.origin, "project": "demo", "access_token": self.api_key or "dummy"}
+        return {"type": "vertex", "model": "claude-sonnet-5-5", "retries": 0, **reach, **more}
+
+    def objection(self, body, request):
+        if "model" in body or not body.pop("anthropic_version", None):
+            return "The body names the version, and not the model"
+        body["model"] = request.match_info["model"].partition("@")[0]
+        return settings_objection(body) or turn_objection(body) or block_objection(body)

@@ -27,8 +27,17 @@ Source = ProviderSettings | Provider
 MAX_TEXT_CHARS = 8_000
 MAX_MESSAGES = 20
 
-_VENDORS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}
-_PARAMETERS = ("model", "max_tokens", "temperature", "top_p", "top_k", "seed")
+_VENDORS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "gemini": "gcp.gemini"}
+_PARAMETERS = (
+    "model",
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "frequency_penalty",
+    "presence_penalty",
+)
 
 
 def operation(name: str, session_id: str | None, turn_id: str | None) -> Attributes:

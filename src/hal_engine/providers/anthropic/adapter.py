@@ -15,9 +15,11 @@ from hal_engine.providers.anthropic.reply import MessageReply
 from hal_engine.providers.anthropic.request import message_body
 from hal_engine.providers.wire import failures
 from hal_engine.providers.wire.keys import KEY_PER_REQUEST
-from hal_engine.providers.wire.sdk import SdkClient
+from hal_engine.providers.wire.sdk import SdkClient, UsersSdkClient
 from hal_engine.providers.wire.sse import EventDecoder
 from hal_engine.providers.wire.stream import read_chunks
+
+_CLIENTS = anthropic.AsyncAnthropic, anthropic.AsyncAnthropicVertex, anthropic.AsyncAnthropicBedrockMantle
 
 
 class Anthropic:
@@ -47,6 +49,13 @@ class Anthropic:
 
 
 def _connect(settings: ProviderSettings) -> SdkClient:
+    if isinstance(settings.client, anthropic.AsyncAnthropicBedrock):
+        raise ConfigError(
+            "provider.client cannot be an AsyncAnthropicBedrock. Use the type bedrock, "
+            "and give your boto3.Session as provider.credentials."
+        )
+    if settings.client:
+        return UsersSdkClient(anthropic, _CLIENTS, settings)
     base_url = settings.base_url or os.environ.get("ANTHROPIC_BASE_URL") or None
     key = (
         settings.api_key

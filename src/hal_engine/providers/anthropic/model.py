@@ -22,7 +22,8 @@ class Model:
     @classmethod
     def of(cls, settings: ProviderSettings) -> Self:
         """Describe the settings' model. Raises ConfigError for a setting that it is known to refuse."""
-        settings.refuse("temperature", "top_p", "top_k", "seed", because="Anthropic's API does not take it")
+        sampling = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+        settings.refuse(*sampling, because="Anthropic's API does not take it")
         if not all(text.strip() for text in settings.stop):
             raise ConfigError("provider.stop cannot hold a blank text, which Anthropic's API refuses.")
         named = Claude.from_name(settings.model)

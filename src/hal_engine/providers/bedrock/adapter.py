@@ -51,7 +51,8 @@ class Client:
     """The connection to Bedrock. It uses aiohttp, since botocore would hold a thread for each stream."""
 
     def __init__(self, settings: ProviderSettings) -> None:
-        self._key = settings.api_key or os.environ.get("AWS_BEARER_TOKEN_BEDROCK", "").strip()
+        in_environment = "" if settings.credentials else os.environ.get("AWS_BEARER_TOKEN_BEDROCK", "")
+        self._key = settings.api_key or in_environment.strip()
         self._signer = Signer(settings, has_key=bool(self._key))
         self._http = HttpClient(_refusal)
         self._threads: ThreadPoolExecutor | None = None

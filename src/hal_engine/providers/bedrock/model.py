@@ -91,6 +91,11 @@ class Model:
     def _check_sampling(self) -> None:
         settings = self.settings
         settings.refuse("seed", because="Bedrock has no seed")
+        settings.refuse(
+            "frequency_penalty",
+            "presence_penalty",
+            because="Bedrock takes it only as a model's own field, in extra.additionalModelRequestFields",
+        )
         if (settings.temperature or 0) > 1:
             raise ConfigError("provider.temperature must be at most 1 for Bedrock.")
         if not (self.is_claude or self.is_nova):

@@ -10,9 +10,12 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.messages import Attachment, ToolCall
 from hal_engine.core.provider import Request, ToolSpec
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.openai.quirks import Quirks
 from hal_engine.providers.wire.outgoing import plain_name
 
-_OPENAI_HOSTS = (".openai.com", ".openai.azure.com")
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+CHAT_ONLY = ("stop", "seed", *_PENALTIES)
+"""The settings that OpenAI's Responses API lacks."""
 _MAX_STOPS = 4
 _MIN_OUTPUT_TOKENS = 16
 _STRICT_KEYWORDS = frozenset(
@@ -21,29 +24,27 @@ _STRICT_KEYWORDS = frozenset(
 )
 
 
-def is_openai(host: str) -> bool:
-    return host.endswith(_OPENAI_HOSTS)
-
-
-def check_settings(settings: ProviderSettings, host: str, api: str) -> None:
+def check_settings(settings: ProviderSettings, quirks: Quirks, api: str) -> None:
     """Raise ConfigError for a setting that OpenAI refuses.
 
     Other servers accept more, so they are not checked.
     """
-    if not is_openai(host):
+    if not quirks.is_openai:
         return
     settings.refuse("top_k", because="OpenAI has no such setting")
     if settings.thinking not in (None, "off"):
-        settings.refuse("temperature", "top_p", because="OpenAI refuses it while the model is thinking")
+        settings.refuse(
+            "temperature", "top_p", *_PENALTIES, because="OpenAI refuses it while the model is thinking"
+        )
     if api == "responses":
-        settings.refuse("stop", "seed", because="OpenAI takes it only with provider.api: chat")
+        settings.refuse(*CHAT_ONLY, because="OpenAI takes it only with provider.api: chat")
         if settings.max_tokens and settings.max_tokens < _MIN_OUTPUT_TOKENS:
             raise ConfigError(f"provider.max_tokens must be at least {_MIN_OUTPUT_TOKENS} for OpenAI.")
     if len(settings.stop) > _MAX_STOPS:
         raise ConfigError(f"provider.stop can hold at most {_MAX_STOPS} texts for OpenAI.")
 
 
-def whole_body(own: JsonObject, request: Request, settings: ProviderSettings, host: str) -> JsonObject:
+def whole_body(own: JsonObject, request: Request, settings: ProviderSettings, quirks: Quirks) -> JsonObject:
     """Join the shared fields, an API's own fields and `extra`. A field that is None is left out."""
     shared = {
         "model": settings.model,
@@ -53,10 +54,13 @@ def whole_body(own: JsonObject, request: Request, settings: ProviderSettings, ho
         "top_k": settings.top_k,
         "stop": settings.stop or None,
         "seed": settings.seed,
+        "frequency_penalty": settings.frequency_penalty,
+        "presence_penalty": settings.presence_penalty,
         "parallel_tool_calls": settings.parallel_tool_calls if request.tools else None,
-        "prompt_cache_key": _cache_key(request) if settings.prompt_caching and is_openai(host) else None,
+        "prompt_cache_key": _cache_key(request) if settings.prompt_caching and quirks.is_openai else None,
     }
-    return {name: value for name, value in (shared | own | settings.extra).items() if value is not None}
+    ours = {quirks.renamed.get(name, name): value for name, value in (shared | own).items()}
+    return {name: value for name, value in (ours | settings.extra).items() if name and value is not None}
 
 
 def _cache_key(request: Request) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.messages import Message, UserMessage
 from hal_engine.core.text import JsonObject
+from hal_engine.providers.openai.quirks import Quirks
 from hal_engine.providers.wire.prefix import turn_sections_at
 
 BREAKPOINT: JsonObject = {"prompt_cache_breakpoint": {"mode": "explicit"}}
@@ -17,9 +18,9 @@ BREAKPOINT: JsonObject = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 _VERSION = re.compile(r"(?:openai/)?gpt-(\d)(?:\.(\d+))?\b")
 
 
-def takes_breakpoints(settings: ProviderSettings, host: str) -> bool:
+def takes_breakpoints(settings: ProviderSettings, quirks: Quirks) -> bool:
     """Older models refuse breakpoints, and a gateway may, so it gets them only if the setting is given."""
-    is_wanted = host.endswith(".openai.com") or "prompt_caching" in settings.model_fields_set
+    is_wanted = quirks.knows_breakpoints or "prompt_caching" in settings.model_fields_set
     version = _VERSION.match(settings.model) if settings.prompt_caching and is_wanted else None
     return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
 

@@ -1,8 +1,9 @@
-"""The provider for Vertex's streamGenerateContent API."""
+"""The provider for Gemini, on Vertex AI or on the Gemini API."""
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from urllib.request import getproxies
 
 import aiohttp
@@ -13,7 +14,7 @@ from hal_engine.core.errors import ProviderError
 from hal_engine.core.provider import Chunk, Request
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
-from hal_engine.providers.vertex.address import Address
+from hal_engine.providers.vertex.address import GeminiAddress, VertexAddress
 from hal_engine.providers.vertex.contents import function_name
 from hal_engine.providers.vertex.events import ApiError
 from hal_engine.providers.vertex.reply import GeminiReply
@@ -31,7 +32,7 @@ class Vertex:
         self._generation = generation_config(settings)
         self._client = Client(settings)
         # One model need not accept the signatures of another.
-        self._vendor = f"vertex:{settings.model}"
+        self._vendor = f"{settings.type}:{settings.model}"
 
     @asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
@@ -49,16 +50,19 @@ class Vertex:
 
 
 class Client:
-    """The connection to Vertex. It yields raw bytes, and translates failures."""
+    """The connection to Google. It yields raw bytes, and translates failures."""
 
     def __init__(self, settings: ProviderSettings) -> None:
-        self._address = Address(settings)
+        self._address = GeminiAddress(settings) if settings.type == "gemini" else VertexAddress(settings)
+        self._headers = {name.lower(): value for name, value in settings.headers.items()}
+        refusal = partial(_refusal, is_vertex=settings.type == "vertex")
         # Consulting the environment costs aiohttp a trip to a thread on every call.
-        self._http = HttpClient(_refusal, trust_env=bool(getproxies()))
+        self._http = HttpClient(refusal, trust_env=bool(getproxies()))
 
     @asynccontextmanager
     async def post(self, body: JsonObject, user: User | None) -> AsyncIterator[AsyncIterator[bytes]]:
         url, headers = await self._address.for_call(user)
+        headers = {"content-type": "application/json"} | headers | self._headers
         async with (
             self._http.post(url, headers, msgspec.json.encode(body)) as reads,
             aclosing(_with_bare_error(reads)) as completed,
@@ -66,12 +70,11 @@ class Client:
             yield completed
 
     async def aclose(self) -> None:
-        self._address.close()
         await self._http.aclose()
 
 
-def _refusal(response: aiohttp.ClientResponse, body: bytes) -> ProviderError:
-    return ApiError.of_response(response.status, body).as_error()
+def _refusal(response: aiohttp.ClientResponse, body: bytes, *, is_vertex: bool) -> ProviderError:
+    return ApiError.of_response(response.status, body).as_error(is_vertex=is_vertex)
 
 
 async def _with_bare_error(reads: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:

@@ -1,119 +1,108 @@
-"""Asks Google's SDK for a call's URL and authorisation headers.
+"""Works out the URL and the authorisation headers of a call to Vertex AI or to the Gemini API."""
 
-The SDK streams only typed chunks, which cost many times what the rest of a token does. So it gets an HTTP
-client that intercepts its request, and we send that request with our own body.
-"""
-
-import asyncio
 import os
 import re
 
-import httpx2
-from google import genai
-from google.auth.exceptions import GoogleAuthError, TransportError
-from google.genai import types
-from google.oauth2.credentials import Credentials
-
 from hal_engine.config.provider import ProviderSettings
-from hal_engine.core.errors import ConfigError, ProviderError
+from hal_engine.core.errors import ConfigError
 from hal_engine.core.user import User
-from hal_engine.providers.wire.keys import KEY_PER_REQUEST, key_for
+from hal_engine.extras import needs
+from hal_engine.providers.wire.keys import key_for
 
 _NAME = re.compile(r"[\w@:-]+([./][\w@:-]+)*", re.ASCII)
-_SET_BY_SENDER = ("host", "content-length", "accept-encoding", "connection")
+_GEMINI_METHOD = "streamGenerateContent?alt=sse"
 
 
-class _Intercepted(Exception):
-    def __init__(self, request: httpx2.Request) -> None:
-        self.request = request
+class GeminiAddress:
+    """The Gemini API, which takes a key from Google AI Studio."""
+
+    def __init__(self, settings: ProviderSettings) -> None:
+        _check_names(model=settings.model)
+        in_environment = os.environ.get("GOOGLE_API_KEY") or os.environ.get("GEMINI_API_KEY", "")
+        self._key = settings.api_key or in_environment.strip()
+        if not self._key:
+            raise ConfigError("provider.api_key is missing. Set it or GEMINI_API_KEY.")
+        origin = settings.base_url or os.environ.get("GOOGLE_GEMINI_BASE_URL")
+        root = _with_version(origin or "https://generativelanguage.googleapis.com", "v1beta")
+        model = settings.model if "/" in settings.model else f"models/{settings.model}"
+        self._url = f"{root}/{model}:{_GEMINI_METHOD}"
+
+    async def for_call(self, user: User | None) -> tuple[str, dict[str, str]]:
+        return self._url, {"x-goog-api-key": await key_for(self._key, user)}
 
 
-class _InterceptingTransport(httpx2.AsyncBaseTransport):
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        raise _Intercepted(request)
-
-
-class Address:
-    """Finds where calls go. It looks up credentials at the first call, off the event loop."""
+class VertexAddress:
+    """Gemini or Claude on Vertex AI."""
 
     def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
         self._project, self._location = _project_and_location(settings)
-        self._sdk: genai.Client | None = None
-        self._opening = asyncio.Lock()
+        origin = settings.base_url or os.environ.get("GOOGLE_VERTEX_BASE_URL") or _origin(self._location)
+        if settings.is_claude_on_vertex:
+            publisher, version, self._method = "anthropic", "v1", "streamRawPredict"
+        else:
+            version = os.environ.get("GOOGLE_GENAI_API_VERSION") or "beta"
+            publisher, version = "google", "v1beta1" if version == "beta" else version
+            self._method = _GEMINI_METHOD
+        self._root, self._model = _with_version(origin, version), _resource(settings.model, publisher)
+        if not (settings.api_key or settings.access_token):
+            with needs("vertex", "Signing in to Google"):
+                from hal_engine.providers.vertex.identity import Identity
+            self._identity = Identity(settings.credentials)
 
     async def for_call(self, user: User | None) -> tuple[str, dict[str, str]]:
         """Return the URL and the headers for one call."""
-        settings = self._settings
-        ours = {}
+        settings, project, model = self._settings, self._project, self._model
+        is_whole = model.startswith("projects/")
         if settings.api_key:
-            ours["x-goog-api-key"] = await key_for(settings.api_key, user)
+            headers = {"x-goog-api-key": await key_for(settings.api_key, user)}
         elif settings.access_token:
-            ours["authorization"] = f"Bearer {await key_for(settings.access_token, user)}"
-        try:
-            request = await self._prepare()
-        except (GoogleAuthError, ValueError) as error:
-            raise _no_credentials(error) from None
-        headers = {name: value for name, value in request.headers.items() if name not in _SET_BY_SENDER}
-        return str(request.url), headers | ours | {n.lower(): v for n, v in settings.headers.items()}
-
-    def close(self) -> None:
-        self._sdk, self._opening = None, asyncio.Lock()
-
-    async def _prepare(self) -> httpx2.Request:
-        async with self._opening:
-            sdk = self._sdk = self._sdk or await asyncio.to_thread(self._open)
-        config = types.GenerateContentConfig(
-            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True)
-        )
-        try:
-            await anext(
-                await sdk.aio.models.generate_content_stream(
-                    model=self._settings.model, contents="-", config=config
-                )
-            )
-        except _Intercepted as intercepted:
-            return intercepted.request
-        raise RuntimeError("google-genai did not use the HTTP client that it was given.")
-
-    def _open(self) -> genai.Client:
-        settings = self._settings
-        return genai.Client(
-            vertexai=True,
-            project=self._project,
-            location=self._location,
-            api_key=KEY_PER_REQUEST if settings.api_key else None,
-            credentials=Credentials(KEY_PER_REQUEST) if settings.access_token else None,  # type: ignore[no-untyped-call]
-            http_options=types.HttpOptions(
-                base_url=settings.base_url,
-                httpx_async_client=httpx2.AsyncClient(transport=_InterceptingTransport(), trust_env=False),
-            ),
-        )
+            headers = {"authorization": f"Bearer {await key_for(settings.access_token, user)}"}
+        else:
+            headers = await self._identity.headers()
+            if not (project or is_whole):
+                project = self._identity.project()
+        if project and not is_whole:
+            model = f"projects/{project}/locations/{self._location}/{model}"
+        return f"{self._root}/{model}:{self._method}", headers
 
 
-def _project_and_location(settings: ProviderSettings) -> tuple[str | None, str | None]:
+def _origin(location: str) -> str:
+    if location == "global":
+        return "https://aiplatform.googleapis.com"
+    if location in ("us", "eu"):
+        return f"https://aiplatform.{location}.rep.googleapis.com"
+    return f"https://{location}-aiplatform.googleapis.com"
+
+
+def _with_version(origin: str, version: str) -> str:
+    return f"{origin.rstrip('/').removesuffix(f'/{version}')}/{version}"
+
+
+def _resource(model: str, publisher: str) -> str:
+    """A model's path under its project and location. It may be given as `NAME` or `PUBLISHER/NAME`."""
+    if model.startswith(("projects/", "publishers/", "models/", "endpoints/")):
+        return model
+    if "/" in model:
+        publisher, model = model.split("/", 1)
+    return f"publishers/{publisher}/models/{model}"
+
+
+def _project_and_location(settings: ProviderSettings) -> tuple[str | None, str]:
     """The project and the location. Raises ConfigError if the settings cannot make an address."""
     project = settings.project or os.environ.get("GOOGLE_CLOUD_PROJECT") or None
     location = settings.location or os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
-    for key, value in ("model", settings.model), ("project", project), ("location", location):
-        if value and not _NAME.fullmatch(value):
-            raise ConfigError(f"provider.{key} must be an id as Google's URLs have it, not {value!r}.")
+    _check_names(model=settings.model, project=project, location=location)
     if settings.api_key:
         settings.refuse("access_token", because="provider.api_key is set too")
-        if not (settings.project or settings.location):
-            return None, None
-    if not project and (settings.api_key or settings.access_token or settings.base_url):
+        if not (settings.project or settings.location or settings.is_claude_on_vertex):
+            return None, "global"  # This is Vertex's express mode.
+    if not project and (settings.api_key or settings.access_token):
         raise ConfigError("provider.project is missing. Set it or GOOGLE_CLOUD_PROJECT.")
     return project, location
 
 
-def _no_credentials(error: Exception) -> ProviderError:
-    detail = type(error).__name__
-    if isinstance(error, TransportError) or getattr(error, "retryable", False):
-        message = "Google's token service could not be reached. Try again shortly."
-        return ProviderError("SERVICE_UNAVAILABLE", message, retryable=True, detail=detail)
-    message = (
-        "There are no usable Google credentials and project. Check GOOGLE_APPLICATION_CREDENTIALS "
-        "and provider.project, or set provider.access_token or provider.api_key."
-    )
-    return ProviderError("UPSTREAM_ERROR", message, detail=detail)
+def _check_names(**names: str | None) -> None:
+    for key, value in names.items():
+        if value and not _NAME.fullmatch(value):
+            raise ConfigError(f"provider.{key} must be an id as Google's URLs have it, not {value!r}.")

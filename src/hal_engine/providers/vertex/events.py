@@ -79,7 +79,7 @@ class ApiError(Struct):
         except (ValueError, LookupError, TypeError, RecursionError):
             return cls(status)
 
-    def as_error(self) -> ProviderError:
+    def as_error(self, *, is_vertex: bool = True) -> ProviderError:
         reason, retry_after = "", None
         for detail in self.details:
             reason = reason or detail.reason
@@ -91,8 +91,8 @@ class ApiError(Struct):
             {"type": self.status, "reason": reason},
             self.message,
             retry_after,
-            credentials="that they are valid, and may use the model in their project",
-            address="provider.location",
+            credentials="that they may use the model in their project" if is_vertex else "provider.api_key",
+            address="provider.location" if is_vertex else "provider.base_url",
         )
 
 

@@ -28,7 +28,7 @@ def gemini_body(
             {
                 "name": function_name(t.name),
                 "description": t.description,
-                "parametersJsonSchema": _schema(t.input_schema),
+                "parametersJsonSchema": t.input_schema,
             }
             for t in request.tools
         ]
@@ -84,6 +84,8 @@ def generation_config(settings: ProviderSettings) -> JsonObject:
         "topK": settings.top_k,
         "stopSequences": settings.stop or None,
         "seed": settings.seed,
+        "frequencyPenalty": settings.frequency_penalty,
+        "presencePenalty": settings.presence_penalty,
         "thinkingConfig": _thinking(settings.model, settings.thinking),
     }
 

@@ -4,6 +4,7 @@ A vendor's text may quote a key or a user's message, so no client sees it.
 """
 
 import re
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from email.utils import parsedate_to_datetime
 
 from hal_engine.core.errors import Malformed, ProviderError, cut_short
 from hal_engine.core.text import JsonObject
-from hal_engine.providers.wire.remedies import MALFORMED, TOO_SLOW, remedy_for
+from hal_engine.providers.wire.remedies import MALFORMED, TOO_SLOW, UNTRUSTED, remedy_for
 
 _MAX_RETRY_AFTER_SECONDS = 24 * 3600
 _MAX_SEARCHED_CHARS = 4096
@@ -101,6 +102,8 @@ def connection_lost(error: BaseException, *, replying: bool) -> ProviderError:
     detail = type(error).__name__
     if isinstance(error, TimeoutError):
         return ProviderError("TIMEOUT", TOO_SLOW, retryable=True, detail=detail)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return ProviderError("SERVICE_UNAVAILABLE", UNTRUSTED, detail=detail, vendor_text=str(error))
     if replying:
         return cut_short(detail)
     message = "The model provider could not be reached. Check provider.base_url, and that its server is up."

@@ -11,6 +11,10 @@ from typing import NamedTuple
 from hal_engine.core.errors import ErrorCode, Filtered, Malformed, ProviderError
 
 TOO_SLOW = "The model provider took too long."
+UNTRUSTED = (
+    "The model provider's certificate is not trusted. "
+    "Put your own authority's in the file that SSL_CERT_FILE names, or on Bedrock AWS_CA_BUNDLE."
+)
 MALFORMED = "The model wrote a tool call or a structured reply that the provider could not read."
 
 
@@ -89,6 +93,15 @@ _REMEDIES = (
     Remedy(
         "The model does not support this level of thinking. Change or remove provider.thinking.",
         rf"{_UNSUPPORTED}s? thinking|param=reasoning[._]effort|reasoning.effort\W{{0,2}} is not supported",
+    ),
+    Remedy(
+        "The model does not take one of the sampling settings, such as temperature or a penalty. Remove it.",
+        r"param=(temperature|top_[pk]|stop|seed|\w+_penalty)\b|penalty is not enabled"
+        r"|(unknown|unsupported|unrecognized)[\w :]{0,30}\W{1,3}(temperature|top_[pk]|seed|\w+_penalty)\b",
+    ),
+    Remedy(
+        "Azure does not offer this in that API version. Remove api-version from provider.base_url.",
+        r"only for api.versions?|api.version (is )?not supported|unsupported api.version",
     ),
     Remedy(
         "The model provider has no such model or address. Check provider.model and {address}.",

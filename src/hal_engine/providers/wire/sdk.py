@@ -10,8 +10,11 @@ import aiohttp
 import httpx2
 import msgspec
 
+from hal_engine.config.provider import ProviderSettings
+from hal_engine.core.errors import ConfigError, ProviderError
 from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
+from hal_engine.diagnostics import log_failure
 from hal_engine.providers.wire import failures
 from hal_engine.providers.wire.keys import key_for
 
@@ -32,9 +35,14 @@ class SdkClient:
         create: "Callable[..., AsyncOpenAI | AsyncAnthropic]",
         key: str | Callable[..., object],
         headers: Mapping[str, str],
+        *,
+        key_header: str | None = None,
     ) -> None:
-        """`create` makes the SDK's client. With an empty `key`, the SDK authorises calls if it can."""
-        self._package, self._create, self._key = package, create, key
+        """`create` makes the SDK's client. With an empty `key`, the SDK authorises calls if it can.
+
+        The key is sent as a bearer token. Unless it is a JWT, it is also sent in `key_header`.
+        """
+        self._package, self._create, self._key, self._key_header = package, create, key, key_header
         self._headers = {name.title(): value for name, value in headers.items()}
         self.sdk = self._open()
         self.host = self.sdk.base_url.host
@@ -47,12 +55,8 @@ class SdkClient:
 
         The connection is kept for another call if they were read to their end, and closed if not.
         """
-        key = await key_for(self._key, user)
-        headers = {"Authorization": f"Bearer {key}" if key else self._package.omit, **self._headers}
-        if self.sdk.is_closed():
-            await self._reopen()
         try:
-            response = await self._send(path, msgspec.json.encode(body), headers)
+            response = await self._request(path, body, user)
         except self._package.APIStatusError as error:
             with failures.using_retry_headers(error.response.headers):
                 raise failures.vendor_error(error.body, error.status_code) from None
@@ -67,6 +71,15 @@ class SdkClient:
 
     async def aclose(self) -> None:
         await self.sdk.close()
+
+    async def _request(self, path: str, body: JsonObject, user: User | None) -> httpx2.Response:
+        key = await key_for(self._key, user)
+        headers = {"Authorization": f"Bearer {key}" if key else self._package.omit}
+        if key and self._key_header and not key.startswith("eyJ"):
+            headers[self._key_header] = key
+        if self.sdk.is_closed():
+            await self._reopen()
+        return await self._send(path, msgspec.json.encode(body), headers | self._headers)
 
     async def _send(
         self, path: str, content: bytes, headers: dict[str, str], resends: int = 2
@@ -108,3 +121,39 @@ class SdkClient:
         sdk = await asyncio.to_thread(self._open)
         if self.sdk.is_closed():
             self.sdk = sdk
+
+
+class UsersSdkClient(SdkClient):
+    """Sends through `provider.client`, which authorises calls itself and stays open for its owner."""
+
+    def __init__(self, package: ModuleType, kinds: tuple[type, ...], settings: ProviderSettings) -> None:
+        if not isinstance(settings.client, kinds):
+            raise ConfigError(
+                f"provider.client must be an async client, such as {package.__name__}.{kinds[0].__name__}, "
+                f"not a {type(settings.client).__name__}."
+            )
+        client = cast("AsyncOpenAI | AsyncAnthropic", settings.client)
+        super().__init__(package, lambda: client, "", settings.headers)
+
+    async def aclose(self) -> None:
+        pass
+
+    def _open(self) -> "AsyncOpenAI | AsyncAnthropic":
+        return self._create()
+
+    async def _request(self, path: str, body: JsonObject, user: User | None) -> httpx2.Response:
+        # The clients for Azure and Vertex take the address from the body, so it cannot be bytes yet.
+        try:
+            return await self.sdk.post(
+                path,
+                cast_to=httpx2.Response,
+                body=body,
+                options={"headers": self._headers, "max_retries": 0},
+                stream=True,
+            )
+        except (self._package.APIError, httpx2.RequestError):
+            raise
+        except Exception as error:  # The client runs its owner's code, such as a function that gets a token.
+            log_failure("provider.client", error)
+            message = "The request could not be made. Check the credentials of provider.client."
+            raise ProviderError("UPSTREAM_ERROR", message, detail=type(error).__name__) from None

@@ -33,6 +33,7 @@ _KEY_PREFIX = "hal:reply:1:"
 _NO_SAY_IN_THE_REPLY = frozenset(
     {"use", "api_key", "access_token", "cache", "fallbacks", "on_fallback", "routes", "retries"}
     | {"prices", "delay_seconds", "first_chunk_timeout_seconds", "idle_timeout_seconds"}
+    | {"credentials", "client"}
 )
 _ADDRESS_VARIABLES = {
     "openai": ("OPENAI_BASE_URL",),
@@ -69,6 +70,7 @@ class Cached:
             {name: value for name, value in model if name not in _NO_SAY_IN_THE_REPLY},
             model.use and f"{type(model.use).__module__}.{type(model.use).__qualname__}",
             [os.environ.get(name) for name in _ADDRESS_VARIABLES.get(model.type, ())],
+            str(getattr(model.client, "base_url", "")),
         )
         self._resting_until = 0.0
         self.is_in_memory = isinstance(self._storage, _Memory)

@@ -16,12 +16,13 @@ from hal_engine.core.provider import Request
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.openai.body import call_of, data_url, effort, function_of, output_format, whole_body
 from hal_engine.providers.openai.breakpoints import BREAKPOINT, breakpoints, cache_options, takes_breakpoints
+from hal_engine.providers.openai.quirks import Quirks
 from hal_engine.providers.wire.outgoing import echoed, plain_id, tool_choice
 from hal_engine.providers.wire.prefix import history_last
 
 
-def responses_body(request: Request, settings: ProviderSettings, host: str, vendor: str) -> JsonObject:
-    has_breakpoints = takes_breakpoints(settings, host)
+def responses_body(request: Request, settings: ProviderSettings, quirks: Quirks, vendor: str) -> JsonObject:
+    has_breakpoints = takes_breakpoints(settings, quirks)
     marked = breakpoints(request.messages) if has_breakpoints else set()
     body: JsonObject = {
         "instructions": request.system or None,
@@ -45,7 +46,7 @@ def responses_body(request: Request, settings: ProviderSettings, host: str, vend
             body["tool_choice"] = {"type": "function", "name": choice}
     if request.output_schema is not None:
         body["text"] = {"format": {"type": "json_schema", **output_format(request.output_schema)}}
-    return history_last(whole_body(body, request, settings, host), "input")
+    return history_last(whole_body(body, request, settings, quirks), "input")
 
 
 def _items(message: Message, vendor: str, is_marked: bool) -> Iterator[JsonObject]:
