@@ -1,12 +1,15 @@
 """The README's quick start. To try a real model, set HAL_TEST_BASE_URL and HAL_TEST_MODEL."""
 
 import os
+import subprocess
+import sys
 
 import httpx
 import pytest
 
 from hal_engine.testing import ChatClient
 from tests.support.process import ROOT, Process
+from tests.support.programs import need
 
 
 def test_the_readme_shows_the_example():
@@ -41,6 +44,26 @@ async def test_a_tool_turn_survives_a_kill(tmp_path, model):
             print(*rejoined.frames, sep="\n")
             assert rejoined.frames[0]["resumed"]
             assert rejoined.entries == client.entries
+
+
+def test_make_run_keeps_its_tokens_from_one_start_to_the_next(tmp_path):
+    (tmp_path / "example").mkdir()
+    (tmp_path / "example/server.py").write_text(
+        "import os; print(*map(os.getenv, ['HAL_TOKEN', 'HAL_STAFF_TOKEN']))"
+    )
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python").symlink_to(sys.executable)
+    installed = "--old-file=.base", "--old-file=bin/pip"
+
+    def tokens(**given):
+        command = [need("make"), "-s", "-f", ROOT / "Makefile", *installed, "VENV=.", "run"]
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | given, text=True).split()
+
+    user, staff = tokens()
+    assert len(user) > 30
+    assert user != staff
+    assert (tokens(), tokens(HAL_TOKEN="mine")) == ([user, staff], ["mine", staff])
+    assert (tmp_path / ".tokens").stat().st_mode & 0o077 == 0
 
 
 async def test_the_staff_link_signs_in_a_supervisor_whose_denial_the_mock_reports(tmp_path):

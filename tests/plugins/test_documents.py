@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from playwright.async_api import expect
+from pypdfium2 import PdfDocument
 
 from hal_engine import ConfigError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.factory import build_engine
@@ -54,7 +55,7 @@ async def test_the_yaml_only_example_answers_from_a_document_of_each_format(fold
         "What are the opening hours?": ("9:00 to 18:00", "opening-hours.md", "Heron Cycles > Opening hours"),
         "Can helmets be returned?": ("45 days", "returns.txt", ""),
         "What does a tandem cost?": ("€32", "rentals.html", "Rentals > Tandems"),
-        "How long is the frame warranty?": ("seven years", "warranty.pdf", ""),
+        "How long is the frame warranty?": ("seven years", "warranty.pdf", "Page 1"),
         "How do I store a battery?": ("60 percent", "battery-care.docx", "Battery care > Winter storage"),
         "How long is the lighthouse loop?": ("27 kilometres", "rides.epub", "Lighthouse loop"),
     }
@@ -70,7 +71,7 @@ async def test_the_yaml_only_example_answers_from_a_document_of_each_format(fold
 async def test_short_follow_ups_keep_their_passages_and_a_new_subject_gets_its_own(folder):
     found = await ask(EXAMPLE / "documents", "Tell me of tandems", "How much?", "Really?", "Warranty?")
     assert ["€32" in text for text, _ in found[:3]] == [True] * 3
-    assert found[3][1][0] == ("warranty.pdf", "")
+    assert found[3][1][0] == ("warranty.pdf", "Page 1")
 
 
 async def test_only_changed_files_are_indexed_again_and_deleted_ones_are_dropped(folder, monkeypatch):
@@ -212,6 +213,31 @@ async def test_progress_is_a_bar_on_a_terminal_and_a_log_line_elsewhere(folder, 
 async def test_a_bad_setting_fails_at_start_up(folder, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         await answers(create_hal_engine(**settings))
+
+
+async def test_only_a_chats_owner_reads_the_passages_behind_its_sources_each_with_its_page(folder, serve):
+    with PdfDocument.new() as pdf, PdfDocument(EXAMPLE / "documents/warranty.pdf") as warranty:
+        pdf.new_page(595, 842)
+        pdf.import_pages(warranty, [0])
+        pdf.save(folder / "terms.pdf")
+    server = await serve(["Hello.", "Seven years."], documents=folder)
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("Zzz")
+    await chat.run_turn("How long is the frame warranty?")
+    for chat_id in chat.id, (await chat.fork(4)).id:
+        [found] = (await server.http().get(f"/chats/{chat_id}/passages/2")).json()["passages"]
+        assert (found["source"], found["heading"], "seven years" in found["text"]) == (
+            "terms.pdf",
+            "Page 2",
+            True,
+        )
+    for user, index in ("bo", 2), ("ada", 0), ("ada", "x"):
+        assert (await server.http(user).get(f"/chats/{chat.id}/passages/{index}")).status_code in (403, 404)
+
+    closed = await serve(["Seven years."], documents={"sources": [folder], "show_passages": False})
+    chat = await closed.engine.create_session(User("ada"))
+    assert (await chat.run_turn("How long is the frame warranty?")).entries[0].notes["sources"]
+    assert (await closed.http().get(f"/chats/{chat.id}/passages/0")).status_code == 404
 
 
 async def test_the_page_shows_sources_as_text_under_the_last_answer_of_a_turn(folder, serve, browser):  # noqa: F811

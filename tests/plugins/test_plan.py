@@ -83,7 +83,7 @@ async def test_the_page_shows_a_plan_live_and_a_tools_files_as_downloads(serve, 
     await page.get_by_label("Message", exact=True).fill("Write a report")
     await page.keyboard.press("Enter")
     phases = page.locator(".plan li")
-    await expect(phases).to_have_text([f"{TITLES[0]} In progress", "Write it up To do"], timeout=20_000)
+    await expect(phases).to_have_text([f"{TITLES[0]} In progress", "Write it up To do"], use_inner_text=True)
     finish.set()
     for _ in ("live", "after a reload"):
         await expect(phases).to_have_text([f"{TITLES[0]} Done", "Write it up Skipped"], timeout=20_000)

@@ -65,7 +65,7 @@ async def page(browser):
     context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
     yield await context.new_page()
     await context.close()
-    assert faults == []
+    assert not faults, faults
 
 
 async def say(page, text):

@@ -20,11 +20,13 @@ from hal_engine import (
     ToolRegistry,
     ToolResult,
     User,
+    bearer_token,
     create_hal_engine,
 )
+from tests.support.accessibility import serious_faults
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
 from tests.support.process import free_port
-from tests.support.server import Server, eventually
+from tests.support.server import Clock, Server, eventually
 from tests.support.staff import ADA, SAM, from_token
 
 PNG = base64.b64decode(
@@ -413,3 +415,219 @@ async def test_plugins_draw_their_notes_and_a_view_that_fails_harms_no_other(ser
     await expect(scores).to_have_text(["", ""])
     arrive.set()
     await expect(scores).to_have_text(["", "[2]", "", "[9]", "[9]", "[2]"])
+
+
+def box(page):
+    return page.get_by_label("Message", exact=True)
+
+
+@asynccontextmanager
+async def offline(page):
+    """Ends the page's socket, and refuses new ones during the block. It needs `CUT_SOCKETS`."""
+    await page.evaluate("sessionStorage.offline = 'yes'; sockets.forEach((socket) => socket.close())")
+    await expect(page.locator("#connection")).to_have_text("Reconnecting…")
+    yield
+    await page.evaluate("delete sessionStorage.offline; dispatchEvent(new Event('online'))")
+    await expect(page.locator("#connection")).to_have_text("Connected")
+
+
+CUT_SOCKETS = """
+    window.sockets = [];
+    window.WebSocket = class extends WebSocket {
+        constructor(...given) {
+            super(...given);
+            sockets.push(this);
+            if (sessionStorage.offline) this.close();
+        }
+    };
+"""
+
+
+async def test_drafts_unsent_messages_and_choices_last_and_stay_with_their_user(serve, page):
+    tools, signed_in, refunded = ToolRegistry(), {"ada", "bo"}, []
+    tools.tool(name="refund", description="Refund.", needs_approval=True)(lambda: refunded.append(1))
+    server = await serve(
+        [ToolCall("refund"), "Kept", "Got it", "A dot"],
+        tools=tools,
+        auth=lambda connection: User(name) if (name := bearer_token(connection)) in signed_in else None,
+    )
+    await page.add_init_script(CUT_SOCKETS)
+    await begin(page, server, "Refund")
+    await expect(page.get_by_role("button", name="Deny")).to_be_visible()
+    async with offline(page):
+        await press(page, "Allow")
+        await page.get_by_label("Reason, if you deny").fill("Changed my mind")
+        await press(page, "Deny")
+        await expect(page.locator(".choice")).to_contain_text("“Deny” will be sent once connected")
+    await expect(answers(page)).to_have_text(["Kept"])
+    async with offline(page):
+        await say(page, "Unsent")
+        await box(page).fill("A draft")
+        await page.reload()
+        await expect(page.locator("#outbox")).to_contain_text("Unsent")
+    await expect(answers(page)).to_have_text(["Kept", "Got it"])
+    await expect(page.locator(".outcome")).to_have_text("Reason: Changed my mind")
+    await expect(box(page)).to_have_value("A draft")
+    assert refunded == []
+
+    dot = {"name": "dot.png", "mimeType": "image/png", "buffer": PNG}
+    await press(page, "New chat")
+    await expect(box(page)).to_have_value("")
+    await page.locator("input[type=file]").set_input_files(dot)
+    await press(page, "Send")  # A message may be only a file.
+    await expect(answers(page)).to_have_text(["A dot"])
+    await page.get_by_role("link", name="Refund").click()
+    await expect(box(page)).to_have_value("A draft")
+
+    await page.locator("input[type=file]").set_input_files(dot)
+    signed_in.remove("ada")
+    await page.evaluate("sockets.forEach((socket) => socket.close())")
+    await page.get_by_label("Access token").fill(f" {server.url}/ui/#token=bo ")
+    await press(page, "Continue")
+    await expect(page.get_by_text("How can I help?")).to_be_visible()
+    await expect(box(page)).to_have_value("")
+    await expect(page.locator("#composer .file, #chats li")).to_have_count(0)
+
+
+async def test_a_slow_model_a_queued_message_and_a_stopped_plan_are_shown_as_they_are(serve, page):
+    tools, fail = ToolRegistry(), asyncio.Event()
+    tools.tool(name="divide", description="Divide.")(lambda: 1 / 0)
+    plans = [
+        ToolCall("plan", {"goal": "Move", "phases": [{"title": "Pack", "status": status}]})
+        for status in ("pending", "in_progress")
+    ]
+    busy = ProviderError("SERVICE_UNAVAILABLE", "Busy", retryable=True, retry_after=0.06)
+    script = [*plans, ToolCall("divide"), [fail, busy], [asyncio.Event()], "Then this"]
+    server = await serve(
+        provider={"type": "custom", "use": MockProvider(script)}, tools=tools, toolkit={"allow": ["plan"]}
+    )
+    await page.clock.install()
+    await begin(page, server, "Move house")
+    await expect(page.locator(".outcome:visible")).to_contain_text("This did not work")
+    await expect(page.locator(".plan li")).to_have_text("Pack In progress", use_inner_text=True)
+    await expect(page.locator(".tool:visible .name")).to_have_text(["divide"])
+    await page.clock.fast_forward(16_000)
+    await expect(page.locator("#working")).to_contain_text("Still waiting")
+    fail.set()
+    await expect(page.locator("#working")).to_contain_text("Retrying")
+    await say(page, "And then?")
+    await expect(page.locator("#outbox")).to_contain_text("Queued")
+    await page.reload()
+    await expect(page.locator("#outbox")).to_have_text("And then?Queued")
+    await press(page, "Stop")
+    await expect(page.locator(".plan li")).to_have_text("Pack Stopped", use_inner_text=True)
+
+
+async def test_a_long_list_has_search_dates_and_marks_and_one_row_for_a_chats_versions(serve, page):
+    tools = ToolRegistry()
+    tools.tool(name="pay", description="Pay.", needs_approval=True)(lambda: "Paid")
+    clock, script = Clock(-3 * 86_400), ["First", *["Fine"] * 50, ToolCall("pay"), "Second"]
+    server = await serve(script, tools=tools, clock=clock)
+    chats = [await server.engine.create_session(User("ada")) for _ in range(52)]
+    for number, chat in enumerate(chats):
+        await chat.run_turn(f"Number {number}")
+        if number == 0:
+            await chat.rename("Café opening")
+            clock.skip(3 * 86_400)
+    rows = page.locator("#chats li")
+    await page.goto(f"{server.url}/ui/#token=ada&chat={chats[0].id}")
+    await expect(page.locator("#title")).to_have_text("Café opening")
+    await expect(rows).to_have_count(50)
+    await expect(rows.filter(has=page.locator(".waiting:visible"))).to_contain_text(["Number 51"])
+    await page.get_by_label("Search chats").fill("OPEN cafe")
+    await expect(rows).to_have_text([re.compile(r"Café opening\s+[A-Z][a-z]{2} \d+")])
+
+    await press(page, "Regenerate")
+    await expect(answers(page)).to_have_text(["Second"])
+    await expect(page.locator("#versions")).to_have_text("2 of 2")
+    await expect(rows).to_have_text([re.compile(r"Café opening\s+\d+:\d\d")])
+    await press(page, "Previous version")
+    await expect(answers(page)).to_have_text(["First"])
+    await rows.hover()
+    await press(rows, "Delete")
+    await press(page.get_by_role("dialog"), "Delete")
+    await expect(page.get_by_text("No chat matches.")).to_be_visible()
+
+
+async def test_sources_images_schedules_and_memory_open_and_are_accessible(serve, page, tmp_path):
+    tools, ada = ToolRegistry(), User("ada")
+    chart = b'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 4 3"><rect width="4" height="3"/></svg>'
+    tools.tool(name="draw", description="Draw.")(lambda: ToolResult("Drawn", files=[("chart.svg", chart)]))
+    (tmp_path / "leave.md").write_text("# Holidays\nEveryone has <b>28</b> days.")
+    asks = ToolCall("ask_user", {"question": "Which year?", "options": ["This", "Next"]})
+    server = await serve(
+        [
+            [ToolCall("remember", {"fact": "Likes otters"}), ToolCall("draw")],
+            asks,
+            "**28**, or $x^2$",
+            "No news",
+        ],
+        tools=tools,
+        toolkit={"allow": ["ask_user"]},
+        documents=tmp_path / "leave.md",
+        memory={"facts": True},
+        scheduling={},
+        transport={"ui": {"title": "Otter", "accent": "#ffd400", "welcome": "Moin"}},
+    )
+    await page.goto(f"{server.url}/ui/#token=ada")
+    await expect(page.get_by_role("heading", name="Moin")).to_be_visible()
+    await say(page, "How many holidays?")
+    await page.get_by_label("Next", exact=True).check()
+    assert await serious_faults(page) == {}
+    await press(page, "Answer")
+    await expect(page.locator("math")).to_be_visible()
+    await page.reload()
+    await expect(page).to_have_title("How many holidays? · Otter")
+    await expect(page.locator(".tool").last).to_contain_text(re.compile(r"Which year\?\s*Answer: Next"))
+    await expect(page.locator(".entry time")).to_have_text([re.compile(r"\d:\d\d")] * 2)
+    await page.get_by_text("leave.md").click()
+    await expect(page.locator(".sources blockquote")).to_have_text("Everyone has <b>28</b> days.")
+    await page.emulate_media(color_scheme="dark")
+    assert await serious_faults(page) == {}
+
+    small = await page.get_by_alt_text("chart.svg").bounding_box()
+    await page.get_by_alt_text("chart.svg").click()
+    large = await page.get_by_role("dialog").get_by_alt_text("chart.svg").bounding_box()
+    assert 200 < small["height"] < large["height"]
+    await press(page, "Close")
+
+    dialog, chat = page.get_by_role("dialog"), page.url.partition("#chat=")[2]
+    await server.engine.add_schedule(ada, "News", "Any news?", every_seconds=3600, session_id=chat)
+    await page.locator("#chats li").hover()
+    await press(page.locator("#chats"), "Delete")
+    await expect(dialog).to_contain_text("The schedule “News” writes to this chat")
+    await press(dialog, "Cancel")
+    await press(page, "Schedules")
+    await press(dialog, "Run now")
+    await expect(answers(page).last).to_have_text("No news")
+    await press(dialog, "Pause")
+    await expect(dialog.get_by_role("listitem")).to_contain_text("Paused")
+    await press(dialog, "Delete")
+    await press(dialog, "Press again to confirm")
+    await expect(dialog).to_contain_text("You have no schedules.")
+    await press(dialog, "Close")
+
+    await press(page, "Memory")
+    await expect(dialog).to_contain_text("Likes otters")
+    await press(dialog, "Forget")
+    await expect(dialog).to_contain_text("remembers nothing")
+    assert (await server.http().get("/memory")).json() == {"facts": []}
+
+
+async def test_a_childs_request_stays_in_view_while_its_sibling_writes_and_a_failure_is_shown(serve, page):
+    tools, write = ToolRegistry(), asyncio.Event()
+    tools.tool(name="pay", description="Pay.", needs_approval=True)(lambda: "Paid")
+    scripts = {
+        "payer": [ToolCall("pay"), ProviderError("UPSTREAM_ERROR", "The model broke.")],
+        "writer": [[write, "Line\n\n" * 60 + "End", asyncio.Event()]],
+    }
+    calls = [ToolCall("delegate", {"agent": name, "task": "Go"}) for name in scripts]
+    agents = {name: {"provider": MockProvider(script)} for name, script in scripts.items()}
+    await begin(page, await serve([calls], tools=tools, agents=agents), "Both")
+    await expect(page.get_by_role("button", name="Deny")).to_be_visible()
+    write.set()
+    await expect(page.get_by_text("End", exact=True)).to_be_attached()
+    await page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    await expect(page.get_by_role("button", name="Deny")).to_be_in_viewport()
+    await press(page, "Allow")
+    await expect(page.locator("#entries > .tool > .outcome").first).to_contain_text("The model broke.")

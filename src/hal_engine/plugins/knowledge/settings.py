@@ -28,6 +28,7 @@ class DocumentsSettings(Section):
     """A source that was given as a plain path stays a `Path`, which programs that read this list rely on."""
     top_k: _TopK = 5
     max_chars: _MaxChars = 8_000
+    show_passages: bool = True
     chunk_by: Literal["heading", "size"] = "heading"
     chunk_chars: int = Field(default=1_000, ge=100)
     chunk_overlap: NonNegativeInt = 50

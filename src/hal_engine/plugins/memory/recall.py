@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from pathlib import Path
 
 from hal_engine.core.hooks import ContextEvent
 from hal_engine.core.messages import FOLLOW_UP, Message, UserMessage, Value
@@ -49,6 +50,7 @@ def recall_plugin(facts: Facts, window_tokens: Mapping[str, int]) -> Plugin:
         tools=_tools(facts),
         prompt=prompt,
         routes=memory_routes(facts),
+        view=Path(__file__).with_name("view.js"),
         export_user=partial(known_facts, facts),
         erase_user=facts.erase_user,
     )

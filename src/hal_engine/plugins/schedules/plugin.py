@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 from hal_engine.core.errors import HalError, StoreFull
 from hal_engine.core.user import User
@@ -42,8 +43,9 @@ def setup(settings: SchedulingSettings, host: Host) -> list[Plugin]:
 
     is_served = bool({"schedules", "scheduling"} & host.kernel.settings.model_fields_set)
     routes = schedule_routes(schedules) if is_served else None
+    view = Path(__file__).with_name("view.js") if is_served else None
     # The lifespan stores the config's schedules. It is a plugin of its own, so that `hal users` skips it.
     return [
         Plugin("scheduling", lifespan=lifespan, on_due={SCHEDULE: schedules.wake}),
-        Plugin("schedules", routes=routes, export_user=export_user),
+        Plugin("schedules", routes=routes, view=view, export_user=export_user),
     ]

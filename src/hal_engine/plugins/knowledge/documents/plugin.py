@@ -9,6 +9,7 @@ from hal_engine.host import Host, shared
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.knowledge.collection import MessageSearch
 from hal_engine.plugins.knowledge.documents.corpus import Corpus
+from hal_engine.plugins.knowledge.documents.passages import DOCUMENTS, SOURCES, router
 from hal_engine.plugins.knowledge.settings import DocumentsSettings
 from hal_engine.plugins.quoting import quoted
 
@@ -17,13 +18,13 @@ _TITLE = "Passages from the documents that may bear on the user's message"
 
 def setup(settings: DocumentsSettings, host: Host) -> Plugin:
     corpus = shared(host, Corpus)
-    search = MessageSearch(corpus.search, "documents", settings.top_k, settings.max_chars)
+    search = MessageSearch(corpus.search, DOCUMENTS, settings.top_k, settings.max_chars)
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
         passages, notes = await search.find(event, await corpus.collections_for(event.user))
         if not passages:
             if notes and (kept := search.kept(event)) and kept.passages:
-                notes.append(Note("sources", {"sources": []}, shown=True))  # It replaces those shown before.
+                notes.append(Note(SOURCES, {"sources": []}, shown=True))  # It replaces those shown before.
             return [*notes]
         section = quoted(_TITLE, passages, settings.max_chars)
         if notes:
@@ -31,9 +32,13 @@ def setup(settings: DocumentsSettings, host: Host) -> Plugin:
                 passages.pop()  # It did not fit, so it is no source.
             places = dict.fromkeys((passage.source, passage.heading) for passage in passages)
             sources = [{"source": source, "heading": heading} for source, heading in places]
-            notes.append(Note("sources", {"sources": sources}, shown=True))
+            notes.append(Note(SOURCES, {"sources": sources}, shown=True))
         return [section, *notes]
 
     return Plugin(
-        "documents", lifespan=corpus.running, prompt=prompt, view=Path(__file__).with_name("view.js")
+        DOCUMENTS,
+        lifespan=corpus.running,
+        prompt=prompt,
+        routes=router if settings.show_passages else None,
+        view=Path(__file__).with_name("view.js"),
     )

@@ -1,6 +1,7 @@
 """Turns a document's bytes into text, and its text into passages."""
 
 import asyncio
+from dataclasses import replace
 from importlib import import_module
 
 from hal_engine.core.errors import HalError
@@ -14,6 +15,8 @@ from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.chunking import chunk
 
 _READER_VERSION = 2  # Raise it when the same file and settings would give other passages.
+_PAGE_END = "\f"
+"""The converter ends each page of a PDF with this, unless it finds a table in the file."""
 
 
 class Reader:
@@ -42,14 +45,21 @@ class Reader:
 
     async def passages(self, name: str, text: str, suffix: str) -> list[Passage]:
         """Cut a redacted text into passages. Raises Unreadable if there are none."""
-        size, overlap = self.settings.chunk_chars, self.settings.chunk_overlap
-        passages = await asyncio.to_thread(
-            chunk, name, text, by_heading=self._has_headings(suffix), size=size, overlap=overlap
-        )
+        passages = await asyncio.to_thread(self._cut, name, text, suffix)
         if not passages:
             hint = ". A scan needs OCR first" if suffix == ".pdf" else ""
             raise Unreadable(f"it holds no text{hint}")
         return passages
+
+    def _cut(self, name: str, text: str, suffix: str) -> list[Passage]:
+        size, overlap = self.settings.chunk_chars, self.settings.chunk_overlap
+        if suffix != ".pdf" or _PAGE_END not in text:
+            return chunk(name, text, by_heading=self._has_headings(suffix), size=size, overlap=overlap)
+        return [
+            replace(passage, heading=f"Page {number}")
+            for number, page in enumerate(text.split(_PAGE_END), 1)
+            for passage in chunk(name, page, by_heading=False, size=size, overlap=overlap)
+        ]
 
     def _has_headings(self, suffix: str) -> bool:
         return self.settings.chunk_by == "heading" and suffix not in PLAIN

@@ -20,7 +20,8 @@ import { shadowSheet } from "./styles.js";
 /** @param {HostElement} host @param {HTMLElement} panel @param {Look} look @param {Launcher} launcher */
 export async function embed(host, panel, look, launcher) {
   const sheets = await Promise.all(["page.css", "prose.css"].map((name) => shadowSheet(new URL(name, import.meta.url))));
-  host.shadowRoot?.adoptedStyleSheets.unshift(...sheets);
+  const root = /** @type {ShadowRoot} */ (host.shadowRoot);
+  root.adoptedStyleSheets = [...sheets, ...root.adoptedStyleSheets];
   setLook(look);
   applyLook(panel);
   panel.classList.add("ready");

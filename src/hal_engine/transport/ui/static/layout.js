@@ -100,8 +100,9 @@ export function addLayout(parent, isEmbedded) {
   <template id="t-panel">
     <dialog class="panel">
       <form method="dialog"><h2></h2><button class="icon" aria-label="${html("close")}">${icon("close")}</button></form>
-      <p class="problem" role="alert"></p>
       <div class="body"></div>
+      <p class="problem" role="alert"></p>
+      <p class="result note" role="status"></p>
     </dialog>
   </template>
   <template id="t-item">

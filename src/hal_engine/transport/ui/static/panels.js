@@ -2,7 +2,7 @@
 
 /** @import { HalClient } from "./hal-client.js" */
 /** @import { PluginViews } from "./notes.js" */
-import { announce, clone, find, setChildren, setText } from "./dom.js";
+import { clone, find, setChildren, setText } from "./dom.js";
 import { t } from "./look.js";
 import { explain } from "./notice.js";
 import { when } from "./time.js";
@@ -70,11 +70,12 @@ export class Panels {
 
   /** Runs the action, if there is one, and shows the list as it is then. @param {HTMLElement} dialog @param {Panel} panel @param {Action} [action] */
   async #fill(dialog, panel, action) {
-    const [body, problem] = [find(dialog, ".body"), find(dialog, ".problem")];
+    const [body, problem, result] = [".body", ".problem", ".result"].map((selector) => find(dialog, selector));
     const focused = [...body.querySelectorAll("button")].findIndex((button) => button.matches(":focus"));
     const fail = (/** @type {unknown} */ error) => setText(problem, explain(error));
     setText(problem, "");
-    await action?.run().then(() => action.done && announce(action.done), fail);
+    setText(result, "");
+    await action?.run().then(() => setText(result, action.done ?? ""), fail);
     const loaded = await panel.load(this.#page).catch(fail);
     if (!loaded) return;
 
