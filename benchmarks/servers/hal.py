@@ -1,8 +1,10 @@
 """HAL Engine, with `SETTINGS` (JSON) and a token for each of `USERS` users.
 
-With `COUNT_READS`, `GET /reads` tells how often the store has been read.
+With `COUNT_READS`, `GET /reads` tells how often the store has been read. With `COUNT_CALLS`, `GET /calls`
+tells how many functions the event loop's thread has called since the last such request.
 """
 
+import cProfile
 import json
 import os
 from collections.abc import Awaitable, Callable
@@ -24,6 +26,18 @@ class Reads:
         return counted
 
 
+class Calls:
+    def __init__(self) -> None:
+        self._profile = cProfile.Profile()
+
+    async def take(self) -> int:
+        self._profile.disable()
+        total = sum(entry.callcount for entry in self._profile.getstats())
+        self._profile.clear()
+        self._profile.enable()
+        return total
+
+
 settings = json.loads(os.environ["SETTINGS"])
 tokens = [{"token": f"token-{n}", "user": f"user-{n}"} for n in range(int(os.environ["USERS"]))]
 
@@ -33,6 +47,11 @@ if os.environ.get("COUNT_READS"):
     for name in "read", "find", "due":
         setattr(store, name, reads.counting(getattr(store, name)))
     routes.add_api_route("/reads", lambda: reads.total)
+    settings["transport"] = {"root_routes": routes}
+
+if os.environ.get("COUNT_CALLS"):
+    routes = APIRouter()
+    routes.add_api_route("/calls", Calls().take)
     settings["transport"] = {"root_routes": routes}
 
 create_hal_engine(auth={"tokens": tokens}, **settings).run()

@@ -95,7 +95,7 @@ async def test_a_bad_frame_gets_one_error_and_the_session_goes_on(serve):
 async def test_a_wrong_choice_is_told_the_right_ones(serve):
     client = await (await serve()).connect()
     [error] = await answers_to(client, '{"type": "decision", "toolCallId": "a", "verdict": "yes"}')
-    assert error["message"].endswith("Use one of allow, deny, allow_and_remember.")
+    assert error["message"].endswith("Use one of allow, deny, allow_and_remember, allow_always.")
     error, _ = await answers_to(client, '{"type": "user_message", "content": "Hi", "ifBusy": "wait"}')
     assert "queue" in error["message"]
 
@@ -223,3 +223,20 @@ async def test_debug_logs_hold_no_token_and_no_message(serve, caplog):
     ours = [r for r in caplog.records if not r.name.startswith(("websockets.client", "httpx", "httpcore"))]
     assert ours
     assert [r.name for r in ours if "private" in caplog.handler.format(r)] == []
+
+
+async def test_a_rejoin_can_bring_the_newest_entries_first_and_the_rest_on_demand(serve):
+    server = await serve(lambda request: "Ok.")
+    chat = await server.engine.create_session(User("ada"))
+    for number in range(150):
+        await chat.run_turn(f"Message {number}")
+    whole, entries = (await server.connect(chat.id)).entries, {}
+    async with dial(server.url, "ada", path=f"/ws?sessionId={chat.id}&tail=11") as socket:
+        connected = json.loads(await socket.recv())
+        assert (connected["firstIndex"], connected["entryCount"]) == (288, 300)
+        for first_index in 148, 8, 0, 0:
+            await socket.send(json.dumps({"type": "load_earlier", "limit": 139}))
+            while (frame := json.loads(await socket.recv()))["type"] == "entry_upsert":
+                assert entries.setdefault(frame["index"], frame["entry"]) is frame["entry"]
+            assert frame["firstIndex"] == first_index == min(entries)
+    assert [entries[index] for index in range(300)] == whole

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -61,6 +62,7 @@ class ToolEntry(Wire, frozen=True):
 Entry = UserEntry | TextEntry | ToolEntry
 
 
+@lru_cache(256)  # Every watcher of a record asks for the same times.
 def iso(seconds: float) -> str:
     """A time as JavaScript writes it."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -141,8 +141,16 @@ class Connected(_Frame, frozen=True, tag="connected"):
     """The agents that a new session may choose, with their descriptions."""
     user_key: str = ""
     """Tells this user from others, so that a browser can keep their drafts apart. It is no secret."""
+    first_index: int = 0
+    """If the client asked for only the newest entries, the index of the first that it gets."""
     resume_failure: ResumeFailure | None = None
     """Why this is a new session, though the client named another."""
+
+
+class EarlierLoaded(_Frame, frozen=True, tag="earlier_loaded"):
+    """Ends the answer to `load_earlier`. The client now has every entry from `first_index` on."""
+
+    first_index: int
 
 
 class Pong(_Frame, frozen=True, tag="pong"):
@@ -205,15 +213,15 @@ TurnFrame = (
     | ChildFrame
     | ClientMessage
 )
-Frame = TurnFrame | Connected | Pong | ConversationList
+Frame = TurnFrame | Connected | EarlierLoaded | Pong | ConversationList
 
 RESERVED_TYPES = frozenset(
     frame.__struct_config__.tag
     for frame in get_args(Frame)
-    if frame not in (ClientMessage, TurnResumed, ModelRetrying, ChatHeld, ChatTitled)
+    if frame not in (ClientMessage, TurnResumed, ModelRetrying, ChatHeld, ChatTitled, EarlierLoaded)
 )
 """The types that a tool's own frames cannot have. Later types are left out, since a tool may use them."""
 
 
-def encode_frame(frame: Frame) -> str:
-    return msgspec.json.encode(frame.content if type(frame) is ClientMessage else frame).decode()
+def encode_frame(frame: Frame) -> bytes:
+    return msgspec.json.encode(frame.content if type(frame) is ClientMessage else frame)

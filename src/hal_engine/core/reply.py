@@ -68,6 +68,12 @@ class ReplyBuilder:
     def has_begun(self) -> bool:
         return self._request is not None
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether there is a call, or text that is neither blank nor thinking."""
+        has_text = "assistant" in [draft.role for draft in self.drafts]
+        return has_text or any(isinstance(part, ToolCall) for part in self._parts)
+
     def begin(self, request: Request, on_retry: Callable[[], None] | None = None) -> CallReport:
         """Start a model call. A second call continues the same text.
 

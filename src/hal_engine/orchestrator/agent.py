@@ -44,6 +44,8 @@ class Agent:
     """Whether history is dropped in large steps, so that the start of a request seldom changes."""
     trim: Callable[[Request], Request] | None = None
     """Fits a request to `context.max_tokens`."""
+    _built: dict[tuple[tuple[str, str], ...], SystemPrompt] = field(default_factory=dict, compare=False)
+    """The last prompt to which no turn or plugin had added, by its tools' instructions."""
 
     def under(self, ancestor: "Agent") -> "Agent":
         """This agent as a child, which the ancestor's allow list and policies bind as well as its own."""
@@ -111,10 +113,10 @@ class Agent:
         self, event: ContextEvent, state: State, tools: Mapping[str, Tool], override: JsonObject | None
     ) -> tuple[SystemPrompt, list[tuple[str, Note]]]:
         """The prompt, and the notes that plugins made on the way, each with its plugin's name."""
-        prompt = (self.prompt_with(override) if override else self.prompt).as_prompt()
+        settings = self.prompt_with(override) if override else self.prompt
         overlays: list[Overlay] = []
         notes: list[tuple[str, Note]] = []
-        for plugin in self.plugins if prompt.system is None else ():
+        for plugin in self.plugins if settings.system is None else ():
             if not plugin.prompt:
                 continue
             # A copy of the notes, so that no plugin can change the session's state.
@@ -125,7 +127,12 @@ class Agent:
                 else:
                     overlays.append(each)
         instructions = {name: t.prompt_instructions for name, t in tools.items() if t.prompt_instructions}
-        return build_prompt(prompt, instructions, overlays), notes
+        if override or overlays:
+            return build_prompt(settings.as_prompt(), instructions, overlays), notes
+        if (key := tuple(instructions.items())) not in self._built:
+            self._built.clear()
+            self._built[key] = build_prompt(settings.as_prompt(), instructions)
+        return self._built[key], notes
 
     def prompt_with(self, changes: JsonObject) -> PromptSettings:
         """The prompt of one turn. Variables are merged, and a `system` on either side stands alone."""

@@ -151,6 +151,7 @@ class Sweeper:
 
     async def _poll(self) -> None:
         """Refresh the open sessions that other processes changed. One query finds them all."""
+        self._orchestrator.storage.recent_states.drop_expired()
         feeds, started_at = self._orchestrator.feeds.open, self._now()
         since, before = self._polled_at - _CLOCK_SKEW_SECONDS, None
         # A turn that runs elsewhere is read directly, so that its ending does not depend on any clock.

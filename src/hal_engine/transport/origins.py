@@ -39,11 +39,11 @@ class Origins:
         is_drafting = record is None and turn is not None and self._is_running and not turn.calls
         self._step = self._replies + is_drafting
 
-    def encode(self, frame: f.Frame) -> str:
+    def encode(self, frame: f.Frame) -> bytes:
         """A frame keeps any of the three fields that it has, as a child's keeps its own agent and turn."""
         origin = {"turnId": self._turn_id, "agent": self._session.state.agent, "step": self._step}
         fields = frame.content if type(frame) is f.ClientMessage else msgspec.to_builtins(frame)
-        return msgspec.json.encode(origin | fields).decode()
+        return msgspec.json.encode(origin | fields)
 
     @property
     def _is_running(self) -> bool:

@@ -18,6 +18,9 @@ from hal_engine.orchestrator.turn import Turn
 
 T = TypeVar("T")
 
+MAX_TAIL = 1_000
+"""The most entries that a client can ask for at a time."""
+
 _CHOICES = {"`$.verdict`": get_args(UserVerdict), "`$.ifBusy`": get_args(IfBusy)}
 """The valid values of each choice, by its path in msgspec's error, which does not list them itself."""
 
@@ -110,6 +113,12 @@ class ListConversations(_Request, frozen=True, tag="list_conversations"):
     before: Cursor | None = None
 
 
+class LoadEarlier(_Request, frozen=True, tag="load_earlier"):
+    """A request for about this many of the entries before those that the socket has had."""
+
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_TAIL)] = 100
+
+
 class Stop(_Request, frozen=True, tag="stop"):
     """A request to stop the current turn."""
 
@@ -156,7 +165,7 @@ class Rename(Wire, frozen=True):
     title: str
 
 
-ClientFrame = UserMessage | Retry | Ping | ListConversations | Stop | Decide | Answer | Claim
+ClientFrame = UserMessage | Retry | Ping | ListConversations | LoadEarlier | Stop | Decide | Answer | Claim
 
 
 def validate(value: object, shape: type[T] | UnionType) -> T:

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from starlette.requests import HTTPConnection
 
@@ -24,7 +26,9 @@ from hal_engine.tasks import BackgroundTasks, cancel_all
 from hal_engine.transport.auth.gate import Gate
 from hal_engine.transport.limits.rates import Rate
 from hal_engine.transport.requests import ListConversations
-from hal_engine.transport.ui.markdown.live import LiveMarkdown
+
+if TYPE_CHECKING:
+    from hal_engine.transport.ui.markdown.live import LiveMarkdown
 
 _MAX_CALLBACKS = 10_000
 _CALLBACK_GRACE_SECONDS = 2
@@ -36,13 +40,20 @@ class Service:
     def __init__(self, settings: KernelSettings, sessions: Sessions) -> None:
         self.settings, self.sessions = settings.transport, sessions
         self.gate = Gate(settings, sessions.broker, sessions.logs)
-        self.markdown = LiveMarkdown(self.gate.admission)
         self.is_mock = isinstance(settings.provider, ProviderSettings) and settings.provider.type == "mock"
         self.has_staff = False
         """The staff plugin sets it, and the chat page then offers ratings."""
         self._start: Callable[[], Awaitable[None]] | None = None
         self._callbacks = {"on_connect": settings.on_connect, "on_disconnect": settings.on_disconnect}
         self._background = BackgroundTasks()
+
+    @cached_property
+    def markdown(self) -> "LiveMarkdown":
+        from hal_engine.transport.ui.markdown.live import (
+            LiveMarkdown,
+        )  # Only the chat page needs its parsers.
+
+        return LiveMarkdown(self.gate.admission)
 
     def start_with(self, start: Callable[[], Awaitable[None]]) -> None:
         """Set the function that `started` calls to start the engine."""
@@ -66,11 +77,19 @@ class Service:
         return caller
 
     async def greet(
-        self, session: OpenSession, watcher: Watcher, *, resumed: bool, failure: f.ResumeFailure | None = None
+        self,
+        session: OpenSession,
+        watcher: Watcher,
+        *,
+        resumed: bool,
+        failure: f.ResumeFailure | None = None,
+        tail: int | None = None,
     ) -> AsyncIterator[Sequence[f.Frame]]:
         """Yield the `connected` frame, and then the session as it stands, a page at a time."""
         example_prompts = await session.agent.example_prompts(session.user)
         agents = await self.sessions.runtime.agents_for(session.user)
+        if tail:
+            await watcher.skip_to_last(tail)
         # Nothing is awaited from here to the frame, so that it and the pages show the same moment.
         pages, state = watcher.rejoin(), session.state
         turn = state.turn
@@ -83,6 +102,7 @@ class Service:
             agents={name: agent.description for name, agent in agents.items() if name != DEFAULT_AGENT},
             resumed=resumed,
             resume_failure=failure,
+            first_index=watcher.first_index,
             started_id=turn.inputs[0].id if turn and (turn.retried or turn.inputs[0].is_notice) else None,
             held_by=state.hold.author if state.hold else None,
             busy=bool(turn or state.queued_messages),

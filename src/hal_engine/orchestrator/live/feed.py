@@ -230,6 +230,7 @@ class Feeds:
         self._busy.discard(feed)
         if self._held.get(feed.id) is feed:
             del self._held[feed.id]
+            feed.log.set_aside()
             self._open.pop(feed.id, None)
         if (owner := feed.log.owner) in self._loaded_bytes:
             self._loaded_bytes[owner].pop(feed, None)

@@ -14,6 +14,8 @@ from hal_engine.core.view import View, waiting_frame
 from hal_engine.orchestrator.live.feed import MODEL, Feed
 from hal_engine.orchestrator.storage.log import SessionLog
 
+_BACKWARD_RECORDS = 256
+
 
 class Update(NamedTuple):
     frames: list[f.TurnFrame]
@@ -32,6 +34,8 @@ class Watcher:
     def __init__(self, feed: Feed, position: int = 0, on_wake: Callable[[], None] | None = None) -> None:
         self.position = position
         """How many of the log's records the client has been shown."""
+        self.first_index = self._first_position = 0
+        """A replay starts at this entry, whose turn starts at that position of the log."""
         self._feed, self._on_wake = feed, on_wake
         self._view = View()
         self._page: list[r.Record] = []
@@ -54,6 +58,11 @@ class Watcher:
     @property
     def is_caught_up(self) -> bool:
         return self.position == self._feed.log.state.length
+
+    @property
+    def is_within_page(self) -> bool:
+        """Whether the next record has been read already."""
+        return bool(self._page)
 
     @property
     def is_waiting(self) -> bool:
@@ -82,6 +91,20 @@ class Watcher:
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
+    async def skip_to_last(self, count: int) -> None:
+        """Make `rejoin` leave out the turns before the one that holds the last `count` entries."""
+        log = self._feed.log
+        start = await _turn_start(log, log.state.length, log.state.entry_count - count)
+        self._first_position, self.first_index = start
+
+    async def earlier(self, count: int) -> AsyncIterator[list[f.TurnFrame]]:
+        """The frames of at least `count` of the entries that were left out, the latest of those."""
+        end = self._first_position
+        start, index = await _turn_start(self._feed.log, end, self.first_index - count)
+        async for page in self._replay(start, end, []):
+            yield page
+        self._first_position, self.first_index = start, index
+
     def rejoin(self) -> AsyncIterator[list[f.TurnFrame]]:
         """The frames of the session as it is now: each entry once, the waiting calls, and then the children.
 
@@ -93,11 +116,13 @@ class Watcher:
             *self._view.of_drafts(self._feed.drafts, whole=True),
             *map(waiting_frame, state.turn.asked if state.turn else ()),
         ]
-        return self._replay(state.length, live)
+        return self._replay(self._first_position, state.length, live)
 
-    async def _replay(self, length: int, live: list[f.TurnFrame]) -> AsyncIterator[list[f.TurnFrame]]:
+    async def _replay(
+        self, start: int, end: int, live: list[f.TurnFrame]
+    ) -> AsyncIterator[list[f.TurnFrame]]:
         children: list[tuple[int, r.Child]] = []
-        async for entries in entry_pages(self._feed.log, length):
+        async for entries in entry_pages(self._feed.log, self.position, start, end):
             children += [(i, e.child) for i, e in entries.items() if isinstance(e, ToolEntry) and e.child]
             yield [f.EntryUpsert(i, entry) if entry else f.EntrySkip(i) for i, entry in entries.items()]
         yield live
@@ -123,7 +148,7 @@ class Watcher:
         frames = list(self._view.of_drafts(self._feed.drafts))
         if self._feed.progress != self._progress:
             frames += self._progress_frames()
-        for parked in state.turn.parked if state.turn else ():
+        for parked in state.turn.parked if state.turn and state.turn.calls else ():
             if parked.child_spec:  # The client may have resumed after the record that started the child.
                 frames += await self._show_child(parked.index, parked.child_spec.child)
         return Update(frames)
@@ -133,7 +158,7 @@ class Watcher:
         return (
             self._has_changes
             or not self.is_caught_up
-            or any(c.watcher._is_ready for c in self._children.values())
+            or (bool(self._children) and any(c.watcher._is_ready for c in self._children.values()))
         )
 
     async def _next_record(self) -> Update:
@@ -209,22 +234,48 @@ def _child_frames(index: int, child: r.Child, frames: Sequence[f.TurnFrame]) -> 
     return [f.ChildFrame(index, child.agent, child.turn_id, frame) for frame in frames]
 
 
-async def entry_pages(log: SessionLog, length: int | None = None) -> AsyncIterator[dict[int, Entry | None]]:
-    """Every entry of the log's first `length` records, by index and in order, a few turns at a time."""
+async def _turn_start(log: SessionLog, end: int, index: int) -> tuple[int, int]:
+    """The position and first index of the last turn that starts before `end`, and at or before this entry."""
+    while end > 0 and index > 0:
+        start, found = max(end - _BACKWARD_RECORDS, 0), None
+        position = start
+        async for page in log.pages(start, end):
+            for record in page:
+                if isinstance(record, r.Started) and record.index <= index:
+                    found = position, record.index
+                position += 1
+        if found:
+            return found
+        end = start
+    return 0, 0
+
+
+async def entry_pages(
+    log: SessionLog, length: int | None = None, start: int = 0, end: int | None = None
+) -> AsyncIterator[dict[int, Entry | None]]:
+    """The entries as of the log's first `length` records, by index and in order, a few turns at a time.
+
+    With `start` and `end`, which are positions at which turns start, only the entries of the turns between.
+    """
     length = log.state.length if length is None else length
     entries: dict[int, Entry | None] = {}
-    async for page in log.pages(0, length):
+    async for page in log.pages(start, length if end is None else end):
         final: dict[int, Entry | None] = {}
         for record in page:
             if isinstance(record, r.Started):  # From here on, only amendments change the earlier entries.
                 final.update(entries)
                 entries = {}
             transcribe(entries, record)
-        for index in final.keys() & log.state.amendments.keys():
-            for position in log.state.amendments.get(index, ()):
-                if position < length:
-                    transcribe(final, (await log.read(position, position + 1))[0])
         if final:
-            yield final
+            yield await _amended(log, final, length)
     if entries:
-        yield entries
+        yield await _amended(log, entries, length)
+
+
+async def _amended(log: SessionLog, entries: dict[int, Entry | None], length: int) -> dict[int, Entry | None]:
+    """Apply what later turns changed in these entries, within the log's first `length` records."""
+    for index in entries.keys() & log.state.amendments.keys():
+        for position in log.state.amendments.get(index, ()):
+            if position < length:
+                transcribe(entries, (await log.read(position, position + 1))[0])
+    return entries

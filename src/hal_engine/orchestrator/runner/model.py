@@ -186,8 +186,7 @@ class ModelCall:
 
     def _shows_nothing(self) -> bool:
         """Whether the turn would end without a word or a call. A model's reasoning is no answer."""
-        turn, so_far = self._turn, AssistantMessage(tuple(self._reply.parts()))
-        return not (so_far.text.strip() or so_far.tool_calls or turn.call_count or turn.text_blanks)
+        return not (self._reply.has_answer or self._turn.call_count or self._turn.text_blanks)
 
     async def _has_tokens_left(self) -> bool:
         """Whether the budgets allow another call, counting the reply so far, which is not yet charged."""

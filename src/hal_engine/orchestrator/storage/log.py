@@ -14,11 +14,12 @@ from hal_engine.core.errors import ChatLost, HalError, OutcomeUnknown, StoreFull
 from hal_engine.core.redaction import Redactor
 from hal_engine.core.state import State, fold
 from hal_engine.core.steps import wake_at
-from hal_engine.core.store import Head, SessionStore
+from hal_engine.core.store import Head, Page, SessionStore
 from hal_engine.diagnostics import log_failure, logger
 from hal_engine.orchestrator.storage.guarded_store import GuardedStore, from_store, unavailable
 from hal_engine.orchestrator.storage.kinds import CHILD, CONVERSATIONS, ERASED, SCRATCH, SESSION, UNFINISHED
 from hal_engine.orchestrator.storage.quota import Quota
+from hal_engine.orchestrator.storage.recent_states import RecentState, RecentStates
 from hal_engine.orchestrator.storage.shares import Shares
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class Storage:
         """Gives every time that is stored or compared with a stored one, in Unix seconds."""
         self.store, self.redactor = GuardedStore(store), redactor
         self.quota = Quota(self.store, max_bytes_per_user)
-        self.shares = Shares()
+        self.shares, self.recent_states = Shares(), RecentStates()
         self.emitters: list[Emitter] = []
 
 
@@ -81,6 +82,8 @@ class SessionLog:
         self._store, self._on_change = storage.store, on_change
         self._recent: list[r.Record] = []
         self._recent_sizes: list[int] = []
+        self._last_record, self._size = b"", 0
+        """The last record's bytes, and the size of all that went into the state."""
         self._read_limit = _PAGE_RECORDS
         self._lock = asyncio.Lock()
 
@@ -100,6 +103,11 @@ class SessionLog:
     def forget(self) -> None:
         """The log is no longer in the store, and has no tombstone to say so."""
         self._advance(replace(self.state, erased=True, claim=None), (), (), False)
+
+    def set_aside(self) -> None:
+        """Nothing holds the log any more. Leave its state for the next load."""
+        if self.owner:
+            self.storage.recent_states.keep(self.id, RecentState(self.state, self._last_record, self._size))
 
     async def refresh(self) -> bool:
         """Read what other processes have appended. True if there was anything."""
@@ -238,7 +246,8 @@ class SessionLog:
 
     async def _read_next_page(self) -> bool:
         """Bring the state forward by one page. True if the log has more."""
-        page = await self._store.read(self.id, self.state.length, _PAGE_RECORDS)
+        page = None if self.state.length else await self._resume_from_recent()
+        page = page or await self._store.read(self.id, self.state.length, _PAGE_RECORDS)
         if page is None or page.head.length < self.state.length:
             if self.state.length:
                 self.is_stale = page is not None
@@ -264,6 +273,17 @@ class SessionLog:
         self.owner = self.state.parent.owner if self.state.parent else page.head.owner
         return False
 
+    async def _resume_from_recent(self) -> Page | None:
+        """Take up a state that was set aside, and return the page after it. None if the log has changed."""
+        if not (recent := self.storage.recent_states.take(self.id)):
+            return None
+        page = await self._store.read(self.id, recent.state.length - 1, _PAGE_RECORDS)
+        if not (page and page.records and page.records[0] == recent.last_record):
+            return None
+        self._last_record, self._size = recent.last_record, recent.size
+        self._advance(recent.state, (), (), False)
+        return Page(page.head, page.records[1:])
+
     def _mark_damaged(self) -> None:
         self.is_damaged = True
         self.forget()
@@ -274,6 +294,8 @@ class SessionLog:
         before, self.state = self.state, state
         self._recent += records
         self._recent_sizes += map(len, encoded)
+        if encoded:
+            self._last_record, self._size = encoded[-1], self._size + sum(map(len, encoded))
         del self._recent[:-_RECENT], self._recent_sizes[:-_RECENT]
         self._on_change(before, records, written_here)
 

@@ -141,8 +141,8 @@ def error_event(error: HalError) -> bytes:
 
 
 def encode_events(
-    frames: Sequence[f.Frame], position: int | None, encode: Callable[[f.Frame], str] = f.encode_frame
+    frames: Sequence[f.Frame], position: int | None, encode: Callable[[f.Frame], bytes] = f.encode_frame
 ) -> bytes:
     """Encode frames as events. Only the last has the id, so a client that is cut off gets them all again."""
-    *first, last = (f"data: {encode(frame)}\n\n" for frame in frames)
-    return "".join((*first, "" if position is None else f"id: {position}\n", last)).encode()
+    *first, last = (b"data: %b\n\n" % encode(frame) for frame in frames)
+    return b"".join((*first, b"" if position is None else b"id: %d\n" % position, last))

@@ -5,7 +5,7 @@ Most of these limits extend uvicorn's protocols, so they apply only when the eng
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
 from sys import getsizeof
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame, Opcode
+from websockets.protocol import State
 
 from hal_engine.config.transport import RateLimitSettings
 from hal_engine.core.errors import HalError
@@ -190,6 +191,19 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         """Start to charge this socket's input to `owner`."""
         self._meter = _Meter(admission, owner, admission.hold(owner))
 
+    def send_at_once(self, texts: Sequence[bytes]) -> bool:
+        """Send small text frames in one write, past every ASGI layer. False means that none was sent.
+
+        This never waits, so it needs no deadline. The caller then sends them the usual way, which may.
+        """
+        is_open = self.conn.state is State.OPEN and not (self.close_sent or self.transport.is_closing())
+        if not (is_open and self.writable.is_set()) or sum(map(len, texts)) >= _LARGE_PIECE_BYTES:
+            return False
+        for text in texts:
+            self.conn.send_text(text)
+        self.transport.write(b"".join(self.conn.data_to_send()))
+        return True
+
     def handle_connect(self, event: Any) -> None:
         super().handle_connect(event)
         if hasattr(self, "scope"):
@@ -332,8 +346,7 @@ def _is_free(frame: Frame) -> bool:
     return frame.opcode is Opcode.CONT and len(frame.data) >= _FREE_FRAGMENT_BYTES
 
 
-def meter_socket(scope: Scope, admission: Admission, owner: str) -> bool:
-    """Charge a socket's input to its user. Returns False if the engine is not running its own server."""
-    if extension := scope.get("extensions", {}).get(_EXTENSION):
-        extension["protocol"].charge_to(admission, owner)
-    return bool(extension)
+def own_protocol(scope: Scope) -> LimitedWebSocket | None:
+    """The protocol behind a socket, or None if the engine is not running its own server."""
+    extension = scope.get("extensions", {}).get(_EXTENSION)
+    return extension["protocol"] if extension else None

@@ -11,7 +11,7 @@ from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.auth.tokens import SUBPROTOCOL
 from hal_engine.transport.http.responses import error_response
-from hal_engine.transport.limits.connections import meter_socket
+from hal_engine.transport.limits.connections import own_protocol
 from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
 from hal_engine.transport.socket.options import SocketOptions
@@ -30,14 +30,15 @@ async def connect(service: Service, websocket: WebSocket) -> None:
             await websocket.send_denial_response(error_response(refusal))
             return
         session = rejoined or stack.enter_context(service.sessions.new(caller))
-        is_metered = meter_socket(websocket.scope, service.gate.admission, sender_of(caller.user))
+        if protocol := own_protocol(websocket.scope):
+            protocol.charge_to(service.gate.admission, sender_of(caller.user))
         await websocket.accept(
             SUBPROTOCOL if SUBPROTOCOL in websocket.scope.get("subprotocols", ()) else None
         )
         event = ConnectionEvent(caller.user, session.id, resumed=rejoined is not None)
         service.announce("on_connect", event)
         stack.callback(service.announce, "on_disconnect", event)
-        socket = Socket(service, websocket, caller, session, options, is_metered)
+        socket = Socket(service, websocket, caller, session, options)
         await socket.serve(resumed=event.resumed, failure=failure)
 
 

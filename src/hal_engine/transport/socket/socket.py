@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport import requests
 from hal_engine.transport.lenient import usable_fields
 from hal_engine.transport.limits.admission import Hold
-from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES
+from hal_engine.transport.limits.connections import TOO_MANY_BYTES, TOO_MANY_FRAMES, own_protocol
 from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.origins import Origins
 from hal_engine.transport.service import Service
@@ -60,10 +60,10 @@ class Socket:
         caller: Caller,
         session: OpenSession,
         options: SocketOptions,
-        is_metered: bool,
     ) -> None:
-        """`is_metered` means that the server counts this socket's frames as they arrive."""
-        self._admission, self._is_metered = service.gate.admission, is_metered
+        self._admission = service.gate.admission
+        self._protocol = own_protocol(websocket.scope)
+        """If there is one, it counts this socket's frames as they arrive."""
         self._service, self._websocket, self._caller, self._open_session = service, websocket, caller, session
         self._watcher = session.watcher()
         self._options, self._endings = options, Endings(own_only=options.own_endings_only)
@@ -99,7 +99,9 @@ class Socket:
 
     async def _greet(self, resumed: bool, failure: f.ResumeFailure | None) -> None:
         try:
-            pages = self._service.greet(self._open_session, self._watcher, resumed=resumed, failure=failure)
+            pages = self._service.greet(
+                self._open_session, self._watcher, resumed=resumed, failure=failure, tail=self._options.tail
+            )
             async for page in pages:
                 await self._send_turn_frames(page)
                 if self._has_left:
@@ -110,8 +112,8 @@ class Socket:
             await self._close_for(error)
 
     async def _show_feed(self) -> None:
-        """Send the session's frames as they appear."""
-        watcher = self._watcher
+        """Send the session's frames as they appear. Records that were stored together share a write."""
+        watcher, frames = self._watcher, list[f.TurnFrame]()
         while True:
             try:
                 update = await watcher.next()
@@ -119,11 +121,22 @@ class Socket:
                 await self._close_for(error)
             if self._origins:
                 self._origins.follow(update.record)
-            await self._show(update.frames, is_caught_up=watcher.is_caught_up)
+            frames += self._endings.merge_into(update.frames, watcher.is_caught_up)
+            # An ending never waits, or a refusal that must follow it could go first.
+            if frames and (not watcher.is_within_page or type(frames[-1]) is f.StreamEnd or self._origins):
+                await self._show(frames)
+                frames = []
 
-    async def _show(self, frames: Sequence[f.TurnFrame], *, is_caught_up: bool) -> None:
+    async def _show_earlier(self, count: int) -> None:
+        """No live frame goes out meanwhile, or it could change an entry that the client gets only later."""
         async with self._showing:
-            await self._send_turn_frames(list(self._endings.merge_into(frames, is_caught_up)))
+            async for page in self._watcher.earlier(count):
+                await self._send(page)
+            await self._send([f.EarlierLoaded(self._watcher.first_index)])
+
+    async def _show(self, frames: Sequence[f.TurnFrame]) -> None:
+        async with self._showing:
+            await self._send_turn_frames(frames)
 
     async def _send_turn_frames(self, frames: Sequence[f.Frame]) -> None:
         await self._send(await self._markdown.add_html(frames) if self._markdown else frames)
@@ -168,7 +181,7 @@ class Socket:
                 await self._open_session.submit(partial(commands.stop, message_id=message_id))
 
     async def _parse(self, text: str | None, hold: Hold) -> object:
-        if not (self._is_metered or self._admission.count_frames(sender_of(self._caller.user), 1)):
+        if not (self._protocol or self._admission.count_frames(sender_of(self._caller.user), 1)):
             raise _Close(1008, TOO_MANY_FRAMES)
         if text is None:
             raise HalError("INVALID_FORMAT", "Send JSON in a text frame, not a binary one.")
@@ -198,6 +211,8 @@ class Socket:
                 await self._send(
                     [f.ConversationList(await self._service.conversations(self._caller.user, frame))]
                 )
+            case requests.LoadEarlier(limit):
+                await self._show_earlier(limit)
             case requests.Stop():
                 await self._session.stop()
             case requests.Decide(tool_call_id, verdict, reason):
@@ -236,7 +251,7 @@ class Socket:
                 await self._send([f.Error.of(error), end])
                 return
             self._endings.hold([f.Error.of(error), end])
-            await self._show((), is_caught_up=False)
+            await self._show([*self._endings.merge_into((), is_caught_up=False)])
         else:
             if turn.receipt.ending:
                 self._endings.repeat(turn.receipt.ending)
@@ -247,15 +262,19 @@ class Socket:
         """A handle on the session that acts as the caller from the latest credential check."""
         return self._service.sessions.handle(self._caller, self._open_session.id)
 
-    async def _send(self, frames: Iterable[f.Frame]) -> None:
+    async def _send(self, frames: Sequence[f.Frame]) -> None:
         """Send frames, and close the socket if the client does not read them in time.
 
         A client that has left is no error here, because what it sent before leaving must still be read.
         """
+        texts = [*map(self._encode, frames)]
+        if not texts or (self._protocol and self._protocol.send_at_once(texts)):
+            return
+        texts.reverse()  # Each is dropped as it is sent, so a slow client does not hold them all.
         try:
-            for frame in frames:
+            while texts:
                 async with asyncio.timeout(self._service.settings.send_timeout_seconds):
-                    await self._websocket.send({"type": "websocket.send", "text": self._encode(frame)})
+                    await self._websocket.send({"type": "websocket.send", "text": texts.pop().decode()})
         except TimeoutError:
             raise _Close(1008, "The client is not reading") from None
         except (WebSocketDisconnect, RuntimeError):

@@ -1,9 +1,7 @@
 """Routes that only the chat page and the widget use. They are not public API, and may change."""
 
 from collections.abc import Collection
-from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.responses import FileResponse, RedirectResponse
 
@@ -17,7 +15,6 @@ from hal_engine.transport.limits.rates import sender_of
 from hal_engine.transport.service import Service
 from hal_engine.transport.ui.files import SECURITY_HEADERS, STATIC
 from hal_engine.transport.ui.look import check_look, look_of
-from hal_engine.transport.ui.markdown.batch import Source, render_all
 from hal_engine.transport.ui.markdown.budget import MAX_CHARS
 from hal_engine.transport.ui.search import search_chats
 
@@ -25,12 +22,6 @@ _MAX_BODY_BYTES = 6 * MAX_CHARS + 10_000
 """JSON may spend six bytes on a character."""
 _CHARS_PER_RENDER = 2_000
 """A longer request counts as several against the user's rate."""
-
-
-class _Batch(Wire, frozen=True):
-    """The texts that the page wants rendered."""
-
-    sources: Annotated[list[Source], msgspec.Meta(max_length=100)]
 
 
 class _Info(Wire, frozen=True):
@@ -86,8 +77,10 @@ def page_routes(service: Service, views: Collection[str]) -> APIRouter:
 
     @router.post("/markdown")
     async def markdown(raw: Request) -> Response:
+        from hal_engine.transport.ui.markdown.batch import Batch, render_all  # Its parsers are slow to load.
+
         async with admitted(service, raw, "renders") as request:
-            sources = (await request.body(_Batch, _MAX_BODY_BYTES)).sources
+            sources = (await request.body(Batch, _MAX_BODY_BYTES)).sources
             if (chars := sum(len(source.text) for source in sources)) > MAX_CHARS:
                 raise HalError("TOO_LARGE", f"A request may hold {MAX_CHARS} characters of Markdown.")
             for _ in range(chars // _CHARS_PER_RENDER):

@@ -1,6 +1,9 @@
 """Renders the texts that are posted to the Markdown route."""
 
 from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
 
 from hal_engine.core.entries import Wire
 from hal_engine.transport.ui.markdown.budget import Budget
@@ -27,6 +30,12 @@ class Rendered(Wire, frozen=True):
     """The HTML of the rest."""
     reopen: str
     """What a client sends before the rest. It is empty, because `finished` never ends inside a block."""
+
+
+class Batch(Wire, frozen=True):
+    """The texts that the page wants rendered."""
+
+    sources: Annotated[list[Source], msgspec.Meta(max_length=100)]
 
 
 def render_all(sources: Sequence[Source]) -> list[Rendered]:
