@@ -4,7 +4,7 @@ import asyncio
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import TemporaryDirectory
 
 from ruamel.yaml import YAML
@@ -24,11 +24,15 @@ async def recall(retriever):
         ("BM25", retriever._matching),
         ("vectors", retriever._nearest),
         ("both", retriever.search),
+        ("both, as for a message", partial(retriever._search_closely, share=0.5)),
     ):
-        ask, figures = partial(search, ["handbook"], limit=5), []
+        ask, figures, found = partial(search, ["handbook"], limit=5), [], []
         for kind, questions in HANDBOOK["questions"].items():
-            hits = [answer in [each.source for each in await ask(text)] for text, answer in questions.items()]
+            sources = {text: [each.source for each in await ask(text)] for text in questions}
+            hits = [answer in sources[text] for text, answer in questions.items()]
+            found += map(len, sources.values())
             figures.append(f"{kind} {sum(hits)}/{len(hits)}")
+        figures.append(f"{mean(found):.1f} passages a question")
         silent = [not await ask(text) for text in HANDBOOK["unrelated"]]
         print(f"{name}: {', '.join(figures)}, nothing for the unrelated {sum(silent)}/{len(silent)}")
 

@@ -77,10 +77,14 @@ def _set_up_plugins(settings: Settings, host: Host) -> dict[str, list[Plugin]]:
     common: list[Plugin] = []
     own: dict[str, list[Plugin]] = {DEFAULT_AGENT: []}
     for key, module in FEATURES.items():
-        value = getattr(settings, key)
+        value = settings._skills_with(common) if key == "skills" else getattr(settings, key)
         if module is None:
-            common += _set_up(value, host)
+            common += _set_up(settings.plugins, host)
             own |= {name: _set_up(agent.plugins, host) for name, agent in settings.agents.items()}
+            if any(plugin.skills for plugins in own.values() for plugin in plugins):
+                raise ConfigError(
+                    "A plugin's skills are for every agent, so list it in the top-level plugins."
+                )
         elif key in ALWAYS_ON or value != Settings.model_fields[key].default:
             common += _set_up([PluginSetup(import_module(f"hal_engine.plugins.{module}").setup, value)], host)
     if settings.agents:

@@ -55,6 +55,8 @@ class Plugin:
     """For a kind of `Host.logs`, the function that gets a log's name when its `wake_at` has passed."""
     view: str | PathLike[str] | None = None
     """A JavaScript module that draws the plugin's notes on the chat page."""
+    skills: str | PathLike[str] | None = None
+    """A folder of skill packs, which join those of the setting `skills`."""
     export_user: Callback[User, object] | None = None
     """Returns what the plugin keeps about a user outside `Host.logs`, as JSON or as an iterator of JSON."""
     erase_user: Callback[User, object] | None = None

@@ -26,7 +26,12 @@ from hal_engine.core.store import SessionStore
 from hal_engine.plugin import Plugin
 from hal_engine.plugins.attachments.settings import AttachmentSettings
 from hal_engine.plugins.guardrails.settings import GuardrailSettings
-from hal_engine.plugins.knowledge.settings import DocumentsSettings, RulesSettings, SkillsSettings
+from hal_engine.plugins.knowledge.settings import (
+    DocumentsSettings,
+    RulesSettings,
+    SkillSource,
+    SkillsSettings,
+)
 from hal_engine.plugins.mcp.settings import McpSettings
 from hal_engine.plugins.memory.settings import MemorySettings
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
@@ -93,6 +98,13 @@ class Settings(KernelSettings):
     @classmethod
     def _may_be_a_path(cls, index: object) -> object:
         return os.fspath(index) if isinstance(index, os.PathLike) else index
+
+    def _skills_with(self, plugins: Sequence[Plugin]) -> SkillsSettings | None:
+        """The setting `skills`, with the folders that these plugins bring."""
+        brought = [SkillSource(path=Path(each.skills).absolute()) for each in plugins if each.skills]
+        if self.skills:
+            return self.skills.model_copy(update={"sources": [*self.skills.sources, *brought]})
+        return SkillsSettings(sources=brought) if brought else None
 
     def _beside(self, directory: Path) -> Self:
         if not self.has_knowledge:

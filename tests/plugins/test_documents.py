@@ -278,3 +278,19 @@ async def test_a_file_that_hangs_or_crashes_the_converter_is_skipped_and_the_nex
     assert sources == [("c.pdf", "")]
     assert "a.pdf: it took over 1.5 seconds" in caplog.text
     assert "b.pdf: it crashed the converter" in caplog.text
+
+
+async def test_only_related_documents_are_sources(folder):
+    expected = {
+        "What are the opening hours?": ["opening-hours.md"],
+        "How long is the frame warranty?": ["warranty.pdf"],
+        "What does a tandem cost?": ["rentals.html"],
+        "How much?": ["rentals.html"],
+        "Thanks, bye": [],
+        "Vielen Dank, tschüss!": [],
+        "Thanks! When are you open, and can I return a helmet?": ["opening-hours.md", "returns.txt"],
+    }
+    found = await ask(EXAMPLE / "documents", *expected)
+    assert [sorted(name for name, _ in sources) for _, sources in found] == [*expected.values()]
+    *_, (_, sources) = await ask({"sources": [EXAMPLE / "documents"], "min_relevance": 0}, "Tandems?", "Bye")
+    assert sources

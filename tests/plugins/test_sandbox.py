@@ -34,7 +34,7 @@ class Agent:
     def __init__(self, root, **sandbox):
         toolkit = {"allow": ["bash", "git"], "root": root, "ask": [], "sandbox": sandbox}
         self.engine = create_hal_engine(provider=MockProvider(obey), toolkit=toolkit)
-        workspaces = Workspaces(self.engine.settings.toolkit)
+        workspaces = Workspaces(self.engine.settings.toolkit).root_of("default")
         workspaces.create(User("ada"))
         self.workspace = workspaces.path_of(User("ada"))
 
@@ -179,7 +179,7 @@ async def test_a_command_that_is_cancelled_while_it_starts_leaves_no_process(tmp
     need("bwrap")
     name, script = sleepers()
     commands = Commands(ToolkitSettings(root=tmp_path))
-    Workspaces(ToolkitSettings(root=tmp_path)).create(User("ada"))
+    Workspaces(ToolkitSettings(root=tmp_path)).root_of("default").create(User("ada"))
     for moment in range(100):
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(moment / 5000):

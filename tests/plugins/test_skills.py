@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hal_engine import ConfigError, MockProvider, ToolCall, User, create_hal_engine
+from hal_engine import ConfigError, MockProvider, Plugin, ToolCall, User, create_hal_engine
 from tests.support.process import free_port
 from tests.support.programs import need
 
@@ -175,3 +175,24 @@ async def test_a_turn_can_narrow_its_skills_and_so_their_tools():
         result = await (await engine.create_session(User("ada"))).run_turn("Hi", skills=["route"])
     assert [call.status for call in result.tool_calls] == ["failed", "failed", "done"]
     assert model.requests[0].system.endswith("first.\n- route: Plan a route.")
+
+
+async def test_skills_come_from_an_installed_package_and_with_a_plugin(tmp_path, monkeypatch):
+    pack("site/acme_support/skills/quote", files={"tools.py": TOOLS})
+    (tmp_path / "site/acme_support/__init__.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    installed = [{"package": "acme_support", "folder": "skills"}]
+    assert (await use(installed, ToolCall("double", {"number": 4})))[1] == ["8"]
+    with pytest.raises(ConfigError, match="no package acme_suport is installed"):
+        await use([{"package": "acme_suport"}])
+
+    pack("brought/refund", "Refund an order.", "Ask why.")
+    plugin = Plugin("shop", skills="brought")
+    for skills in (None, installed):
+        model = MockProvider([load("refund"), "Done."])
+        async with create_hal_engine(provider=model, plugins=[plugin], skills=skills) as engine:
+            result = await (await engine.create_session(User("ada"))).run_turn("Hi")
+        assert result.tool_calls[0].result == "Ask why."
+        assert ("- quote:" in model.requests[0].system) == bool(skills)
+    with pytest.raises(ConfigError, match="top-level plugins"):
+        create_hal_engine(agents={"clerk": {"plugins": [plugin]}})

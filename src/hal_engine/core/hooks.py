@@ -1,7 +1,7 @@
 """Hooks, and the events that they receive."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, TypeVar
 
 from hal_engine.core.errors import ProviderError
@@ -66,6 +66,8 @@ class ToolCallEvent(TurnEvent):
     call_id: str
     name: str
     arguments: JsonObject
+    agent: str = field(default="default", kw_only=True)
+    """The name of the agent that made the call."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,6 +79,8 @@ class ToolContext(Generic[StateT]):
     """The `state` of the `Question` that this call returned last, or None if it has asked nothing."""
     answer: Sequence[str] = field(default=(), repr=False)
     """The user's answer to that question: one text, or each of their choices."""
+    agent: str = "default"
+    """The name of the agent that made the call."""
 
 
 @dataclass(frozen=True, slots=True)

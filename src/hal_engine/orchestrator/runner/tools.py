@@ -109,7 +109,13 @@ class ToolCallRun:
     @property
     def _event(self) -> ToolCallEvent:
         # A copy of the arguments, so that no callback can change the history by changing its own.
-        return ToolCallEvent(*self._who, self._call.id, self._call.request.name, clean_json(self._arguments))
+        return ToolCallEvent(
+            *self._who,
+            self._call.id,
+            self._call.request.name,
+            clean_json(self._arguments),
+            agent=self._run.state.agent,
+        )
 
     async def advance(self) -> None:
         """Take the call to its result or to a wait. Raises Interrupted if the turn must end first."""
@@ -258,7 +264,12 @@ class ToolCallRun:
         if not (hook := self._run.hooks.rewrite_tool_result):
             return result
         event = ToolResultEvent(
-            *self._who, self._call.id, self._call.request.name, self._event.arguments, result
+            *self._who,
+            self._call.id,
+            self._call.request.name,
+            self._event.arguments,
+            result,
+            agent=self._run.state.agent,
         )
         try:
             async with asyncio.timeout(self._run.settings.hook_seconds):
@@ -319,6 +330,7 @@ class ToolCallRun:
             skills=self._turn.inputs[0].skills,
             question_state=asked["state"],
             answer=asked["answer"],
+            agent=run.state.agent,
         )
 
     def _progress(self) -> Callable[[str], None]:
@@ -376,7 +388,13 @@ class ToolCallRun:
         await run.spend(self._turn, sum((note.usage for note in result.notes), Usage()))
         if hook := run.hooks.after_tool_call:
             event = ToolResultEvent(
-                *self._who, call.id, call.request.name, self._event.arguments, result, error
+                *self._who,
+                call.id,
+                call.request.name,
+                self._event.arguments,
+                result,
+                error,
+                agent=run.state.agent,
             )
             await run.notify("after_tool_call", hook, event)
 

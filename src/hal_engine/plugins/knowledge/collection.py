@@ -14,6 +14,7 @@ from hal_engine.core.tool import Note
 from hal_engine.core.user import User
 from hal_engine.plugins.notes import read_note
 from hal_engine.plugins.quoting import Passage
+from hal_engine.plugins.retrieval.relevance import is_pleasantry, names_subject, stands_alone
 from hal_engine.plugins.retrieval.retriever import Retriever
 
 _FOLLOW_UP_CHARS = 100
@@ -107,6 +108,8 @@ class MessageSearch:
     note_name: str
     top_k: int
     max_chars: int
+    is_strict: bool = False
+    """Whether "Thanks" finds nothing, and a message with a subject of its own is searched only by itself."""
 
     async def find(self, event: ContextEvent, collections: Sequence[str]) -> tuple[list[Passage], list[Note]]:
         """Return the passages for the user's latest message, and the note to store if they were just found.
@@ -129,12 +132,18 @@ class MessageSearch:
     async def _search(
         self, collections: Sequence[str], message: str, earlier: Sequence[str]
     ) -> list[Passage]:
-        queries = [message]
-        if earlier and len(message) <= _FOLLOW_UP_CHARS:
+        is_short = len(message) <= _FOLLOW_UP_CHARS
+        if self.is_strict and is_short and is_pleasantry(message):
+            return []
+        rankings = [alone := await self.search(collections, message, self.top_k)]
+        if earlier and is_short and not (self.is_strict and alone and stands_alone(message, alone[0])):
             # A short message may be a follow-up or a change of subject, so it is searched both ways.
-            context = (text[:_EARLIER_CHARS] for text in reversed(earlier[-_EARLIER_MESSAGES:]))
-            queries.append("\n".join([message, *context]))
-        rankings = [await self.search(collections, query, self.top_k) for query in queries]
+            context = []
+            for text in reversed(earlier[-_EARLIER_MESSAGES:]):
+                context.append(text[:_EARLIER_CHARS])
+                if self.is_strict and names_subject(context[-1]):
+                    break
+            rankings.append(await self.search(collections, "\n".join([message, *context]), self.top_k))
         interleaved = dict.fromkeys(each for each in chain(*zip_longest(*rankings)) if each)
         passages: list[Passage] = []
         room = self.max_chars

@@ -29,6 +29,7 @@ class DocumentsSettings(Section):
     top_k: _TopK = 5
     max_chars: _MaxChars = 8_000
     show_passages: bool = True
+    min_relevance: float = Field(default=0.5, ge=0, le=1)
     chunk_by: Literal["heading", "size"] = "heading"
     chunk_chars: int = Field(default=1_000, ge=100)
     chunk_overlap: NonNegativeInt = 50
@@ -105,6 +106,7 @@ class RulesSettings(Section):
 class SkillSource(Section):
     path: Path | None = None
     git: str | None = Field(default=None, repr=False)
+    package: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*$")
     ref: str = "HEAD"
     folder: str = ""
     run_code: bool | None = None
@@ -120,16 +122,18 @@ class SkillSource(Section):
 
     @model_validator(mode="after")
     def _is_one_place(self) -> Self:
-        if (self.path is None) == (self.git is None):
-            raise ValueError("give either path or git")
-        if self.git is None and self.model_fields_set & {"ref", "folder"}:
+        if [self.path, self.git, self.package].count(None) != 2:
+            raise ValueError("give either path or git or package")
+        if self.path and self.model_fields_set & {"ref", "folder"}:
             raise ValueError("ref and folder go with git, not with path")
+        if self.package and "ref" in self.model_fields_set:
+            raise ValueError("ref goes with git, not with package")
         if self.git is not None and not (_GIT_ADDRESS.fullmatch(self.git) or Path(self.git).is_absolute()):
             raise ValueError("git must be an address, such as https://HOST/skills.git, or an absolute path")
         if not re.fullmatch(r"\w[^\s:*^~?]*", self.ref):
             raise ValueError("ref must be a branch, a tag or a whole commit id")
         if Path(self.folder).is_absolute() or ".." in Path(self.folder).parts:
-            raise ValueError("folder must be inside the repository")
+            raise ValueError("folder must be inside the repository or the package")
         return self
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -12,8 +12,9 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.extras import needs
 from hal_engine.plugins.quoting import Passage
-from hal_engine.plugins.retrieval.index.contract import Index, Row, Vector, Version
+from hal_engine.plugins.retrieval.index.contract import Index, Ranking, Row, Vector, Version
 from hal_engine.plugins.retrieval.index.sqlite import SqliteIndex
+from hal_engine.plugins.retrieval.relevance import close_in_meaning, close_in_words
 from hal_engine.plugins.retrieval.settings import DEFAULT_INDEX, EmbeddingSettings, index_file
 from hal_engine.plugins.retrieval.terms import query_terms, terms
 
@@ -115,6 +116,19 @@ class Retriever:
 
         `query` is plain text of any length.
         """
+        return _fused(await self._rankings(collections, query, limit))[:limit]
+
+    async def _search_closely(
+        self, collections: Sequence[str], query: str, limit: int, share: float
+    ) -> list[Passage]:
+        """As `search`, without the passages that score under a `share` of the best one's."""
+        by_words, by_meaning = await self._rankings(collections, query, limit)
+        close = await asyncio.to_thread(close_in_words, by_words, query[:MAX_QUERY_CHARS], share)
+        return _fused([close, close_in_meaning(by_meaning, share)])[:limit]
+
+    async def _rankings(
+        self, collections: str | Sequence[str], query: str, limit: int
+    ) -> tuple[Ranking, Ranking]:
         self._check_open()
         names = [
             self._prefix + name for name in ([collections] if isinstance(collections, str) else collections)
@@ -122,32 +136,29 @@ class Retriever:
         if len(query) > MAX_QUERY_CHARS:  # The question in a long message is at its start or its end.
             query = f"{query[: MAX_QUERY_CHARS // 2]}\n{query[-MAX_QUERY_CHARS // 2 :]}"
         if limit < 1 or not names or not (query := _storable(query).strip()):
-            return []
+            return {}, {}
         depth = max(limit, _CANDIDATES)
-        rankings = await asyncio.gather(
-            self._matching(names, query, depth), self._nearest(names, query, depth)
-        )
-        return _fused(rankings)[:limit]
+        return await asyncio.gather(self._matching(names, query, depth), self._nearest(names, query, depth))
 
     def _check_open(self) -> None:
         if not self.is_open:
             raise ConfigError("The retriever is not open. Use it inside `async with`.")
 
-    async def _matching(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
+    async def _matching(self, collections: Sequence[str], query: str, limit: int) -> Ranking:
         words = query_terms(query)
-        return await self._index.matching(collections, words, limit) if words else []
+        return await self._index.matching(collections, words, limit) if words else {}
 
-    async def _nearest(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
+    async def _nearest(self, collections: Sequence[str], query: str, limit: int) -> Ranking:
         if not (model := self._embedding) or (vector := await model.of_query(query)) is None:
-            return []
+            return {}
         return await self._index.nearest(collections, model.name, vector, model.min_similarity, limit)
 
 
-def _fused(rankings: Sequence[Sequence[Passage]]) -> list[Passage]:
+def _fused(rankings: Sequence[Iterable[Passage]]) -> list[Passage]:
     """Merge the rankings by reciprocal rank fusion."""
     scores: defaultdict[Passage, float] = defaultdict(float)
     for ranking in rankings:
-        for rank, passage in enumerate(dict.fromkeys(ranking), start=1):
+        for rank, passage in enumerate(ranking, start=1):
             scores[passage] += 1 / (_RANK_OFFSET + rank)
     return sorted(scores, key=lambda passage: -scores[passage])
 

@@ -1,5 +1,6 @@
 """Which built-in tools a model sees, and where they work."""
 
+import re
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -38,10 +39,34 @@ class FileSettings(Section):
     search_seconds: PositiveFloat = 10
 
 
+class FileRoot(Section):
+    """A folder that the file tools reach beside the workspace."""
+
+    path: Path
+    writable: bool = False
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str | Path) and value != "" else value
+
+    @classmethod
+    def _names_a_path(cls, text: str) -> bool:
+        return True
+
+
+class AgentWorkspace(Section):
+    """What one agent has in place of the toolkit's `root` and `shared`."""
+
+    root: Path
+    shared: bool = False
+
+
 class ToolkitSettings(Section):
     allow: list[Literal[ToolName, "browser"]] = []
     root: Path = Path(_DEFAULT_ROOT)
     shared: bool = False
+    agents: dict[str, AgentWorkspace] = {}
+    roots: dict[str, FileRoot] = {}
     ask: list[Danger] = ["write", "execute"]
     files: FileSettings = FileSettings()
     web: WebSettings = WebSettings()
@@ -55,13 +80,28 @@ class ToolkitSettings(Section):
     def _browser_is_all_its_tools(cls, names: list[str]) -> list[str]:
         return [tool for name in names for tool in (get_args(BrowserTool) if name == "browser" else [name])]
 
+    @field_validator("roots")
+    @classmethod
+    def _have_plain_names(cls, roots: dict[str, FileRoot]) -> dict[str, FileRoot]:
+        for name in roots:
+            if name == "workspace" or not re.fullmatch(r"[\w-]{1,64}", name):
+                raise ValueError(
+                    f"cannot name one {name!r}. Use letters, digits, _ and -, and not 'workspace'"
+                )
+        return roots
+
     def _beside(self, directory: Path) -> Self:
         return self.model_copy(update={"root": directory / self.root}) if self.allow or self.wasi else self
 
     def _for_engine(self, name: str) -> Self:
         """Return these settings with a root in which no engine of another name keeps workspaces."""
-        if name and self.root.match(_DEFAULT_ROOT):
-            return self.model_copy(update={"root": self.root.with_name(f"{self.root.name}-{name}")})
-        if name and not self.shared:
-            return self.model_copy(update={"root": self.root / f"engine-{name}"})
-        return self
+        if not name:
+            return self
+
+        def root_of(place: ToolkitSettings | AgentWorkspace) -> dict[str, object]:
+            if place.root.match(_DEFAULT_ROOT):
+                return {"root": place.root.with_name(f"{place.root.name}-{name}")}
+            return {} if place.shared else {"root": place.root / f"engine-{name}"}
+
+        agents = {agent: own.model_copy(update=root_of(own)) for agent, own in self.agents.items()}
+        return self.model_copy(update={**root_of(self), "agents": agents})

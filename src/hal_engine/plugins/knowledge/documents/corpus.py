@@ -57,6 +57,11 @@ class Corpus:
     async def search(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
         return self.added.as_shown(await self.retriever.search(collections, query, limit))
 
+    async def search_closely(self, collections: Sequence[str], query: str, limit: int) -> list[Passage]:
+        """As `search`, without the passages that are far less relevant than the best."""
+        share = self.settings.min_relevance
+        return self.added.as_shown(await self.retriever._search_closely(collections, query, limit, share))
+
     def _identify(self, sources: Sequence[DocumentSource]) -> str:
         if self.settings.collection and not callable(sources[0].audience):
             return self.settings.collection

@@ -18,7 +18,13 @@ _TITLE = "Passages from the documents that may bear on the user's message"
 
 def setup(settings: DocumentsSettings, host: Host) -> Plugin:
     corpus = shared(host, Corpus)
-    search = MessageSearch(corpus.search, DOCUMENTS, settings.top_k, settings.max_chars)
+    search = MessageSearch(
+        corpus.search_closely,
+        DOCUMENTS,
+        settings.top_k,
+        settings.max_chars,
+        is_strict=settings.min_relevance > 0,
+    )
 
     async def prompt(event: ContextEvent) -> list[Overlay | Note]:
         passages, notes = await search.find(event, await corpus.collections_for(event.user))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -53,14 +54,28 @@ def read_skills(sources: Sequence[SkillSource], cache: Path) -> dict[str, Skill]
     """
     skills: dict[str, Skill] = {}
     for source in sources:
-        root = source.path or check_out(source.git or "", source.ref, cache) / source.folder
+        root = _root_of(source, cache)
         if not (found := list(_packs(root, source))):
-            place = source.path or without_credentials(source.git or "")
+            place = source.path or source.package or without_credentials(source.git or "")
             raise ConfigError(f"skills.sources: {place} holds no SKILL.md that can be read.")
         for skill in found:
             if (other := skills.setdefault(skill.name, skill)).folder != skill.folder:
                 raise ConfigError(f"skills: {other.folder} and {skill.folder} are both named {skill.name}.")
     return skills
+
+
+def _root_of(source: SkillSource, cache: Path) -> Path:
+    if source.git:
+        return check_out(source.git, source.ref, cache) / source.folder
+    if source.path:
+        return source.path
+    try:
+        spec = find_spec(source.package or "")  # This finds the package without running it.
+    except ModuleNotFoundError:
+        spec = None
+    if not (spec and spec.submodule_search_locations):
+        raise ConfigError(f"skills.sources: no package {source.package} is installed. Give its import name.")
+    return Path(next(iter(spec.submodule_search_locations)), source.folder)
 
 
 def _packs(root: Path, source: SkillSource) -> Iterator[Skill]:

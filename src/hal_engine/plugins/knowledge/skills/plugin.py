@@ -73,7 +73,7 @@ def setup(settings: SkillsSettings, host: Host) -> Plugin:
 
 
 def _identify(sources: list[SkillSource]) -> str:
-    places = [(each.path and each.path.absolute(), each.git, each.folder) for each in sources]
+    places = [(each.path and each.path.absolute(), each.git or each.package, each.folder) for each in sources]
     if callable(sources[0].audience):  # Two functions may get different commits of one repository.
         return digest(places, [(each.ref, each.run_code) for each in sources])
     return digest(places)

@@ -9,6 +9,8 @@ from hal_engine.plugins.quoting import Passage
 
 Vector = bytes
 """Little-endian float32 values, scaled to length 1."""
+Ranking = dict[Passage, float]
+"""Passages with their scores, the best first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,7 @@ class Index(AbstractAsyncContextManager[object], Protocol):
     async def rewrite(self) -> None:
         """Remove what deleted rows have left in the index's files, as far as a client can."""
 
-    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> Ranking:
         """Return passages with any of the terms, the best by BM25 first.
 
         The collections are ranked as one, and no other collection affects the statistics.
@@ -47,5 +49,5 @@ class Index(AbstractAsyncContextManager[object], Protocol):
 
     async def nearest(
         self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
-    ) -> list[Passage]:
+    ) -> Ranking:
         """Return the passages that `model` embedded with a cosine of at least `floor`, the nearest first."""

@@ -15,7 +15,7 @@ from hal_engine.databases.postgres import connection_url
 from hal_engine.databases.remote import Remote
 from hal_engine.plugins.quoting import Passage
 from hal_engine.plugins.retrieval.index import postgres_sql as sql
-from hal_engine.plugins.retrieval.index.contract import Row, Vector, Version
+from hal_engine.plugins.retrieval.index.contract import Ranking, Row, Vector, Version
 
 POOL_SIZE = 5
 _READ_SECONDS = 10
@@ -62,14 +62,15 @@ class PostgresIndex:
     async def rewrite(self) -> None:
         """Do nothing. Only VACUUM FULL overwrites dead rows, and it would stop every replica's searches."""
 
-    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
-        return [Passage(*row) for row in await self._read(sql.MATCHING, collections, terms, limit)]
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> Ranking:
+        rows = await self._read(sql.MATCHING, collections, terms, limit)
+        return {Passage(*fields): score for *fields, score in rows}
 
     async def nearest(
         self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
-    ) -> list[Passage]:
+    ) -> Ranking:
         rows = await self._read(sql.NEAREST, collections, model, _literal(vector), floor, limit)
-        return [Passage(*row) for row in rows]
+        return {Passage(*fields): score for *fields, score in rows}
 
     async def _prepare(self) -> None:
         async with self._writing("") as db:

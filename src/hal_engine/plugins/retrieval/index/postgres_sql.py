@@ -74,7 +74,7 @@ WITH whole AS (
     SELECT id, sum(weight * uses * 2.2 / (uses + 1.2 * (0.25 + 0.75 * length / mean_length)))::float4 AS score
     FROM hits JOIN rarity USING (term) GROUP BY id ORDER BY score DESC, id LIMIT $3
 )
-SELECT source, text, heading FROM best JOIN hal_index_passages USING (id) ORDER BY score DESC, id
+SELECT source, text, heading, score FROM best JOIN hal_index_passages USING (id) ORDER BY score DESC, id
 """
 
 NEAREST = """
@@ -85,6 +85,6 @@ WITH query AS MATERIALIZED (SELECT $3::text::vector AS data), best AS (
         AND vector_dims(data) = (SELECT vector_dims(data) FROM query)
     ORDER BY distance, id LIMIT $5
 )
-SELECT source, text, heading FROM best JOIN hal_index_passages USING (id)
+SELECT source, text, heading, -distance FROM best JOIN hal_index_passages USING (id)
 WHERE -distance >= $4 ORDER BY distance, id
 """

@@ -12,7 +12,7 @@ from hal_engine.core.errors import ConfigError
 from hal_engine.databases.sqlite import LOCK_TIMEOUT_MS, open_threads, use_wal
 from hal_engine.diagnostics import logger
 from hal_engine.plugins.quoting import Passage
-from hal_engine.plugins.retrieval.index.contract import Row, Vector, Version
+from hal_engine.plugins.retrieval.index.contract import Ranking, Row, Vector, Version
 from hal_engine.plugins.retrieval.index.sqlite_keywords import CREATE_WORD_USES, KeywordSearch, scoped_terms
 from hal_engine.stores.sqlite.compaction import MAX_REWRITTEN_BYTES, compact
 
@@ -138,16 +138,16 @@ class SqliteIndex:
         async with self._rewriting:
             await compact(self._path)
 
-    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> list[Passage]:
-        def read(db: sqlite3.Connection) -> list[Passage]:
+    async def matching(self, collections: Sequence[str], terms: Sequence[str], limit: int) -> Ranking:
+        def read(db: sqlite3.Connection) -> Ranking:
             return _passages(db, self._keywords.matching(db, _revisions(db, collections), terms, limit))
 
         return await self._reader.run(read)
 
     async def nearest(
         self, collections: Sequence[str], model: str, vector: Vector, floor: float, limit: int
-    ) -> list[Passage]:
-        def read(db: sqlite3.Connection) -> list[Passage]:
+    ) -> Ranking:
+        def read(db: sqlite3.Connection) -> Ranking:
             from hal_engine.plugins.retrieval.index.sqlite_vectors import VectorSearch  # It needs numpy.
 
             vectors = self._vectors = self._vectors or VectorSearch()
@@ -168,9 +168,9 @@ def _revisions(db: sqlite3.Connection, collections: Sequence[str]) -> dict[int, 
     return dict(row for name in collections for row in db.execute(query, [name]))
 
 
-def _passages(db: sqlite3.Connection, keys: Sequence[int]) -> list[Passage]:
+def _passages(db: sqlite3.Connection, scores: dict[int, float]) -> Ranking:
     query = "SELECT source, text, heading FROM passages WHERE id = ?"
-    return [Passage(*db.execute(query, [key]).fetchone()) for key in keys]
+    return {Passage(*db.execute(query, [key]).fetchone()): score for key, score in scores.items()}
 
 
 def _delete(db: sqlite3.Connection, collection: int | None, source: str) -> None:

@@ -52,13 +52,13 @@ class KeywordSearch:
 
     def matching(
         self, db: sqlite3.Connection, revisions: Mapping[int, int], terms: Sequence[str], limit: int
-    ) -> list[int]:
-        """Return the ids of the best passages. `revisions` has the collections to search, by their ids."""
+    ) -> dict[int, float]:
+        """Return the best passages' scores by id. `revisions` has the collections to search, by their ids."""
         statistics = {id: self._statistics(db, id, revision) for id, revision in revisions.items()}
         passage_count = sum(len(each.lengths) for each in statistics.values())
         total_length = sum(each.total_length for each in statistics.values())
         if not total_length:
-            return []
+            return {}
         base, per_term = _K1 * (1 - _B), _K1 * _B * passage_count / total_length
         scores = defaultdict[int, float](float)
         for term in terms:
@@ -69,7 +69,7 @@ class KeywordSearch:
                 for passage, count in counts.items():
                     scores[passage] += rarity * count / (count + base + per_term * lengths[passage])
         best = heapq.nsmallest(limit, ((-score, passage) for passage, score in scores.items()))
-        return [passage for _, passage in best]
+        return {passage: -score for score, passage in best}
 
     def _statistics(self, db: sqlite3.Connection, collection: int, revision: int) -> _Statistics:
         """After a write, only the new passages are measured. This works because no id is used twice."""

@@ -61,7 +61,7 @@ class VectorSearch:
         vector: Vector,
         floor: float,
         limit: int,
-    ) -> list[int]:
+    ) -> dict[int, float]:
         """Return the ids of the nearest passages. `revisions` has the collections to search, by their ids."""
         query = np.frombuffer(vector, "<f4")
         best: list[tuple[float, int]] = []
@@ -71,7 +71,7 @@ class VectorSearch:
                 top = np.argsort(-scores, kind="stable")[:limit]
                 top = top[scores[top] >= floor]
                 best += zip((-scores[top]).tolist(), ids[top].tolist(), strict=True)
-        return [id for _, id in sorted(best)[:limit]]
+        return {id: -score for score, id in sorted(best)[:limit]}
 
     def drop_deleted(self, db: sqlite3.Connection, collection: int, revision: int | None) -> None:
         """Take the vectors of deleted passages out of the cache. A deleted collection has no revision."""

@@ -59,8 +59,9 @@ class Location(NamedTuple):
 class Folder:
     """A workspace, open for one tool call."""
 
-    def __init__(self, path: Path, limits: FileSettings) -> None:
-        self._limits = limits
+    def __init__(self, path: Path, limits: FileSettings, prefix: str = "") -> None:
+        """`prefix`, such as "/manuals/", starts the paths in a root that is not the workspace."""
+        self._limits, self._prefix = limits, prefix
         self._open = ExitStack()
         self._top = os.open(path, os.O_DIRECTORY)
         self._open.callback(os.close, self._top)
@@ -78,7 +79,9 @@ class Folder:
 
         Without `follow`, a link at the end of the path is returned and not followed.
         """
-        parents, remaining, links = [Location(self._top, "", "")], deque(_components(path)), 0
+        if self._prefix and f"{path}/".startswith(self._prefix):
+            path = path[len(self._prefix) :]
+        parents, remaining, links = [Location(self._top, "", self._prefix)], deque(_components(path)), 0
         with ExitStack() as opened_parents:
             while remaining:
                 if (name := remaining.popleft()) in ("..", "/"):
@@ -147,7 +150,7 @@ class Folder:
             with os.scandir(descriptor) as entries:
                 names = sorted(entry.name for entry in islice(entries, self._limits.max_entries + 1))
             for name in names:
-                child = Location(descriptor, name, f"{location.path}/{name}".lstrip("/"))
+                child = Location(descriptor, name, f"{location.path}/{name}" if location.path else name)
                 with suppress(FileNotFoundError):
                     yield child, child.stat()
 

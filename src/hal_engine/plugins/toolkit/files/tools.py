@@ -1,16 +1,19 @@
 """The tools that read, change and search the files of a user's workspace."""
 
+import asyncio
+import dataclasses
 import errno
 import os
 import stat
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
 from functools import wraps
 from typing import Annotated, ParamSpec
 
+from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
-from hal_engine.core.errors import HalError
+from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.core.tool import ToolContext, ToolResult
 from hal_engine.plugin import Plugin
@@ -19,7 +22,7 @@ from hal_engine.plugins.toolkit.files.search import Search
 from hal_engine.plugins.toolkit.files.text import edit, excerpt, text_of
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.plugins.toolkit.workspace import Workspaces
-from hal_engine.tools.registry import ToolRegistry
+from hal_engine.tools.registry import Tool, ToolRegistry
 
 P = ParamSpec("P")
 _Path = Annotated[str, Field(max_length=4096)]
@@ -41,7 +44,7 @@ def files_plugin(settings: ToolkitSettings) -> Plugin:
         tools.tool(danger="read", idempotent=True)(reader)
     for writer in (files.write_file, files.edit_file, files.delete_file, files.move_file):
         tools.tool(danger="write")(writer)
-    return Plugin("files", lifespan=Workspaces(settings).lifespan, tools=tools)
+    return Plugin("files", lifespan=files.lifespan, tools=ToolRegistry(map(files.described, tools)))
 
 
 def _errors_as_results(tool: Callable[P, object]) -> Callable[P, object]:
@@ -65,9 +68,37 @@ def _errors_as_results(tool: Callable[P, object]) -> Callable[P, object]:
 class _Files:
     def __init__(self, settings: ToolkitSettings) -> None:
         self._workspaces, self._limits = Workspaces(settings), settings.files
+        self._roots = {
+            f"/{name}/": root.model_copy(update={"path": root.path.expanduser().absolute()})
+            for name, root in settings.roots.items()
+        }
 
-    def _folder(self, context: ToolContext) -> closing[Folder]:
-        return closing(Folder(self._workspaces.path_of(context.user), self._limits))
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        for prefix, root in self._roots.items():
+            if not await asyncio.to_thread(root.path.is_dir):
+                raise ConfigError(f"toolkit.roots.{prefix.strip('/')}: {root.path} is not a folder.")
+        async with self._workspaces.lifespan():
+            yield
+
+    def described(self, tool: Tool) -> Tool:
+        """Tell the model of the other roots that the tool can work in."""
+        usable = [prefix for prefix, root in self._roots.items() if root.writable or tool.danger == "read"]
+        if not usable:
+            return tool
+        description = f"{tool.spec.description} It also works on paths in {', '.join(usable)}."
+        return dataclasses.replace(tool, spec=replace(tool.spec, description=description))
+
+    def _prefix_of(self, path: str) -> str:
+        return next((prefix for prefix in self._roots if f"{path}/".startswith(prefix)), "")
+
+    def _folder(self, context: ToolContext, path: str, *, writes: bool = False) -> closing[Folder]:
+        """Open the root that a path starts with, or else the workspace."""
+        if not (prefix := self._prefix_of(path)):
+            return closing(Folder(self._workspaces.path_of(context), self._limits))
+        if writes and not self._roots[prefix].writable:
+            raise Refused(f"{prefix} is read-only. Write to the workspace instead.")
+        return closing(Folder(self._roots[prefix].path, self._limits, prefix))
 
     @_errors_as_results
     def read_file(
@@ -84,7 +115,7 @@ class _Files:
             start_line: The first line to read, counted from 1.
             end_line: The last line to read.
         """
-        with self._folder(context) as folder:
+        with self._folder(context, path) as folder:
             # The whole file is redacted, because an excerpt could cut a secret and so hide it from the check.
             text = context.redact(text_of(folder.read(folder.find(path))))
         return excerpt(text, start_line, end_line, self._limits.max_output_chars)
@@ -94,7 +125,7 @@ class _Files:
         """Create or replace a text file in the workspace. Missing folders are made."""
         if path.endswith("/"):
             raise Refused("A path that ends in / is a folder. Name a file.")
-        with self._folder(context) as folder:
+        with self._folder(context, path, writes=True) as folder:
             folder.lock()
             folder.write(path, data := content.encode())
         return f"Wrote {len(data)} bytes to {path}."
@@ -113,7 +144,7 @@ class _Files:
         Args:
             old_text: Exactly as it is in the file. It must occur once, unless replace_all is set.
         """
-        with self._folder(context) as folder:
+        with self._folder(context, path, writes=True) as folder:
             folder.lock()
             data, count = edit(
                 folder.read(folder.find(path)), old_text, new_text, replace_all, folder.check_size
@@ -124,7 +155,7 @@ class _Files:
     @_errors_as_results
     def delete_file(self, context: ToolContext, path: _Path) -> str:
         """Delete a file, a link or an empty folder in the workspace."""
-        with self._folder(context) as folder:
+        with self._folder(context, path, writes=True) as folder:
             folder.lock()
             location = folder.find(path, follow=False)
             _check_is_named(location.name)
@@ -140,7 +171,9 @@ class _Files:
         Args:
             destination: The whole new path, with the name.
         """
-        with self._folder(context) as folder:
+        if self._prefix_of(source) != self._prefix_of(destination):
+            raise Refused("A file cannot be moved to another root. Read it, and write a copy.")
+        with self._folder(context, source, writes=True) as folder:
             folder.lock()
             origin = folder.find(source, follow=False)
             _check_is_named(origin.name)
@@ -157,7 +190,7 @@ class _Files:
     @_errors_as_results
     def list_dir(self, context: ToolContext, path: _Path = ".") -> str:
         """List a folder of the workspace."""
-        with self._folder(context) as folder:
+        with self._folder(context, path) as folder:
             return Search(folder, self._limits, context.redact).list_dir(path)
 
     @_errors_as_results
@@ -168,7 +201,7 @@ class _Files:
             pattern: Such as src/**/*.{py,md}, where ** stands for any number of folders.
             path: The folder at which the pattern starts.
         """
-        with self._folder(context) as folder:
+        with self._folder(context, path) as folder:
             return Search(folder, self._limits, context.redact).glob(pattern, path)
 
     @_errors_as_results
@@ -187,13 +220,13 @@ class _Files:
             path: A folder or a file.
             include: Which files of the folder to search, such as *.py.
         """
-        with self._folder(context) as folder:
+        with self._folder(context, path) as folder:
             return Search(folder, self._limits, context.redact).grep(pattern, path, include, ignore_case)
 
     @_errors_as_results
     def send_file(self, context: ToolContext, path: _Path) -> ToolResult:
         """Give the user a file of the workspace to download. It may be of any type."""
-        with self._folder(context) as folder:
+        with self._folder(context, path) as folder:
             data = folder.read(location := folder.find(path))
         return ToolResult(f"Sent {path} ({len(data)} bytes).", files=[(fix_surrogates(location.name), data)])
 

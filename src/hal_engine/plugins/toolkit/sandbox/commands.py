@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import one_line
-from hal_engine.core.tool import ToolResult
+from hal_engine.core.tool import ToolContext, ToolResult
 from hal_engine.core.user import User
 from hal_engine.plugins.toolkit.sandbox.bubblewrap import Bubblewrap
 from hal_engine.plugins.toolkit.sandbox.docker import Docker
@@ -30,8 +30,9 @@ def _open_sandbox(toolkit: ToolkitSettings) -> Sandbox:
     settings = toolkit.sandbox
     if settings.custom:
         return settings.custom
-    if toolkit.shared:
-        refuse_folder_of_root(toolkit.root.expanduser())
+    for root in Workspaces(toolkit).roots:
+        if root.is_shared:
+            refuse_folder_of_root(root.path)
     return Docker(settings) if settings.type == "docker" else Bubblewrap(settings)
 
 
@@ -46,35 +47,41 @@ class Commands:
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         """Run a trial command at start-up. Raises ConfigError if the allowed tools cannot run here."""
+        # A shared folder changes owner now, before a file tool can put a file of root's in it.
+        shared = [root for root in self._workspaces.roots if root.is_shared]
+        for root in shared:
+            await asyncio.to_thread(root.create, User("anyone"))
+            await self._try_in(root.path)
+        if not shared:
+            with TemporaryDirectory() as folder:
+                await self._try_in(Path(folder))
+        yield
+
+    async def _try_in(self, workspace: Path) -> None:
         script = "git --version" if "git" in self._toolkit.allow else "true"
         trial_output = bytearray()
-        with TemporaryDirectory() as folder:
-            # A shared folder changes owner now, before a file tool can put a file of root's in it.
-            workspace = Path(folder)
-            if self._toolkit.shared:
-                await asyncio.to_thread(self._workspaces.create, User("anyone"))
-                workspace = self._workspaces.path_of(User("anyone"))
-            trial = SandboxCommand(["bash", "-c", script], _ENVIRONMENT, workspace, False, False)
-            try:
-                async with asyncio.timeout(_TRIAL_SECONDS):
-                    status = await self._sandbox.run(trial, trial_output.extend)
-            except OSError as error:
-                raise ConfigError(f"toolkit.sandbox: no command can run here: {error!r}") from error
+        trial = SandboxCommand(["bash", "-c", script], _ENVIRONMENT, workspace, False, False)
+        try:
+            async with asyncio.timeout(_TRIAL_SECONDS):
+                status = await self._sandbox.run(trial, trial_output.extend)
+        except OSError as error:
+            raise ConfigError(f"toolkit.sandbox: no command can run here: {error!r}") from error
         if status:
             cause = one_line(trial_output.decode(errors="replace"), 1_000) or f"exit status {status}"
             raise ConfigError(f"toolkit.sandbox: no command can run here: {cause}")
-        yield
 
-    async def run(self, user: User, arguments: Sequence[str], *, read_only: bool = False) -> ToolResult:
+    async def run(
+        self, context: ToolContext, arguments: Sequence[str], *, read_only: bool = False
+    ) -> ToolResult:
         """Run a command in the user's workspace. A `read_only` command has no network either."""
         line, settings = " ".join(arguments), self._settings
         if "\0" in line:
             return refusal("a command cannot hold the character U+0000.")
         if len(line) > MAX_COMMAND_CHARS:
             return refusal(f"a command may have {MAX_COMMAND_CHARS} characters. Split it up.")
-        workspace, network = self._workspaces.path_of(user), settings.network and not read_only
+        workspace, network = self._workspaces.path_of(context), settings.network and not read_only
         try:
-            async with self._slots.held(user, settings.timeout_seconds):
+            async with self._slots.held(context.user, settings.timeout_seconds):
                 return await self._run_within_limits(
                     SandboxCommand(arguments, _ENVIRONMENT, workspace, not read_only, network)
                 )

@@ -51,7 +51,7 @@ def add_git(tools: ToolRegistry, commands: Commands, toolkit: ToolkitSettings) -
             directory: The repository's folder in the workspace.
         """
         if writes:
-            return await commands.run(context.user, [*_git(directory, _NO_HOOKS), *arguments])
+            return await commands.run(context, [*_git(directory, _NO_HOOKS), *arguments])
         name, *rest = arguments
         if name not in _READ_ONLY_COMMANDS:
             return refusal(
@@ -60,9 +60,7 @@ def add_git(tools: ToolRegistry, commands: Commands, toolkit: ToolkitSettings) -
         if "--help" in rest:  # git would replace itself with the viewer that the repository names.
             return refusal("there is no manual here. Use -h.")
         start = [*_NO_SUBPROCESSES, *_git(directory, _NO_HOOKS + _NO_HELPERS), "--no-optional-locks"]
-        return await commands.run(
-            context.user, [*start, name, *_NO_DRIVERS.get(name, ()), *rest], read_only=True
-        )
+        return await commands.run(context, [*start, name, *_NO_DRIVERS.get(name, ()), *rest], read_only=True)
 
 
 def _git(directory: str, options: tuple[str, ...]) -> list[str]:

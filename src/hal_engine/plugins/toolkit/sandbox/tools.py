@@ -31,7 +31,7 @@ def shell_plugin(toolkit: ToolkitSettings) -> Plugin:
             arguments = ["bash", "-c", "--", command] if allowed is None else _split_allowed(command, allowed)
         except ValueError as error:
             return refusal(f"{error}.")
-        return await commands.run(context.user, arguments)
+        return await commands.run(context, arguments)
 
     add_git(tools, commands, toolkit)
     return Plugin("shell", lifespan=commands.lifespan, tools=tools)

@@ -28,7 +28,7 @@ def wasi_plugin(toolkit: ToolkitSettings) -> Plugin:
         async def run(arguments: JsonObject, context: ToolContext) -> ToolResult:
             try:
                 async with slots.held(context.user, settings.timeout_seconds):
-                    return await module.run(arguments, workspaces.path_of(context.user))
+                    return await module.run(arguments, workspaces.path_of(context))
             except NoSlot:
                 return ToolResult("Not run: too many modules are running. Try again.", is_error=True)
 
