@@ -346,6 +346,11 @@ async def for_maintenance(engine: Engine) -> AsyncIterator[Sessions]:
         yield engine._host.kernel.sessions
 
 
+def kernel_of(engine: Engine) -> Kernel:
+    """The engine's private parts, for the command line."""
+    return engine._host.kernel
+
+
 def _due_functions(kernel: Kernel) -> dict[str, Callback[str, object] | None]:
     """For each kind of log that the plugins keep, the function to call when one falls due, or None."""
     functions: dict[str, Callback[str, object] | None] = dict.fromkeys(kernel.logs)

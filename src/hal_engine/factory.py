@@ -49,7 +49,7 @@ def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) 
     given = settings.session_store
     database = open_store(given) if isinstance(given, str) else given
     store = part_of(database, settings.name)
-    broker = _broker(settings)
+    broker = broker_for(settings)
     redactor = Redactor(**dict(settings.redact)) if settings.redact else None
     storage = Storage(store, redactor, settings.orchestrator.max_stored_bytes_per_user, clock)
     orchestrator = Orchestrator(storage, _runtime(settings, storage), broker)
@@ -65,7 +65,7 @@ def build_engine(settings: Settings, clock: Callable[[], float] = system_clock) 
 
     resources: list[Resource] = [
         models.closing,
-        *(partial(_opened, part) for part in (store, broker, *host.kernel.resources())),
+        *(partial(opened, part) for part in (store, broker, *host.kernel.resources())),
         partial(_host_lifespan, settings, orchestrator.runtime),
         *(plugin.lifespan for plugin in host.kernel.plugins if plugin.lifespan),
     ]
@@ -209,12 +209,12 @@ async def _host_lifespan(settings: Settings, runtime: Runtime) -> AsyncIterator[
             runtime.host_state = settings.state
 
 
-def _broker(settings: Settings) -> Broker | None:
+def broker_for(settings: Settings) -> Broker | None:
     named, store = settings.broker, settings.session_store
     if named is None and isinstance(store, str) and is_redis(store):
         named = store
     return open_broker(named) if isinstance(named, str) else named
 
 
-def _opened(part: object) -> AbstractAsyncContextManager[object]:
+def opened(part: object) -> AbstractAsyncContextManager[object]:
     return part if isinstance(part, AbstractAsyncContextManager) else nullcontext()

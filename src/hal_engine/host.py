@@ -33,6 +33,10 @@ class CounterSeries(Protocol):
         """Make sure that a metric has the series with these labels. Return the function that adds one."""
 
 
+Probe = Callable[[User, float], Awaitable[str]]
+"""Tries a connection for a user, within some seconds, and says what it found or raises ConfigError."""
+
+
 class Kernel:
     """The private parts of the engine, for the built-in plugins. Any of this may change between releases."""
 
@@ -52,6 +56,8 @@ class Kernel:
         """Removes what deleted logs leave in the store's files, if the store can do that."""
         self.required_scopes: Mapping[str, Sequence[str]] = {}
         """Becomes each agent's `required_scopes`."""
+        self.probes: dict[str, Probe] = {}
+        """The plugins' connections that `hal check --connect` tries, by name."""
         self.has_approvers = False
         """Whether anyone can decide on a call that needs an approver."""
         self.counter: CounterSeries = lambda name, meaning, **labels: lambda: None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.hooks import ContextEvent
@@ -18,6 +19,7 @@ from hal_engine.tools.registry import Tool, ToolRegistry
 with needs("mcp", "mcp.servers"):
     from hal_engine.plugins.mcp.catalog import prefix
     from hal_engine.plugins.mcp.pool import ServerPool
+    from hal_engine.plugins.mcp.probe import probe
     from hal_engine.plugins.mcp.transports import check_command
 
 
@@ -25,7 +27,8 @@ def setup(settings: McpSettings, host: Host) -> Plugin:
     # No server can take the name of any of the engine's other tools.
     others = [each for each in (host.kernel.settings.tools, *(p.tools for p in host.kernel.plugins)) if each]
     servers = [ServerPool(each, settings.wait_seconds) for each in settings.servers]
-    for server in settings.servers:
+    for server, pool in zip(settings.servers, servers, strict=True):
+        host.kernel.probes[f"MCP server {server.name}"] = partial(probe, server, pool)
         if taken := [name for name in _names(others) if name.startswith(prefix(server))]:
             raise ConfigError(f"Tool {min(taken)} has the prefix of MCP server {server.name}. Rename either.")
 

@@ -90,6 +90,14 @@ class ServerPool:
         own = await self._own_server(user) if is_for_user else None
         return own.server.tools if own else ToolRegistry()
 
+    async def auth_for(self, user: User) -> httpx2.Auth | None:
+        """Return what would sign a connection of this user in, beside the server's `headers`."""
+        settings = self._settings
+        token = await notify(f"The token of MCP server {settings.name}", settings.token, user, TOKEN_SECONDS)
+        if not (token and isinstance(token, str)):
+            return self._oauth
+        return BearerAuth(_UserServer(token).current_token, allow_insecure_http=self._is_plain_http)
+
     def instructions_for(self, user: User, offered: Sequence[str]) -> str:
         """Return the server's section of the prompt. It is empty unless some of its tools are offered."""
         own, start = self._by_owner.get(user.owner), prefix(self._settings)

@@ -83,7 +83,7 @@ class Server:
                     await self._hold_connection()
                     logger.warning("MCP server %s was lost. Reconnecting", self._settings.name)
                 except Exception as error:
-                    self.problem = _cause(error)
+                    self.problem = cause_of(error)
                     logger.warning(
                         "MCP server %s is down: %s. Reconnecting", self._settings.name, self.problem
                     )
@@ -123,7 +123,9 @@ class Server:
                 with anyio.fail_after(CONNECT_SECONDS):
                     await self._refresh(connection)
             except Exception as error:
-                logger.warning("MCP server %s did not list its tools: %s", self._settings.name, _cause(error))
+                logger.warning(
+                    "MCP server %s did not list its tools: %s", self._settings.name, cause_of(error)
+                )
             await asyncio.sleep(REFRESH_PAUSE_SECONDS)
 
     async def _refresh(self, connection: Connection) -> None:
@@ -134,7 +136,7 @@ class Server:
             self._listed = listed
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """Name an error for the log. Its text is left out, because that may hold a credential."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

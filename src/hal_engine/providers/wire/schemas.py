@@ -24,6 +24,8 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
 _NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
 _MAX_NAME_CHARS = 64
 _MAX_RULE_CHARS = 2000
+_MAX_FOLDS = 500
+_MAX_CACHED_BYTES = 16 * 1024
 _UNPORTABLE_PATTERN = re.compile(r"\\[pPk]|\\u\{|\(\?(<|=|!)")
 
 
@@ -35,12 +37,26 @@ class Mended(NamedTuple):
 
 def mend_schema(schema: JsonObject) -> Mended:
     """The result is shared between requests, and must not be changed."""
-    return _mend_json(msgspec.json.encode(schema))
+    text = msgspec.json.encode(schema)
+    return _cached_mend_json(text) if len(text) <= _MAX_CACHED_BYTES else _mend_json(text)
 
 
-@lru_cache(maxsize=2048)
 def _mend_json(text: bytes) -> Mended:
-    original = msgspec.json.decode(text)
+    try:
+        return _mend(msgspec.json.decode(text))
+    except (_Tangled, RecursionError, TypeError, AttributeError, LookupError):
+        # The schema is too tangled or is malformed. The model can still read it.
+        return Mended({"type": "object", "description": _rule(text.decode())}, {})
+
+
+_cached_mend_json = lru_cache(maxsize=1024)(_mend_json)
+
+
+class _Tangled(Exception):
+    """References that share their targets can multiply the work at each step."""
+
+
+def _mend(original: JsonObject) -> Mended:
     mender = _Mender(original)
     schema = mender.as_object(mender.mend(original))
     _describe_required(schema)
@@ -57,6 +73,7 @@ class _Mender:
     def __init__(self, root: JsonObject) -> None:
         self._root = root
         self._names: dict[str, str] = {}
+        self._folds = 0
         self.definitions: JsonObject = {}
         """All that a `$ref` points to, wherever it was. Many servers follow a reference only into `$defs`."""
 
@@ -88,6 +105,9 @@ class _Mender:
 
     def as_object(self, schema: JsonObject, followed: tuple[str, ...] = ()) -> JsonObject:
         """Fold a schema's unions, intersections and reference into one object, which the top must be."""
+        self._folds += 1
+        if self._folds > _MAX_FOLDS:
+            raise _Tangled
         flat = {key: value for key, value in schema.items() if key not in ("$ref", "allOf", *_NOT_AT_TOP)}
         parts = [self.as_object(each, followed) for each in schema.get("allOf", ())]
         if (reference := schema.get("$ref")) and reference not in followed:
@@ -104,8 +124,7 @@ class _Mender:
             flat["required"] = list(dict.fromkeys([*flat.get("required", ()), *part.get("required", ())]))
             _describe(flat, part.get("description", ""))
         if rules := {key: schema[key] for key in _NOT_AT_TOP if key in schema}:
-            rule = json.dumps(rules, ensure_ascii=False)[:_MAX_RULE_CHARS]
-            _describe(flat, f"The arguments must also fit this JSON Schema: {rule}")
+            _describe(flat, _rule(json.dumps(rules, ensure_ascii=False)))
         return flat | {"type": "object"}
 
     def _define(self, reference: object) -> str | None:
@@ -158,6 +177,10 @@ def _describe_required(schema: JsonObject) -> None:
     """Gemini refuses a required property that is not among the properties."""
     for name in schema.get("required", ()):
         schema.setdefault("properties", {}).setdefault(name, {})
+
+
+def _rule(schema_text: str) -> str:
+    return f"The arguments must fit this JSON Schema: {schema_text[:_MAX_RULE_CHARS]}"
 
 
 def _describe(schema: JsonObject, text: str) -> None:
