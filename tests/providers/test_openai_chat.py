@@ -1,9 +1,9 @@
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from aiohttp import web
-from httpx2 import Timeout
+from aiohttp.test_utils import RawTestServer
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
@@ -188,9 +188,9 @@ async def test_a_refusal_is_told_in_our_words_and_not_retried(connect, status, s
 
 
 @pytest.mark.parametrize("start", [[], [delta(content="a")]])
-async def test_a_silent_server_is_a_timeout(connect, monkeypatch, start):
-    monkeypatch.setattr("hal_engine.providers.wire.sdk._TIMEOUT", Timeout(0.05))
-    provider, _ = await connect([*start, asyncio.Event()])
+async def test_a_silent_server_is_a_timeout(connect, start):
+    quick = {"first_chunk_timeout_seconds": 0.2, "idle_timeout_seconds": 0.05}
+    provider, _ = await connect([*start, asyncio.Event()], **quick)
     assert (await failure(provider)).code == "TIMEOUT"
 
 
@@ -388,3 +388,33 @@ async def test_a_slow_stream_is_read_once_a_window_after_its_start(connect):
     chunks = await reading
     assert joined(chunks) == "a" * 150
     assert len(only(Text, chunks)) < 100
+
+
+async def test_the_sdks_variables_a_proxy_a_login_and_a_redirect_are_honoured(connect, monkeypatch):
+    _, vendor = await connect(says("Hi"))
+    seen = []
+
+    async def proxy(request):
+        seen.append((request.host, dict(request.headers)))
+        raise web.HTTPTemporaryRedirect(f"{vendor.url}/v1/chat/completions")
+
+    async with RawTestServer(proxy) as server:
+        monkeypatch.setenv("http_proxy", f"127.0.0.1:{server.port}")
+        monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "x-team: blue\nnonsense")
+        settings = {"type": "openai", "model": "m", "retries": 0}
+        for no_proxy, base_url in (
+            ("", "http://ann:pw@127.0.0.1:9/v1"),
+            ("127.0.0.1", str(server.make_url("/v1"))),
+        ):
+            monkeypatch.setenv("no_proxy", no_proxy)
+            provider = build_provider(ProviderSettings(**settings, base_url=base_url))
+            with suppress(
+                ProviderError
+            ):  # The first is redirected for ever, since it never leaves the proxy.
+                await collect(provider)
+            await provider.aclose()
+    host, headers = seen[0]
+    assert (host, headers["Openai-Organization"], headers["X-Team"]) == ("127.0.0.1:9", "org-1", "blue")
+    assert headers["Authorization"] == "Basic YW5uOnB3"
+    assert len(vendor.requests) == 1

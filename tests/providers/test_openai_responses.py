@@ -20,9 +20,9 @@ from hal_engine.core.messages import (
 from hal_engine.core.provider import Finish, ToolSpec
 from hal_engine.providers import build_provider
 from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.client import DirectClient
 from hal_engine.providers.openai.quirks import quirks_of
 from hal_engine.providers.openai.responses.request import responses_body
-from hal_engine.providers.wire.sdk import SdkClient
 from hal_engine.testing import PROVIDER_CHECKS, Play
 from tests.support.vendors.chunks import asking, collect, joined, only, parts_of
 from tests.support.vendors.loopback import recordings
@@ -91,7 +91,7 @@ async def test_the_api_follows_from_the_address_unless_it_is_set(monkeypatch, se
         raise ProviderError("UPSTREAM_ERROR", path)
         yield
 
-    monkeypatch.setattr(SdkClient, "post", post)
+    monkeypatch.setattr(DirectClient, "post", post)
     if variable:
         monkeypatch.setenv("OPENAI_BASE_URL", variable)
     provider = build_provider(at_openai(**settings))

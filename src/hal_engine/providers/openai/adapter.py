@@ -3,9 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from functools import partial
-
-import openai
+from typing import TYPE_CHECKING
 
 from hal_engine.config.provider import ProviderSettings
 from hal_engine.core.errors import ConfigError, ProviderError
@@ -15,14 +13,17 @@ from hal_engine.providers.openai.address import PATHS, Address, Api
 from hal_engine.providers.openai.body import CHAT_ONLY, check_settings
 from hal_engine.providers.openai.chat.reply import ChatReply
 from hal_engine.providers.openai.chat.request import chat_body
+from hal_engine.providers.openai.client import DirectClient
 from hal_engine.providers.openai.quirks import Quirks, learn_from, quirks_of
 from hal_engine.providers.openai.responses.reply import ResponsesReply
 from hal_engine.providers.openai.responses.request import responses_body
-from hal_engine.providers.wire.keys import KEY_PER_REQUEST
-from hal_engine.providers.wire.sdk import SdkClient, UsersSdkClient
 from hal_engine.providers.wire.sse import EventDecoder
 from hal_engine.providers.wire.stream import Reader, read_chunks
 
+if TYPE_CHECKING:
+    from hal_engine.providers.wire.sdk import SdkClient
+
+_OPENAI_URL = "https://api.openai.com/v1"
 _MAX_RESENDS = 3
 """How often one call is rewritten for a quirk that the server's refusal reveals."""
 
@@ -30,18 +31,17 @@ _MAX_RESENDS = 3
 class OpenAI:
     def __init__(self, settings: ProviderSettings) -> None:
         self._paths, self._chosen_api = PATHS, settings.api
-        self._client: SdkClient
+        self._client: DirectClient | SdkClient
         if settings.client:
-            self._client = UsersSdkClient(openai, (openai.AsyncOpenAI,), settings)
+            self._client = _users_client(settings)
             self._is_compatible = self._client.host != "api.openai.com"
-        elif base_url := settings.base_url or os.environ.get("OPENAI_BASE_URL"):
-            address = Address(base_url, settings.model)
+        else:
+            base_url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
+            address = Address(base_url or _OPENAI_URL, settings.model)
             settings = settings.model_copy(update={"model": address.model})
             self._client = _connect(settings, base_url, is_azure=address.is_azure)
             self._paths = {api: address.url(api) for api in PATHS}
-            self._chosen_api, self._is_compatible = settings.api or address.api, True
-        else:
-            self._client, self._is_compatible = _connect(settings, None), False
+            self._chosen_api, self._is_compatible = settings.api or address.api, bool(base_url)
         self._settings = settings
         self._quirks = quirks_of(self._client.host, settings.model)
         check_settings(settings, self._quirks, self._api(self._quirks))
@@ -92,7 +92,7 @@ class OpenAI:
         )
 
 
-def _connect(settings: ProviderSettings, base_url: str | None, *, is_azure: bool = False) -> SdkClient:
+def _connect(settings: ProviderSettings, base_url: str | None, *, is_azure: bool) -> DirectClient:
     azure_key = os.environ.get("AZURE_OPENAI_API_KEY", "").strip() if is_azure else ""
     key = settings.api_key or azure_key or os.environ.get("OPENAI_API_KEY", "").strip()
     if not (key or base_url):
@@ -100,5 +100,12 @@ def _connect(settings: ProviderSettings, base_url: str | None, *, is_azure: bool
             "provider.api_key is missing. Set it or OPENAI_API_KEY, "
             "or set provider.base_url for a server that needs no key."
         )
-    create = partial(openai.AsyncOpenAI, api_key=KEY_PER_REQUEST, base_url=base_url)
-    return SdkClient(openai, create, key, settings.headers, key_header="Api-Key" if is_azure else None)
+    return DirectClient(base_url or _OPENAI_URL, key, settings.headers, is_azure=is_azure)
+
+
+def _users_client(settings: ProviderSettings) -> "SdkClient":
+    import openai  # It takes half a second to load, which its user has paid already.
+
+    from hal_engine.providers.wire.sdk import UsersSdkClient
+
+    return UsersSdkClient(openai, (openai.AsyncOpenAI,), settings)

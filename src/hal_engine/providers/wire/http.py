@@ -1,4 +1,4 @@
-"""Sends the requests that a vendor's SDK prepares but does not send itself."""
+"""Sends requests to a vendor, and streams their responses."""
 
 import asyncio
 import io
@@ -16,18 +16,26 @@ MAX_ERROR_BYTES = 16 * 1024
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=10)
 _LARGE_BODY_BYTES = 2**20
+RESENDS = 2
+HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
+"""A kept connection may be closing just as we use it. llama.cpp closes one after every stream."""
 
 
 class HttpClient:
     """Posts requests and streams their responses.
 
-    `refusal` makes the error for a response whose status is not 200, given the start of its body.
+    `refusal` makes the error for a response whose status is not 200, given the start of its body. A client
+    that `is_tolerant` follows redirects, and sends a request again if the server hangs up before it answers.
     """
 
     def __init__(
-        self, refusal: Callable[[aiohttp.ClientResponse, bytes], ProviderError], *, trust_env: bool = False
+        self,
+        refusal: Callable[[aiohttp.ClientResponse, bytes], ProviderError],
+        *,
+        trust_env: bool = False,
+        is_tolerant: bool = False,
     ) -> None:
-        self._refusal, self._trust_env = refusal, trust_env
+        self._refusal, self._trust_env, self._is_tolerant = refusal, trust_env, is_tolerant
         self._session: aiohttp.ClientSession | None = None
 
     @asynccontextmanager
@@ -49,14 +57,17 @@ class HttpClient:
             timeout=_TIMEOUT,
             trust_env=self._trust_env,
         )
-        # aiohttp writes a file in pieces, and warns of a large body that is given as bytes.
-        data = io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
-        try:
-            response = await self._session.post(
-                url, headers=headers, data=data, ssl=tls, proxy=proxy, allow_redirects=False
-            )
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise failures.connection_lost(error, replying=False) from None
+        for resends_left in range(RESENDS if self._is_tolerant else 0, -1, -1):
+            # aiohttp writes a file in pieces, and warns of a large body that is given as bytes.
+            data = io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body
+            try:
+                response = await self._session.post(
+                    url, headers=headers, data=data, ssl=tls, proxy=proxy, allow_redirects=self._is_tolerant
+                )
+                break
+            except (aiohttp.ClientError, TimeoutError) as error:
+                if not (resends_left and isinstance(error, HUNG_UP)):
+                    raise failures.connection_lost(error, replying=False) from None
         with failures.using_retry_headers(response.headers):
             async with response:
                 if response.status != 200:

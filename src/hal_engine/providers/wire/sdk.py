@@ -16,6 +16,7 @@ from hal_engine.core.text import JsonObject
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
 from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.http import HUNG_UP, RESENDS
 from hal_engine.providers.wire.keys import key_for
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 # To aiohttp 0 means no cap, while None means its default of 100.
 _LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=30)
 _TIMEOUT = httpx2.Timeout(None, connect=10)
-_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
 
 
 class SdkClient:
@@ -35,14 +35,9 @@ class SdkClient:
         create: "Callable[..., AsyncOpenAI | AsyncAnthropic]",
         key: str | Callable[..., object],
         headers: Mapping[str, str],
-        *,
-        key_header: str | None = None,
     ) -> None:
-        """`create` makes the SDK's client. With an empty `key`, the SDK authorises calls if it can.
-
-        The key is sent as a bearer token. Unless it is a JWT, it is also sent in `key_header`.
-        """
-        self._package, self._create, self._key, self._key_header = package, create, key, key_header
+        """`create` makes the SDK's client. With an empty `key`, the SDK authorises calls if it can."""
+        self._package, self._create, self._key = package, create, key
         self._headers = {name.title(): value for name, value in headers.items()}
         self.sdk = self._open()
         self.host = self.sdk.base_url.host
@@ -51,7 +46,7 @@ class SdkClient:
     async def post(
         self, path: str, body: JsonObject, user: User | None
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Post a request and yield the response's bytes. Reading them may raise httpx2.RequestError.
+        """Post a request and yield the response's bytes. Reading them may raise aiohttp.ClientError.
 
         The connection is kept for another call if they were read to their end, and closed if not.
         """
@@ -75,22 +70,19 @@ class SdkClient:
     async def _request(self, path: str, body: JsonObject, user: User | None) -> httpx2.Response:
         key = await key_for(self._key, user)
         headers = {"Authorization": f"Bearer {key}" if key else self._package.omit}
-        if key and self._key_header and not key.startswith("eyJ"):
-            headers[self._key_header] = key
         if self.sdk.is_closed():
             await self._reopen()
         return await self._send(path, msgspec.json.encode(body), headers | self._headers)
 
     async def _send(
-        self, path: str, content: bytes, headers: dict[str, str], resends: int = 2
+        self, path: str, content: bytes, headers: dict[str, str], resends: int = RESENDS
     ) -> httpx2.Response:
         try:
             return await self.sdk.post(
                 path, cast_to=httpx2.Response, content=content, options={"headers": headers}, stream=True
             )
         except self._package.APIConnectionError as error:
-            # A kept connection may be closing just as we use it. llama.cpp closes one after every stream.
-            if not (resends and isinstance(failures.first_cause(error), _HUNG_UP)):
+            if not (resends and isinstance(failures.first_cause(error), HUNG_UP)):
                 raise
         return await self._send(path, content, headers, resends - 1)
 
@@ -105,9 +97,8 @@ class SdkClient:
             async with aclosing(cast(AsyncGenerator[bytes], body)) as reads:
                 async for received in reads:
                     yield received
-        except self._package.APIConnectionError as error:
-            # The anthropic SDK wraps even the failures of a raw response.
-            raise httpx2.ReadError("The connection was lost.") from error
+        except (self._package.APIConnectionError, httpx2.RequestError) as error:
+            raise aiohttp.ClientPayloadError("The connection was lost.") from error
 
     def _open(self) -> "AsyncOpenAI | AsyncAnthropic":
         transport = self._package.DefaultAioHttpClient(limits=_LIMITS)

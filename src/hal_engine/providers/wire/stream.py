@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import aiohttp
-import httpx2
 
 from hal_engine.core.errors import ProviderError, cut_short
 from hal_engine.core.messages import FinishReason, Text, Usage
@@ -95,7 +94,7 @@ async def read_chunks(
                 break
             if not reader.reason:
                 await pace.pause_after(received, chunks)
-    except (httpx2.RequestError, aiohttp.ClientError) as error:
+    except aiohttp.ClientError as error:
         if not reader.reason:
             raise failures.connection_lost(error, replying=True) from None
     if not reader.reason:
