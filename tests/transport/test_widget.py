@@ -1,50 +1,13 @@
 # ruff: noqa: F811
 """The widget, in a page on another origin."""
 
-import re
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-
-import pytest
 from playwright.async_api import expect
 
 from hal_engine import ToolCall, ToolContext, ToolRegistry, ToolResult
 from tests.support.accessibility import serious_faults
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
-from tests.support.process import ROOT
 from tests.support.server import token_is_user
-
-EXAMPLE = re.search(r'title="shop.html"\n(.*?)```', (ROOT / "docs/clients/widget.md").read_text(), re.DOTALL)[
-    1
-]
-HOST_STYLES = """
-    html { font-size: 10px; --text: red; }
-    body { letter-spacing: 5px; text-transform: uppercase; }
-    div, p, textarea { color: rgb(0, 0, 128) !important; }
-    .order-card { border: 3px solid; }
-"""
-
-
-class Site:
-    """A web site of static pages. Its host is `localhost`, and the engine's is 127.0.0.1."""
-
-    def __init__(self, folder, port):
-        self._folder, self.origin = folder, f"http://localhost:{port}"
-
-    def publish(self, body, head=f"<style>{HOST_STYLES}</style>", language="en"):
-        head += '<meta charset="utf-8"><title>Shop</title><link rel="icon" href="data:,">'
-        (self._folder / "shop.html").write_text(f'<!doctype html><html lang="{language}">{head}<body>{body}')
-        return f"{self.origin}/shop.html"
-
-
-@pytest.fixture
-def site(tmp_path):
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as files:
-        threading.Thread(target=files.serve_forever, args=[0.01]).start()
-        yield Site(tmp_path, files.server_port)
-        files.shutdown()
+from tests.support.site import documented_page, site  # noqa: F401
 
 
 async def test_a_guest_uses_the_documented_page_with_its_context_tool_and_card(serve, page, site):
@@ -64,8 +27,7 @@ async def test_a_guest_uses_the_documented_page_with_its_context_tool_and_card(s
     )
     responses = []
     page.on("response", lambda response: responses.append(response.url))
-    own = """<main id="cart" class="tool"></main>"""
-    await page.goto(site.publish(own + EXAMPLE.replace("https://chat.example.com/hal", server.url)))
+    await page.goto(site.publish(documented_page(server)))
     await page.evaluate("addEventListener('keydown', () => (window.heard = true))")
     await expect(page.get_by_label("Open the chat")).to_have_css("background-color", "rgb(255, 212, 0)")
     loaded = [url for url in responses if url.startswith(server.url)]

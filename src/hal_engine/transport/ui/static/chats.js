@@ -134,9 +134,9 @@ export class ChatList {
 
   /** @param {Conversation[]} versions The row leads to the first. */
   #row(versions) {
-    const { sessionId, family, title, preview, updatedAt } = versions[0];
+    const { sessionId, family, title, preview, entryCount, updatedAt } = versions[0];
     const row = this.#rows.get(family) ?? clone("chat");
-    const name = title || preview || t("new_chat");
+    const name = title || preview || t(entryCount ? "chat" : "new_chat");
     const link = findAs(row, "a", HTMLAnchorElement);
     link.href = this.#host.link?.(sessionId) ?? "#";
     link.onclick = (event) => {

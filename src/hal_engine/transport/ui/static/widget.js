@@ -92,6 +92,8 @@
     /** @type {Set<(chat: Embedded) => void>} What the host page has registered before the chat has loaded. */
     #early = new Set();
     #failures = 0;
+    /** @type {Look["strings"]} */
+    #strings = {};
     #shell;
     #panel;
     #launcher;
@@ -140,7 +142,8 @@
       Object.assign(this.#shell, { hidden: false, lang: look.language, dir: look.direction });
       this.#shell.style.setProperty("--hal-brand", look.accent);
       this.#shell.style.setProperty("--hal-on-brand", look.onAccent);
-      this.#launcher.ariaLabel = this.#launcher.title = look.strings.open_chat;
+      this.#strings = look.strings;
+      this.#showLauncher();
       this.#launcher.hidden = !this.#isLauncher;
       Object.assign(this.#panel, { role: this.#isLauncher ? "dialog" : "region", ariaLabel: look.title });
       if (!this.#isLauncher || rememberedOpen()) await this.#show();
@@ -192,9 +195,15 @@
     /** @param {boolean} isOpen */
     #setOpen(isOpen) {
       this.#panel.hidden = !isOpen;
-      this.#launcher.ariaExpanded = String(isOpen);
-      this.#launcher.classList.remove("unread");
+      this.#showLauncher();
       if (this.#isLauncher) rememberedOpen(isOpen);
+    }
+
+    #showLauncher() {
+      const isOpen = !this.#panel.hidden;
+      this.#launcher.ariaExpanded = String(isOpen);
+      this.#launcher.ariaLabel = this.#launcher.title = this.#strings[isOpen ? "close_chat" : "open_chat"] ?? "";
+      this.#launcher.classList.remove("unread");
     }
 
     #show() {
