@@ -395,7 +395,7 @@ async def test_the_sdks_variables_a_proxy_a_login_and_a_redirect_are_honoured(co
     seen = []
 
     async def proxy(request):
-        seen.append((request.host, dict(request.headers)))
+        seen.append((request.headers["Host"], dict(request.headers)))
         raise web.HTTPTemporaryRedirect(f"{vendor.url}/v1/chat/completions")
 
     async with RawTestServer(proxy) as server:

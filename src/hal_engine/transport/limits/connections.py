@@ -199,9 +199,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         is_open = self.conn.state is State.OPEN and not (self.close_sent or self.transport.is_closing())
         if not (is_open and self.writable.is_set()) or sum(map(len, texts)) >= _LARGE_PIECE_BYTES:
             return False
-        for text in texts:
-            self.conn.send_text(text)
-        self.transport.write(b"".join(self.conn.data_to_send()))
+        self.transport.write(b"".join(map(_text_frame, texts)))
         return True
 
     def handle_connect(self, event: Any) -> None:
@@ -339,6 +337,12 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         self.conn.reader.discard()
         if self._meter:
             self._meter.hold.resize(0)
+
+
+def _text_frame(text: bytes) -> bytes:
+    """A server's frame of under 64 KB, as in RFC 6455, section 5.2. The library takes ten calls for one."""
+    size = len(text)
+    return b"\x81%c%b" % (size, text) if size < 126 else b"\x81\x7e%b%b" % (size.to_bytes(2), text)
 
 
 def _is_free(frame: Frame) -> bool:
