@@ -1,8 +1,12 @@
 import asyncio
+import secrets
 import time
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import partial
 
 import pytest
+from anyio.from_thread import start_blocking_portal
+from cronsim import CronSim
 
 from hal_engine import ConfigError, HalError, ToolCall, ToolContext, ToolRegistry, User, create_hal_engine
 from hal_engine.core import commands
@@ -13,6 +17,7 @@ from hal_engine.plugins.schedules.state import Timing
 from hal_engine.stores import MemoryStore
 from tests.support.cluster import Wire
 from tests.support.server import Clock, Server, eventually
+from tests.support.services import Postgres, Redis
 from tests.support.wire import refusal
 
 ADA = User("ada")
@@ -34,6 +39,10 @@ async def sent(server, at_least=0):
         return len(entries) >= at_least and (entries,)
 
     return (await eventually(enough))[0]
+
+
+async def is_handled(logs, id):
+    return not (await logs.read(id)).unhandled
 
 
 async def run_now(server):
@@ -63,6 +72,53 @@ def test_a_time_that_daylight_saving_skips_or_repeats_fires_once(cron, start, ex
         assert at == datetime.fromisoformat(each).timestamp()
 
 
+@pytest.mark.parametrize(
+    ("typed", "standard"),
+    [
+        (" @Daily\n", "0 0 * * *"),
+        ("@weekly", "0 0 * * 0"),
+        ("0 9 * january,Sept Monday-thurs", "0 9 * 1,9 1-4"),
+        ("0 9 * * Fri-Mon", "0 9 * * 0,1,5,6"),
+        ("0 9 * * MON - SUN", "0 9 * * *"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
+        ("0 22-3/2 1 NOV-FEB *", "0 0,2,22 1 1,2,11,12 *"),
+        ("`0 9, 17 ? * 1`", "0 9,17 * * 1"),
+        ("/20 9 1 * ?", "0,20,40 9 1 * *"),
+        ("0 9 * * friday#2", "0 9 * * 5#2"),
+        ("0 30 9 * * MON", "30 9 * * 1"),
+        ("0 30 9 ? * MON#2 *", "30 9 * * 1#2"),
+        ("0 12 * * ? *", "0 12 * * *"),
+        ("\uff13\uff10\u3000\uff19\u3001\uff11\uff17\u3000\uff0a\u3000\uff0a\u3000\uff0a", "30 9,17 * * *"),
+        ("\u200f\u0663\u0660 \u0669\u060c\u0661\u0667 * * *", "30 9,17 * * *"),
+        ("\u201c\u0969\u0966\xa0९ * * १\u2013५\u201d", "30 9 * * 1-5"),
+    ],
+)
+def test_a_cron_expression_is_read_as_people_type_it(typed, standard):
+    expected, at = (
+        CronSim(standard, datetime(2027, 1, 1, tzinfo=UTC)),
+        datetime(2027, 1, 1, tzinfo=UTC).timestamp(),
+    )
+    for _ in range(30):
+        at = Timing(typed).after(at, 0)
+        assert at == next(expected).timestamp()
+
+
+async def test_a_name_may_be_in_any_script_and_a_time_zone_in_any_case(serve):
+    names = [
+        "सुबह की ख़बरें",
+        "ข่าวเช้า",
+        "Mum's pills (9:00) 💊",
+        "朝のニュース、天気",
+        "\u0645\u06cc\u200c\u0631\u0648\u0645",
+    ]
+    server = await serve(scheduling={"users_may_add": True})
+    for name in names:
+        new = {"name": name, "message": "Hi", "cron": "@daily", "timezone": "asia/ho chi minh"}
+        added = (await server.http().post("/schedules", json=new)).json()
+        assert (added["name"], added["nextAt"][11:16]) == (name, "17:00")
+    assert {chat["title"] for chat in (await server.http().get("/chats")).json()["conversations"]} == {*names}
+
+
 def test_an_interval_keeps_its_beat_however_late_each_firing_is():
     timing, origin = Timing(every_seconds=0.1), 1_800_000_000.3
     for lateness in 0, 0.07:
@@ -84,6 +140,12 @@ def test_an_interval_keeps_its_beat_however_late_each_firing_is():
         ({"cron": "* * * * * *", "every_seconds": None}, "five fields"),
         ({"cron": "0 0 30 2 *", "every_seconds": None}, "never fires"),
         ({"cron": "0 0 */31 2 MON#2", "every_seconds": None}, "never fires"),
+        ({"cron": "0 0 9 ? * 1", "every_seconds": None}, "name the weekday"),
+        ({"cron": "0 0 9 * * ? 2030", "every_seconds": None}, "five fields"),
+        ({"cron": "0 25-2 * * *", "every_seconds": None}, "bad hour"),
+        ({"cron": "0 9 * * MONKEY", "every_seconds": None}, "bad day-of-week"),
+        ({"cron": "@reboot", "every_seconds": None}, "five fields"),
+        ({"name": " "}, "name must have"),
         ({"name": "a]\nb"}, "name must have"),
         ({"message": " "}, "blank"),
     ],
@@ -97,34 +159,63 @@ async def test_a_bad_schedule_fails_at_start_up_and_is_refused_at_run_time(chang
         assert await engine.list_schedules(ADA) == []
 
 
-async def test_replicas_that_start_together_on_one_file_make_each_firing_once(serve, tmp_path, monkeypatch):
+@pytest.fixture(scope="module", params=["sqlite", Postgres, Redis])
+def database(request, tmp_path_factory):
+    """The address of each kind of store that replicas can share. Its server outlasts a test's event loop."""
+    folder = tmp_path_factory.mktemp("database")
+    if request.param == "sqlite":
+        yield f"sqlite:///{folder}/hal.db"
+        return
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(request.param(folder)) as service,
+    ):
+        yield service.url
+
+
+@pytest.fixture
+def shared(database):
+    """Settings for engines that share the database with each other, and with no other test."""
+    return {"session_store": database, "name": f"test{secrets.token_hex(4)}"}
+
+
+async def test_replicas_that_start_together_make_each_firing_once(serve, shared, monkeypatch):
     monkeypatch.setattr(schedule_logs, "VERSIONS_PER_LOG", 3)
-    handled = []
-    shared = {
-        "session_store": f"sqlite:///{tmp_path}/hal.db",
-        "schedules": [OFTEN | {"handler": lambda event: handled.append(event.turn_id)}],
-    }
+    handled = {}
+
+    def count(event):
+        event.checkpoint["count"] = event.checkpoint.get("count", 0) + 1
+        handled.setdefault(event.turn_id, []).append(event.checkpoint["count"])
+
+    shared["schedules"] = [OFTEN | {"handler": count}]
     one, two = await asyncio.gather(serve(**shared), serve(**shared))
-    await sent(one, 10)
+    await sent(one, 6)
     await two.engine.pause_schedule(ADA, (await only(one)).id)
 
     async def each_ran_and_was_handled_once():
         ids = {entry.message_id for entry in await sent(one)}
-        return len(ids) == len(one.model.requests + two.model.requests) == len(handled) == len(set(handled))
+        return len(ids) == len(one.model.requests + two.model.requests) == len(handled)
 
     await eventually(each_ran_and_was_handled_once)
+    assert [*handled.values()] == [[number + 1] for number in range(len(handled))]
     assert [chat["title"] for chat in (await two.http().get("/chats")).json()["conversations"]] == ["News"]
     heads = await one.engine._orchestrator.store.find(SCHEDULE, None, None, 10)
     assert sum(head.length for head in heads) <= 6 < max(head.entry_count for head in heads)
 
 
+async def test_a_schedule_that_nobody_reads_is_not_delayed_when_it_changes_logs(serve, monkeypatch):
+    monkeypatch.setattr(schedule_logs, "VERSIONS_PER_LOG", 2)
+    server = await serve(schedules=[OFTEN])
+    await eventually(lambda: len(server.model.requests) >= 6)
+
+
 async def test_a_crash_between_sending_and_advancing_neither_loses_nor_doubles_a_firing(serve):
     store, is_armed = MemoryStore(), False
     wire = Wire(store, lambda side: is_armed and side == "after")
-    settings = {"schedules": [HOURLY], "orchestrator": {"lease_seconds": 0.1}}
+    settings = {"schedules": [HOURLY], "orchestrator": {"lease_seconds": 0.1}, "clock": Clock()}
     first = await serve(session_store=wire, **settings)
-    await first.engine.run_schedule(ADA, (before := await only(first)).id)
-    is_armed = True
+    before, is_armed = await only(first), True
+    first.clock.skip(3600)
     await wire.is_cut.wait()
     assert (await store.read(before.session_id, 0, 0)).head.entry_count == 1
     assert (
@@ -133,15 +224,15 @@ async def test_a_crash_between_sending_and_advancing_neither_loses_nor_doubles_a
     second = await serve(session_store=store, **settings)
 
     async def advanced():
-        return (await only(second)).next_at == before.next_at
+        return (await only(second)).next_at > before.next_at
 
     await eventually(advanced)
     await eventually(lambda: second.model.requests)
     assert len(await sent(second)) == 1
 
 
-async def test_firings_missed_while_down_become_one(serve):
-    settings = {"session_store": MemoryStore(), "schedules": [HOURLY]}
+async def test_firings_missed_while_down_become_one(serve, shared):
+    settings = {**shared, "schedules": [HOURLY]}
     async with Server(**settings) as first:
         due = (await only(first)).next_at
     second = await serve(clock=Clock(5.5 * 3600), **settings)
@@ -235,13 +326,39 @@ async def test_a_handler_may_only_bring_the_next_run_forward_and_not_past_the_fl
     settings = {"schedules": [HOURLY | {"handler": handler}], "scheduling": {"min_interval_seconds": 100}}
     server = await serve(["Nothing"], session_store=store, **settings)
     id = (await run_now(server)).id
-
-    async def handled():
-        return not (await schedule_logs.ScheduleLogs(server.engine._host).read(id)).unhandled
-
-    await eventually(handled)
+    await eventually(partial(is_handled, schedule_logs.ScheduleLogs(server.engine._host), id))
     assert events == [("News", "done", "Nothing")]
     assert (await only(server)).next_at == pytest.approx(time.time() + gap, abs=30)
+
+
+async def test_a_checkpoint_outlasts_a_restart_and_a_handler_that_spoils_it(shared, caplog):
+    seen, values = [], iter([["é", 1], object(), "x" * 16_000, "raise", "last"])
+
+    def handler(event):
+        seen.append(event.checkpoint.get("value"))
+        event.checkpoint["value"] = value = next(values)
+        assert value != "raise"
+
+    for firings in 1, 4:
+        async with Server(**shared, schedules=[HOURLY | {"handler": handler}]) as server:
+            logs = schedule_logs.ScheduleLogs(server.engine._host)
+            for _ in range(firings):
+                await eventually(partial(is_handled, logs, (await run_now(server)).id))
+            kept, listed = (await only(server)).checkpoint, (await server.http().get("/schedules")).text
+    assert (seen, kept, 'last"' in listed) == ([None, *[["é", 1]] * 4], {"value": "last"}, False)
+    assert "it is not JSON" in caplog.text
+    assert "it has over 16000 bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "notice"),
+    [({"system": "Be brief."}, ""), ({}, "[The schedule News sent this. The user may be away.]\n")],
+)
+async def test_the_model_is_told_of_the_schedule_except_under_an_exact_prompt(serve, prompt, notice):
+    server = await serve(schedules=[HOURLY], prompt=prompt)
+    await run_now(server)
+    (request,) = await eventually(lambda: server.model.requests)
+    assert (request.messages[0].content, (await sent(server))[0].schedule) == (f"{notice}Any news?", "News")
 
 
 async def test_a_named_session_is_used_until_it_is_erased_or_full(serve, monkeypatch):
@@ -300,8 +417,8 @@ async def test_users_manage_their_own_schedules_over_http_within_limits(serve, m
     await eventually(is_gone)
 
 
-async def test_of_schedules_added_at_once_on_two_replicas_exactly_those_that_fit_are_kept(serve, tmp_path):
-    shared = {"session_store": f"sqlite:///{tmp_path}/hal.db", "scheduling": {"max_per_user": 5}}
+async def test_of_schedules_added_at_once_on_two_replicas_exactly_those_that_fit_are_kept(serve, shared):
+    shared["scheduling"] = {"max_per_user": 5}
     one, two = await serve(**shared), await serve(**shared)
     adds = (server.engine.add_schedule(**HOURLY | {"user": ADA}) for server in [one, two] * 4)
     refusals = [

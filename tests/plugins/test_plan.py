@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 from playwright.async_api import expect
 
@@ -59,6 +60,37 @@ async def test_a_host_replaces_adds_removes_or_turns_off_checklists():
     model, _ = await one_turn([plan("pending")], checklists=False)
     assert kinds(model) is None
     assert model.requests[1].system.endswith(f"1. [pending] {TITLES[0]}")
+
+
+async def test_each_phase_gets_the_checklists_of_its_capabilities_when_it_is_reached():
+    first = plan("pending", "pending")
+    for phase, named in zip(first.arguments["phases"], (["research", "analysis"], ["writing"]), strict=True):
+        phase["capabilities"] = named
+    model, turn = await one_turn([first, plan("in_progress", "pending"), plan("done", "in_progress")])
+    found = re.compile(r"Checklist for (\w+)").findall
+    assert [found(call.result) for call in turn.tool_calls] == [["research", "analysis"], [], ["writing"]]
+    assert [found(each.system) for each in model.requests] == [
+        [],
+        *[["research", "analysis"]] * 2,
+        ["writing"],
+    ]
+    assert turn.entries[0].notes["plan"]["phases"][1]["capabilities"] == ["writing"]
+
+
+async def test_a_function_supplies_checklists_and_the_settings_stand_in_when_it_fails(caplog):
+    async def supply(capability, user):
+        return {"coding": [f"Ask {user.id}."], "writing": [], "legal": None, "sales": "No list."}[capability]
+
+    call, own = plan("pending"), {"legal": ["Cite."], "sales": ["Smile."], "research": ["Read."]}
+    call.arguments["phases"][0]["capabilities"] = ["coding", "writing", *own]
+    model, _ = await one_turn([call], checklists=own, supply_checklist=supply)
+    assert re.findall(r"Checklist for \w+:\n- (.+)", model.requests[1].system) == [
+        "Ask ada.",
+        "Cite.",
+        "Smile.",
+        "Read.",
+    ]
+    assert "supply_checklist" in caplog.text
 
 
 async def test_a_bad_plan_is_refused_and_the_last_good_one_stays_until_it_is_cleared():

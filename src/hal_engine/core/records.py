@@ -73,6 +73,8 @@ class Input(Value, frozen=True):
     """If set, its turn has only the tools that match one of these patterns."""
     skills: tuple[str, ...] | None = None
     """The same for skills."""
+    is_verbatim: bool = False
+    """The model is not told that a schedule sent it, because `prompt.system` allows no additions."""
     is_rewritten: bool = False
     """The hook `before_user_input` saw the message before it was stored, and `content` is its result."""
     is_notice: bool = False

@@ -393,8 +393,9 @@ def _add_input(state: State, index: int, message: r.Input) -> State:
     state = replace(_dequeue(state, message), entry_count=index + 1, preview=preview)
     if message.is_answer:
         return state
-    notice = message.schedule and f"[The schedule {message.schedule} sent this. The user may be away.]\n"
-    content = notice + (message.content or ONLY_FILES)
+    content = message.content or ONLY_FILES
+    if message.schedule and not message.is_verbatim:
+        content = f"[The schedule {message.schedule} sent this. The user may be away.]\n{content}"
     return _add_to_history(state, UserMessage(content, message.id, message.attachments))
 
 

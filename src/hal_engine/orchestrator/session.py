@@ -142,6 +142,7 @@ class Session:
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
+                is_verbatim=bool(self._schedule) and chosen_agent.prompt.system is not None,
                 granted=self._granted,
                 unattended=unattended,
                 attachments=_references(files),

@@ -1,14 +1,17 @@
 """Carries out a due schedule: sends its message, or gives the last turn's outcome to its handler."""
 
+import copy
+import json
 import math
 
 from msgspec.structs import replace
 
-from hal_engine.callbacks import notify
+from hal_engine.callbacks import call, notify
 from hal_engine.core import commands
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import Callback
 from hal_engine.core.state import State
+from hal_engine.core.text import JsonObject, clean_json
 from hal_engine.core.user import User
 from hal_engine.diagnostics import logger
 from hal_engine.host import Host
@@ -20,6 +23,7 @@ from hal_engine.plugins.schedules.state import ScheduleEvent, ScheduleState
 
 Handler = Callback[ScheduleEvent, float | None]
 
+MAX_CHECKPOINT_BYTES = 16_000
 _LONGEST_WAIT_SECONDS = 10
 
 
@@ -107,13 +111,22 @@ class Firing:
         return None
 
     async def handle(self, turn: Turn, min_seconds: float) -> None:
-        """Call the handler with the turn's outcome, and add the extra firing that it asks for, if any."""
+        """Call the handler with the turn's outcome, and store its checkpoint and any firing it asks for."""
         schedule, result = self._schedule, await turn
         assert result.status != "waiting"
         who = self._user, schedule.session_id, result.turn_id
-        event = ScheduleEvent(*who, result.status, result.usage, schedule.job.name, result.text)
-        timeout = self._settings.hook_seconds
-        delay = await notify(f"The handler of schedule {schedule.job.name}", self._handler, event, timeout)
+        event = ScheduleEvent(
+            *who,
+            result.status,
+            result.usage,
+            schedule.job.name,
+            result.text,
+            copy.deepcopy(schedule.checkpoint),
+        )
+        label, timeout = f"The handler of schedule {schedule.job.name}", self._settings.hook_seconds
+        handler: Callback[ScheduleEvent, tuple[float | None, JsonObject]] = self._call_handler
+        outcome = await notify(label, handler, event, timeout)
+        delay, checkpoint = outcome or (None, schedule.checkpoint)
 
         def settle(latest: ScheduleState) -> ScheduleState:
             if latest.unhandled != schedule.unhandled:
@@ -121,9 +134,23 @@ class Firing:
             if type(delay) in (int, float) and delay is not None and math.isfinite(delay):
                 at = self._host.now() + max(delay, min_seconds)
                 latest = latest if latest.paused else latest.with_extra_firing(at)
-            return replace(latest, unhandled=None, not_before=0)
+            return replace(latest, unhandled=None, not_before=0, checkpoint=checkpoint)
 
         await self._logs.update(schedule, settle)
+
+    async def _call_handler(self, event: ScheduleEvent) -> tuple[float | None, JsonObject]:
+        """Return the handler's answer, and the checkpoint to keep: the last one, if its own is unfit."""
+        assert self._handler
+        delay = await call(self._handler, event)
+        try:
+            text = json.dumps(event.checkpoint, ensure_ascii=False, allow_nan=False)
+            if len(text.encode()) <= MAX_CHECKPOINT_BYTES:
+                return delay, clean_json(json.loads(text))
+            problem = f"it has over {MAX_CHECKPOINT_BYTES} bytes"
+        except (TypeError, ValueError, RecursionError):
+            problem = "it is not JSON"
+        logger.error("The checkpoint of schedule %s was not stored: %s", self._schedule.id, problem)
+        return delay, self._schedule.checkpoint
 
     def _needs_new_session(self, state: State) -> bool:
         """Whether the session is idle, and is either full or held with another agent than the schedule's."""

@@ -73,7 +73,16 @@ class ScheduleLogs:
 
     async def write(self, changed: ScheduleState) -> bool:
         """Store the next version. Return False if another writer has stored one since this one was read."""
-        return await self._append(replace(changed, version=changed.version + 1))
+        written = replace(changed, version=changed.version + 1)
+        if not await self._append(written):
+            return False
+        if written.version % VERSIONS_PER_LOG:
+            return True
+        # Reading deletes the full log. Left due and unchanged, it would make the sweeper pass over its name
+        # for a while, and so delay the schedule when that name is used again.
+        latest = await self.read(written.id)
+        # A writer that was stalled for a whole log has only started a log that was already deleted.
+        return latest is not None and latest.version < written.version + VERSIONS_PER_LOG
 
     async def update(
         self, schedule: ScheduleState, change: Callable[[ScheduleState], ScheduleState]

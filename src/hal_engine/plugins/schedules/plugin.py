@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from hal_engine.core.errors import HalError, StoreFull
 from hal_engine.core.user import User
 from hal_engine.diagnostics import log_failure
@@ -39,7 +41,10 @@ def setup(settings: SchedulingSettings, host: Host) -> list[Plugin]:
             yield
 
     async def export_user(user: User) -> object:
-        return [known_schedule(each) for each in await schedules.of(user)]
+        return [
+            to_builtins(known_schedule(each)) | ({"checkpoint": each.checkpoint} if each.checkpoint else {})
+            for each in await schedules.of(user)
+        ]
 
     is_served = bool({"schedules", "scheduling"} & host.kernel.settings.model_fields_set)
     routes = schedule_routes(schedules) if is_served else None

@@ -81,6 +81,7 @@ def schedule_routes(schedules: Schedules) -> APIRouter:
 
 def known_schedule(schedule: Schedule) -> KnownSchedule:
     fields = asdict(schedule)
+    del fields["checkpoint"]
     for key in "next_at", "last_at":
         fields[key] = fields[key] and iso(fields[key])
     return KnownSchedule(**fields)

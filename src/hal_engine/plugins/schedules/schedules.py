@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from hal_engine.core.errors import HalError
 from hal_engine.core.records import DEFAULT_AGENT
-from hal_engine.core.text import fix_surrogates
+from hal_engine.core.text import JsonObject, fix_surrogates
 from hal_engine.core.turn_ids import turn_id_of
 from hal_engine.core.user import User
 from hal_engine.host import Host
@@ -48,6 +48,8 @@ class Schedule:
     """Why the last firing sent nothing."""
     turn_id: str | None = None
     """Only from `run`: the id of the next firing's turn, which exists once the chat is idle and it is due."""
+    checkpoint: JsonObject = dataclasses.field(default_factory=dict, hash=False)
+    """What its handler last kept. No route gives it."""
 
 
 class Schedules:
@@ -166,7 +168,7 @@ class Schedules:
         return self._redacted(wanted.as_job())
 
     def _redacted(self, job: Job) -> Job:
-        return replace(job, message=self._host.redact(job.message))
+        return replace(job, name=self._host.redact(job.name), message=self._host.redact(job.message))
 
     def _is_live(self, schedule: ScheduleState) -> bool:
         """Whether the schedule is still in this process's config or, if a user added it, not deleted."""
@@ -230,6 +232,7 @@ def _public_view(schedule: ScheduleState) -> Schedule:
         next_at=schedule.next_at,
         last_at=schedule.last_at,
         error=schedule.error,
+        checkpoint=schedule.checkpoint,
     )
 
 

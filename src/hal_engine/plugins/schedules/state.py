@@ -1,24 +1,29 @@
 """Says when a schedule fires, and holds all that is stored about it."""
 
-import re
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from msgspec.structs import replace
 
 from hal_engine.core.hooks import TurnEndEvent
 from hal_engine.core.messages import Value
 from hal_engine.core.records import DEFAULT_AGENT
+from hal_engine.core.text import JsonObject
+from hal_engine.plugins.schedules.cron import standard_cron
 
 if TYPE_CHECKING:
     from cronsim import CronSim
 
 DAY = 86_400
 MAX_SECONDS = 3660 * DAY
-_MAX_CRON_CHARS = 500
+_MAX_NAME_CHARS = 100
+_NOT_IN_A_NAME = ("Cc", "Cs", "Zl", "Zp")
+"""The Unicode categories of control characters, lone surrogates and line breaks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,8 @@ class ScheduleEvent(TurnEndEvent):
 
     name: str
     text: str
+    checkpoint: JsonObject = field(default_factory=dict, hash=False)
+    """The schedule's own JSON. Change it in place, and the next firing's handler gets it as you left it."""
 
 
 class Timing(Value, frozen=True):
@@ -40,14 +47,9 @@ class Timing(Value, frozen=True):
         """Raise ValueError with the cause if the timing is invalid or never fires."""
         if (self.cron is None) == (self.every_seconds is None):
             raise ValueError("give either cron or every_seconds")
-        try:
-            ZoneInfo(self.timezone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError("timezone is unknown: give an IANA name, such as Europe/Oslo") from None
+        _zone(self.timezone)
         if self.every_seconds is not None and not 0.01 <= self.every_seconds <= MAX_SECONDS:
             raise ValueError("every_seconds must be from 0.01 to ten years")
-        if self.cron is not None and (len(self.cron) > _MAX_CRON_CHARS or len(self.cron.split()) != 5):
-            raise ValueError("cron must have five fields: minute, hour, day of month, month and day of week")
         if self.after(now, now) is None:
             raise ValueError("cron never fires")
 
@@ -57,7 +59,7 @@ class Timing(Value, frozen=True):
             count = (moment - origin) // step + 1
             return origin + (count + (origin + count * step <= moment)) * step
         assert self.cron is not None
-        start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone))
+        start = datetime.fromtimestamp(moment, _zone(self.timezone))
         # In an hour that the clocks repeat, the first match may be the one that has already passed.
         return next((at for match in _matches(self.cron, start) if (at := match.timestamp()) > moment), None)
 
@@ -71,12 +73,27 @@ class Timing(Value, frozen=True):
         return min(later - earlier for earlier, later in pairwise([*times, times[0] + DAY]))
 
 
+def _zone(name: str) -> ZoneInfo:
+    """Return the time zone of a name in any letter case. Raises ValueError if there is none."""
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        if known := _zone_names().get("_".join(name.lower().split())):
+            return ZoneInfo(known)
+        raise ValueError("timezone is unknown: give an IANA name, such as Europe/Oslo") from None
+
+
+@cache
+def _zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
+
+
 def _matches(cron: str, start: datetime) -> "CronSim":
     """Return the times after `start` that match. Raises ValueError if the expression is invalid."""
     from cronsim import CronSim, CronSimError  # Only an engine with a cron schedule pays for loading it.
 
     try:
-        return CronSim(cron, start)
+        return CronSim(standard_cron(cron), start)
     except CronSimError as error:
         raise ValueError(f"cron is invalid or never fires: {str(error).lower()}") from None
 
@@ -92,8 +109,13 @@ class Job(Value, frozen=True):
 
     def check(self, now: float) -> None:
         """Raise ValueError with the cause if the name, the message or the timing is invalid."""
-        if not re.fullmatch(r"\w[\w .-]{0,63}", self.name):
-            raise ValueError("name must have 1 to 64 letters, digits, spaces, dots, _ and -")
+        name = self.name
+        if (
+            len(name) > _MAX_NAME_CHARS
+            or not name.strip()
+            or any(unicodedata.category(each) in _NOT_IN_A_NAME for each in name)
+        ):
+            raise ValueError(f"name must have 1 to {_MAX_NAME_CHARS} characters, on one line")
         if not self.message.strip():
             raise ValueError("message must not be blank")
         self.timing.check(now)
@@ -123,6 +145,8 @@ class ScheduleState(Value, frozen=True):
     """The schedule is not woken before this time, because it waits for a turn or a handler."""
     is_retired: bool = False
     """Whether the schedule was deleted, or is no longer in the config of any running process."""
+    checkpoint: JsonObject = {}  # noqa: RUF012
+    """What the handler keeps between firings."""
 
     @property
     def next_at(self) -> float | None:

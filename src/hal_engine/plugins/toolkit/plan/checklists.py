@@ -1,9 +1,17 @@
 """The checklists that the model gets, one for each kind of work that a plan can name."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
 
-from hal_engine.plugins.toolkit.plan.settings import PlanSettings
+from pydantic import TypeAdapter
 
+from hal_engine.callbacks import call
+from hal_engine.core.user import User
+from hal_engine.diagnostics import log_failure
+from hal_engine.plugins.toolkit.plan.settings import Checklist, PlanSettings
+
+_SUPPLY_SECONDS = 5
+_CHECKLIST = TypeAdapter[list[str]](Checklist)
 _BUILT_IN: Mapping[str, Sequence[str]] = {
     "coding": (
         "Read the code and its tests before you change them, and follow their conventions.",
@@ -32,8 +40,30 @@ _BUILT_IN: Mapping[str, Sequence[str]] = {
 }
 
 
-def checklists(settings: PlanSettings) -> dict[str, Sequence[str]]:
-    """Return the checklists by kind. A configured list replaces the built-in one, or removes it if empty."""
-    if settings.checklists is False:
-        return {}
-    return {kind: items for kind, items in {**_BUILT_IN, **settings.checklists}.items() if items}
+class Checklists:
+    def __init__(self, settings: PlanSettings) -> None:
+        lists = {} if settings.checklists is False else {**_BUILT_IN, **settings.checklists}
+        self._lists = {kind: items for kind, items in lists.items() if items}
+        self._supply = settings.supply_checklist
+        self.kinds = list(self._lists)
+        """The kinds that a model may name. An empty list in the settings removes a built-in one."""
+
+    async def lines(self, kinds: Iterable[str], user: User) -> list[str]:
+        """Return the checklists of these kinds as lines of a prompt."""
+        lines = []
+        for kind in kinds:
+            if kind in self._lists and (items := await self._items(kind, user)):
+                lines += [f"Checklist for {kind}:", *(f"- {item}" for item in items)]
+        return lines
+
+    async def _items(self, kind: str, user: User) -> Sequence[str]:
+        """Return the supplied checklist, or the configured one if the function gives none or fails."""
+        if self._supply:
+            try:
+                async with asyncio.timeout(_SUPPLY_SECONDS):
+                    supplied = await call(self._supply, kind, user)
+                if supplied is not None:
+                    return _CHECKLIST.validate_python(supplied)
+            except Exception as error:
+                log_failure("toolkit.plan.supply_checklist", error)
+        return self._lists[kind]
