@@ -142,6 +142,20 @@ async def test_a_tool_turn_echoes_its_thinking_and_never_blocks_the_loop(serve, 
     assert len(vendor.connections) == 1
 
 
+@pytest.mark.parametrize(("output_tokens", "is_sent_again"), [(0, False), (7, True)])
+async def test_input_that_a_guardrail_blocked_is_not_sent_again(connect, output_tokens, is_sent_again):
+    usage = {"metadata": {"usage": {"outputTokens": output_tokens}}}
+    provider, vendor = await connect(
+        [*block(0, {"text": "No cacti."}), stop("guardrail_intervened"), usage], "ok"
+    )
+    earlier = HI, AssistantMessage((Text("Hello"),)), UserMessage("A cactus?")
+    refusal = said(await ask(provider, *earlier))
+    assert refusal.text == "No cacti."
+    await ask(provider, *earlier, refusal, UserMessage("A rose?"))
+    texts = blocks(vendor.requests[1]["messages"], "text")
+    assert (texts[:2], texts[-1], "cact" in str(texts)) == (["Hi", "Hello"], "A rose?", is_sent_again)
+
+
 async def test_bound_thinking_goes_back_only_after_what_it_followed(connect):
     thought = Play([Thinking("Hm"), ToolCall("f")])
     provider, vendor = await connect(thought, thought, "a", "b", "c", model=BOUND)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field, json
+from msgspec.structs import replace
 
 from hal_engine.core.text import JsonObject, parse_json
 
@@ -166,3 +167,17 @@ class Usage(Value, frozen=True, rename="camel"):
 
 FinishReason = Literal["stop", "length", "refusal"]
 """`stop` also covers a reply that ends in tool calls."""
+
+
+def without_unanswered(history: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Blank what follows the model's last reply, or the filter that refused it would refuse every turn."""
+    note = "[The provider's content filter refused this, so it is left out.]"
+    messages = list(history)
+    for position, message in reversed(list(enumerate(history))):
+        if isinstance(message, AssistantMessage):
+            break
+        if isinstance(message, UserMessage):
+            messages[position] = UserMessage(note, message.id)
+        else:
+            messages[position] = ToolMessage(tuple(replace(each, content=note) for each in message.outputs))
+    return tuple(messages)

@@ -21,6 +21,7 @@ from hal_engine.core.messages import (
     Usage,
     UserMessage,
     Value,
+    without_unanswered,
 )
 from hal_engine.core.outbox import OutboxItem, StartChild, StopChild, report_of
 from hal_engine.core.provider import ToolSpec
@@ -485,20 +486,6 @@ def _without(fingerprints: tuple[str, ...], removed: tuple[str, ...]) -> tuple[s
     return tuple(each for each in fingerprints if each not in removed)
 
 
-def _without_unanswered(history: tuple[Message, ...]) -> tuple[Message, ...]:
-    """Blank what follows the model's last reply, or the filter that refused it would refuse every turn."""
-    note = "[The provider's content filter refused this, so it is left out.]"
-    messages = list(history)
-    for position, message in reversed(list(enumerate(history))):
-        if isinstance(message, AssistantMessage):
-            break
-        if isinstance(message, UserMessage):
-            messages[position] = UserMessage(note, message.id)
-        else:
-            messages[position] = ToolMessage(tuple(replace(each, content=note) for each in message.outputs))
-    return tuple(messages)
-
-
 def _finish(state: State, end: r.Finished) -> State:
     """Ends the running turn, or a message that never left the queue."""
     running = state.turn if state.turn and state.turn.id == end.turn_id else None
@@ -522,7 +509,7 @@ def _finish(state: State, end: r.Finished) -> State:
             suspects = {id(file) for message in running.messages for file in message.attachments}
         history = with_files(history, lambda file: None if id(file) in suspects else file)
     if running and (running.filtered or (end.failure and end.failure.filtered)):
-        history = _without_unanswered(history)
+        history = without_unanswered(history)
     return replace(
         state,
         history=history,

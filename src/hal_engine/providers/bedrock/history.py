@@ -17,6 +17,7 @@ from hal_engine.core.messages import (
     ToolCall,
     ToolOutput,
     UserMessage,
+    without_unanswered,
 )
 from hal_engine.core.text import JsonObject
 from hal_engine.providers.bedrock.model import Model
@@ -55,7 +56,7 @@ class History:
 
     def write(self, messages: Sequence[Message]) -> None:
         marks = cache_marks(messages)
-        for position, message in enumerate(_within_file_limits(messages)):
+        for position, message in enumerate(_within_file_limits(self._without_blocked(messages))):
             if isinstance(message, AssistantMessage):
                 self._add("assistant", list(self._assistant_blocks(message)))
             elif isinstance(message, UserMessage):
@@ -74,6 +75,17 @@ class History:
             if "text" in marked or (self._model.is_claude and "reasoningContent" not in marked):
                 after = next(n for n, block in enumerate(message["content"], 1) if block is marked)
                 message["content"].insert(after, CACHE_POINT)
+
+    def _without_blocked(self, messages: Sequence[Message]) -> list[Message]:
+        """Blank what a guardrail has refused. It reads the whole history, and would refuse every turn."""
+        kept: list[Message] = []
+        for message in messages:
+            parts = message.parts if isinstance(message, AssistantMessage) else ()
+            if any(echoed(part, self._model.vendor).get("blocked") for part in parts):
+                kept = [*without_unanswered(tuple(kept)), AssistantMessage((Text("(refused)"),))]
+            else:
+                kept.append(message)
+        return kept
 
     def _add(self, role: str, blocks: list[JsonObject]) -> None:
         if not self.messages or self.messages[-1]["role"] != role:

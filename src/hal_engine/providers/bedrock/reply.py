@@ -74,6 +74,7 @@ class ConverseReply:
         self.reason: FinishReason | None = None
         self._vendor, self._prefix = vendor, prefix
         self._calls = Calls()
+        self._is_guarded = self._has_output = False
         self._open_calls: set[int] = set()
         self._signature, self._redacted, self._hidden_bytes = "", b"", 0
 
@@ -94,10 +95,14 @@ class ConverseReply:
             raise failures.malformed(f"stopReason={event.stop_reason}")
         elif event.stop_reason:
             self.reason = _REASONS.get(event.stop_reason, "stop")
+            self._is_guarded = event.stop_reason == "guardrail_intervened"
         elif event.usage:
+            self._has_output = event.usage.output_tokens > 0
             self.batch.usage = event.usage.as_usage()
 
     def finish(self) -> None:
+        if self._is_guarded and not self._has_output:  # The guardrail refused the input, and wrote the reply.
+            self.batch.add(Text("", Echo(self._vendor, {"blocked": True})))
         self.batch.add(*self._calls.take(self._vendor, self.reason == "length"))
 
     def _read_block(self, block: Block, index: int) -> None:
