@@ -78,6 +78,7 @@ PYTHON_PEERS = (
     Server("pydantic-ai", "pydantic_ai.py", "pydantic-ai.txt"),
 )
 COMPARED = (HAL, NO_WINDOW, RELAY, NODE, *PYTHON_PEERS)
+BILLED = (HAL, *(peer for peer in PYTHON_PEERS if peer.name in ("langgraph", "pydantic-ai")))
 VENDORS = (
     Server("hal-responses", provider={"api": "responses"}),
     Server("hal-anthropic", provider={"type": "anthropic", "model": "claude-sonnet-5-5"}),

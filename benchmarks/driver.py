@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
+from benchmarks.bill.chat import Exchange
 from benchmarks.process import Failure, Process
 from benchmarks.question import Question
 
@@ -86,12 +87,12 @@ class Client:
     async def send(self, **frame: object) -> None:
         await self.socket.send_frame(msgspec.json.encode(frame), aiohttp.WSMsgType.TEXT)
 
-    async def ask(self, question: Question) -> Timing:
+    async def ask(self, question: Question | Exchange) -> Timing:
         sent = time.perf_counter()
         await self.send(type="user_message", content=question.prompt)
         return await self.watch(question, sent)
 
-    async def watch(self, question: Question, sent: float) -> Timing:
+    async def watch(self, question: Question | Exchange, sent: float) -> Timing:
         text, first = "", 0.0
         while (frame := await self.frame()).type != "stream_end":
             if frame.entry and frame.entry.role == "assistant":
@@ -182,6 +183,6 @@ def _check_html(frame: Frame) -> None:
         raise Failure(f"an {frame.type} frame came without HTML")
 
 
-def _check(question: Question, text: str) -> None:
+def _check(question: Question | Exchange, text: str) -> None:
     if text != question.answer:
         raise Failure(f"wrong answer to {question.prompt!r}: {len(text)} characters, from {text[:40]!r}")

@@ -59,7 +59,9 @@ def anthropic() -> Format:
         ending = _named("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": count})
         return _named("content_block_stop", index=0) + ending + _named("message_stop")
 
-    start = _named("message_start", message={"usage": {"input_tokens": _INPUT_TOKENS, "output_tokens": 1}})
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "bench", "content": []}
+    usage = {"input_tokens": _INPUT_TOKENS, "output_tokens": 1}
+    start = _named("message_start", message={**message, "usage": usage})
     block = _named("content_block_start", index=0, content_block={"type": "text", "text": ""})
     return Format(start + block, token, closing)
 

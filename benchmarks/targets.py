@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.catalog import HAL, NODE, PYTHON_PEERS, RELAY, Server
 from benchmarks.run import Results
-from benchmarks.workloads import footprint, growth, page, streams
+from benchmarks.workloads import bill, footprint, growth, page, streams
 
 _FLAT = 1.25
 """Smaller differences are within the noise of a shared machine."""
@@ -60,5 +60,9 @@ TARGETS = (
     _tenfold("CPU per token: 10,000 tokens ÷ 1,000", growth.LENGTH),
     Target(
         "Memory: after 20,000 visits ÷ 10,000", footprint.MEMORY_AFTER[4], 1.05, footprint.MEMORY_AFTER[2]
+    ),
+    *(
+        Target(label, label, most, None)
+        for label, most in zip(bill.NEW_BYTES.values(), (10, 20), strict=True)
     ),
 )

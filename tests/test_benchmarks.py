@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 from websockets.asyncio.server import serve
 
+from benchmarks.bill.caches import Block, Breakpoints, Input, LongestPrefix, Prompt, claude, gpt_5_6
 from benchmarks.catalog import PYTHON_PEERS
 from benchmarks.driver import Driver
 from benchmarks.process import ROOT, Failure, Process
@@ -81,3 +82,36 @@ def test_targets_compare_medians_and_a_missing_peer_is_not_hidden():
     text = report(results, rounds=3, scale=1)
     assert rows(text)["Short turn CPU ÷ the best Python peer's"][2] == "not measured"
     assert "**agno** has no figure for short: could not be installed" in text
+
+
+def block(role, letter, tokens, is_marked=False):
+    return Block(role, letter.encode() * 4 * tokens, is_marked)
+
+
+def test_the_oldest_cache_reads_a_long_enough_start_in_steps_and_writes_for_free():
+    cache, sizes = LongestPrefix(), [(1300, "b"), (1300, "c"), (1000, "d")]
+    starts = [Prompt([block("user", "a", size), block("user", end, 10)]) for size, end in sizes]
+    assert [*map(cache.use, starts)] == [Input(1310), Input(1310, read=1280), Input(1010)]
+
+
+def test_claudes_cache_reads_only_what_a_mark_wrote_within_twenty_blocks():
+    cache, first = Breakpoints(claude), block("user", "a", 2000)
+
+    def use(*blocks):
+        return cache.use(Prompt([*blocks[:-1], blocks[-1]._replace(is_marked=True)]))
+
+    assert use(block("user", "a", 1000)) == Input(1000)
+    assert use(first, block("user", "b", 10)) == Input(2010, written=2010)
+    assert use(first) == Input(2000, written=2000)
+    assert use(first, *[block("user", "c", 1)] * 19) == Input(2019, read=2000, written=19)
+    assert use(first, *[block("user", "d", 1)] * 20) == Input(2020, written=2020)
+
+
+def test_gpt_5_6_writes_after_the_last_message_unless_the_request_is_explicit():
+    cache, question = Breakpoints(gpt_5_6), block("user", "a", 2000)
+    rest = block("assistant", "b", 100), block("user", "c", 10)
+    assert cache.use(Prompt([question])) == Input(2000, written=2000)
+    assert cache.use(Prompt([question, *rest], is_explicit=True)) == Input(2110)
+    marked = question._replace(is_marked=True)
+    assert cache.use(Prompt([marked, *rest], is_explicit=True)) == Input(2110, read=2000)
+    assert cache.use(Prompt([question, *rest])) == Input(2110, read=2000, written=110)

@@ -1,8 +1,8 @@
 """Every workload, and the servers that it applies to."""
 
 from benchmarks.bench import Workload
-from benchmarks.catalog import COMPARED, HAL, NO_WINDOW, NODE, PYTHON_PEERS, RELAY, SERVERS, VENDORS
-from benchmarks.workloads import footprint, growth, page, streams
+from benchmarks.catalog import BILLED, COMPARED, HAL, NO_WINDOW, NODE, PYTHON_PEERS, RELAY, SERVERS, VENDORS
+from benchmarks.workloads import bill, footprint, growth, page, streams
 
 WORKLOADS = (
     Workload("paced", streams.paced, COMPARED),
@@ -17,4 +17,5 @@ WORKLOADS = (
     Workload("idle", footprint.idle, (HAL, RELAY, NODE), once=SERVERS),
     Workload("churn", footprint.churn, (HAL,), once=SERVERS),
     Workload("start-up", footprint.start_up, (*COMPARED, *VENDORS), once=SERVERS),
+    Workload("bill", bill.long_chats, BILLED, once=SERVERS),
 )

@@ -18,19 +18,19 @@ SWEEPING = {size: f"Idle with {size:,} sessions, CPU ms a second" for size in (5
 LENGTH = {size: f"Answer of {size:,} tokens, CPU ms per 1,000" for size in (1000, 10_000)}
 
 # One user does all the work here. The limiter still runs.
-_HIGH_LIMIT = {"rate_limit": {"messages_per_minute": 1_000_000, "burst": 100_000}}
+HIGH_LIMIT = {"rate_limit": {"messages_per_minute": 1_000_000, "burst": 100_000}}
 _PAGE = 50
 _IDLE_SECONDS = 5
 
 
 async def history(bench: Bench, server: Server) -> Figures:
-    async with bench.fresh(server, transport=_HIGH_LIMIT) as driver:
+    async with bench.fresh(server, transport=HIGH_LIMIT) as driver:
         return {**await _turns_after(bench, driver, 200), **await _turns_after(bench, driver, 2000)}
 
 
 async def sessions(bench: Bench, server: Server) -> Figures:
     figures, stored = {}, 0
-    async with bench.fresh(server, users=1, transport=_HIGH_LIMIT) as driver:
+    async with bench.fresh(server, users=1, transport=HIGH_LIMIT) as driver:
         for size in LISTING:
             stored += len(await driver.visits(bench.scaled(size, least=_PAGE) - stored, tokens=1))
             async with driver.clients(1) as [client]:

@@ -1,0 +1,1 @@
+"""The `bill` workload: what a vendor charges for one long chat."""
