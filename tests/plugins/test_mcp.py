@@ -192,7 +192,7 @@ async def test_every_kind_of_result_reaches_the_model_as_text(start):
         assert await call(client, "odd__echo", result=result) == read
 
 
-async def test_a_tool_is_offered_although_its_listing_strays_from_the_protocol(start, caplog):
+async def test_a_server_works_although_its_handshake_pings_and_listing_stray_from_the_protocol(start, caplog):
     server, client = await start(ODD | {"args": [*ODD["args"], "sloppy"]})
     loose = ["no_schema", "null_schema", "only_dialect", "nulls", "php", "bad_extras"]
     checked = ["no_type", "nullable", "union", "reference"]
@@ -202,6 +202,7 @@ async def test_a_tool_is_offered_although_its_listing_strays_from_the_protocol(s
         assert "Invalid arguments" in await call(client, f"odd__{name}", n="many")
     assert {*re.findall(r"tool (\S+) is skipped", caplog.text)} == {"None"}
     assert "lists over" not in caplog.text
+    assert int(await call(client, "odd__no_schema")) == int(await call(client, "odd__no_schema"))
 
 
 async def test_a_command_in_a_config_file_runs_beside_it(serve, tmp_path):

@@ -1,6 +1,8 @@
 """What an MCP server and a user have to do with each other: credentials, refusals and questions."""
 
 # ruff: noqa: F811
+import json
+
 import httpx
 import pytest
 from mcp.client.oauth import AuthorizationRequiredError, InMemoryOAuthStore, OAuthApp
@@ -84,7 +86,7 @@ async def test_each_user_has_their_own_token_and_tools(open_office, start, caplo
     bob = await server.connect(user="bob")
 
     assert await call(bob, "office__whoami") == "Bearer boss1"
-    assert tools_in(server.model.requests[-1]) == ["whoami", "payroll", "book"]
+    assert tools_in(server.model.requests[-1]) == ["whoami", "payroll", "book", "relay"]
     assert await call(ada, "office__whoami") == "Bearer a1"
     assert "There is no tool" in await call(ada, "office__payroll")
     assert "Call whoami first" in server.model.requests[-1].system
@@ -160,6 +162,10 @@ async def test_a_form_is_asked_field_by_field_of_the_user_whose_call_it_is(open_
         assert (await bob.ask(typed)).status == "waiting"
     assert (await bob.ask("yes")).text == "Booked"
     assert office.bookings[2:] == [{"seats": 2, "room": "red", "coffee": True}]
+    assert [entry["content"] for entry in bob.entries[-4:]] == ["2", "skip", "yes", "Booked"]
+    fork = await (await server.engine.get_session(User("bob"), bob.session_id)).fork(len(bob.entries) - 2)
+    assert [entry.content for entry in (await fork.entries())[-2:]] == ["2", "skip"]
+    assert (await fork.run_turn('["office__whoami"]')).text == "nobody"
 
 
 @pytest.mark.parametrize(("is_old", "result"), [(False, "Booked"), (True, "outcome is unknown")])
@@ -187,18 +193,65 @@ async def test_a_stop_cancels_a_call_that_is_held_open_and_nothing_is_asked_by_d
     assert "elicitation" in (await call(client, "mute__book")).lower()
 
 
-async def test_the_ai_sdk_fills_in_a_form(open_office, start):
+async def test_the_ai_sdk_and_ag_ui_fill_in_a_form_by_responses_and_by_messages(open_office, start):
     office = await open_office()
     server, _ = await start(at(office, elicitation=True))
     async with script("ai_sdk.js") as client:
+
+        def respond(view, answer):
+            parts = view["messages"][-1]["parts"]
+            [id] = [part["approval"]["id"] for part in parts if part.get("state") == "approval-requested"]
+            return client("respond", {"id": id, "approved": True, "reason": answer})
+
         await client("open", f"{server.url}/ai-sdk", "c")
-        view = await client("send", {"text": BOOK})
-        for answer in ("5", "blue", "Yes"):
-            [id] = [
-                part["approval"]["id"]
-                for part in view["messages"][-1]["parts"]
-                if part.get("state") == "approval-requested"
-            ]
-            view = await client("respond", {"id": id, "approved": True, "reason": answer})
-    assert (view["error"], view["messages"][-1]["parts"][-1]["text"]) == (None, "Booked")
-    assert office.bookings == [{"seats": 5, "room": "blue", "coffee": True}]
+        await respond(await client("send", {"text": BOOK}), "5")
+        view = await respond(await client("send", {"text": "blue"}), "Yes")
+        assert (view["error"], view["messages"][-1]["parts"][-1]["text"]) == (None, "Booked")
+
+    async with script("ag_ui.js") as client:
+
+        def resume(view, **response):
+            [interrupt] = view["events"][-1]["outcome"]["interrupts"]
+            return [{"interruptId": interrupt["id"], "status": "resolved", **response}]
+
+        await client("open", f"{server.url}/ag-ui", "t")
+        view = await client("run", resume(await client("send", BOOK), payload={"answer": "5"}))
+        view = await client("send", "blue", resume(view, status="cancelled"))
+        view = await client("run", resume(view, payload={"answer": "Yes"}))
+        assert (view["error"], view["messages"][-1]["content"]) == (None, "Booked")
+    assert office.bookings == [{"seats": 5, "room": "blue", "coffee": True}] * 2
+
+
+def form_of(**fields):
+    return {"message": "Tell me.", "requestedSchema": {"type": "object", "properties": fields}}
+
+
+async def test_links_confirmations_lists_and_secrets_are_asked_for_and_bad_forms_are_not(open_office, start):
+    office, store = await open_office(), MemoryStore()
+    redact = {"key": "k" * 16, "patterns": {"code": r"C-\d+"}, "restore": {"office__relay": ["code"]}}
+    _, client = await start(at(office, elicitation=True), redact=redact, session_store=store)
+
+    async def ask(form):
+        return await client.ask(json.dumps(["office__relay", {"form": form}]))
+
+    link = {"mode": "url", "message": "Sign in.", "url": "https://office.example/in"}
+    assert asked(await ask(link)) == (["office asks: Sign in.", link["url"]], ["Done", "Decline"])
+    assert asked(await client.answer("What?"))[0][0] == "Choose one of the options."
+    assert (await client.answer("done")).text == 'kept: {"action":"accept"}'
+    assert asked(await ask(form_of()))[1] == ["Accept", "Decline"]
+    assert (await client.answer("Accept")).text == 'kept: {"action":"accept","content":{}}'
+
+    days = {"type": "array", "items": {"anyOf": [{"const": d[:2], "title": d} for d in ("Monday", "Friday")]}}
+    verdict = {"type": "string", "enum": ["Approve", "Decline"]}
+    await ask(form_of(code={"type": "string", "pattern": r"^C-\d+$"}, days=days, verdict=verdict))
+    for answer in ("C-77", "friday, Monday"):
+        await client.answer(answer)
+    assert (await client.answer("Decline")).text.endswith('"days":["Fr","Mo"],"verdict":"Decline"}}')
+    assert "C-77" not in str((await store.read(client.session_id, 0, 1_000)).records)
+
+    for form, cause in [
+        (link | {"url": "javascript:void(0)"}, "not a web address"),
+        (form_of(**{f"f{n}": {"type": "string"} for n in range(31)}), "over 30 fields"),
+        (form_of(code={"type": "string", "minLength": -1}), "not a valid JSON Schema"),
+    ]:
+        assert cause in (await ask(form)).text

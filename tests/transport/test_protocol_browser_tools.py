@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hal_engine import ToolCall, ToolMessage, ToolResult, User
+from hal_engine import ToolCall, ToolMessage, ToolResult, User, UserMessage
 from hal_engine.stores import MemoryStore
 from tests.support.node.driver import documented, script
 from tests.support.node.stage import shows
@@ -19,7 +19,8 @@ SCROLL = {"name": "scroll", "description": "Scroll.", "parameters": SCHEMA}
 
 def obey(request):
     """A message such as `a b, c` calls a and b, and then c. The answer quotes the last results."""
-    if "has allowed your earlier call" in str(request.messages):
+    asked = next(message for message in reversed(request.messages) if isinstance(message, UserMessage))
+    if "has allowed your earlier call" in asked.content:
         return "Noted"
     results = [*iter_results(request.messages)]
     rounds = request.messages[-1 - 2 * len(results)].content.split(", ")

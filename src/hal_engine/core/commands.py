@@ -80,7 +80,7 @@ def send(
         return [begin(state, now, message)]
     waiting = (turn.parked if child_asks else turn.asked) if turn and not turn.stopping else []
     if waiting and if_busy != "replace":
-        return _reply_to_parked(waiting, now, message)
+        return _reply_to_parked(waiting, now, message, state.entry_count)
     if if_busy == "reject":
         raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
     if len(state.queued_messages) >= max_queued:
@@ -90,9 +90,11 @@ def send(
     return [r.Queued(now, replace(message, interjects=if_busy == "interject"))]
 
 
-def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> list[r.Record]:
+def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input, index: int) -> list[r.Record]:
     """Answer the first question and withdraw the other calls, so a client without buttons is not stuck."""
-    question = next((call for call in parked if call.question), None)
+    questions = (call for call in parked if call.question)
+    # Files are for the model, so a message with files is no answer for a tool.
+    question = next((call for call in questions if not (message.attachments and _goes_on(call))), None)
     shown = r.ShownOutcome(question.question.text) if question and question.question else None
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [
@@ -102,11 +104,15 @@ def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input) -> li
         for call in parked
     ]
     is_answer = question is not None and not message.attachments
-    return [
-        r.Authorized(now, message.turn_id, message.scopes),
-        *results,
-        r.Queued(now, replace(message, interjects=True, is_answer=is_answer)),
-    ]
+    message = replace(message, interjects=True, is_answer=is_answer)
+    # A queued message joins once every call has ended, which is too late if the tool asks again.
+    taken = r.Joined(now, index, message) if question and _goes_on(question) else r.Queued(now, message)
+    return [r.Authorized(now, message.turn_id, message.scopes), *results, taken]
+
+
+def _goes_on(parked: r.Parked) -> bool:
+    """Whether the call waits for an answer with which its tool is called again."""
+    return parked.question is not None and parked.question.state is not None
 
 
 def post(state: State, now: float, post: r.Input, max_queued: int) -> list[r.Record]:
@@ -186,7 +192,7 @@ def answer(state: State, now: float, call_id: str, choices: Sequence[str]) -> li
 
 
 def _answered(parked: r.Parked, now: float, choices: Sequence[str], shown: r.ShownOutcome | None) -> r.Record:
-    if parked.question and parked.question.state is not None:
+    if _goes_on(parked):
         return r.Answered(now, parked.call_id, parked.index, tuple(choices))
     return r.ToolFinished(now, parked.call_id, parked.index, "done", "\n".join(choices), outcome=shown)
 

@@ -1,6 +1,7 @@
 """A stdio server written without the SDK, so that it can list what the SDK would refuse to."""
 
 import json
+import os
 import sys
 
 ANYTHING = {"type": "object"}
@@ -55,12 +56,20 @@ def answer(method, params):
             }
         more = {"nextCursor": str(at + 3)} if TOOLS[at + 3 :] else {}
         return {"result": {"tools": TOOLS[at : at + 3], **more}}
+    if method == "tools/call" and params["name"] == "no_schema":
+        return {"result": {"content": [{"type": "text", "text": str(os.getpid())}]}}
     if method == "tools/call":
         named = {"result": {"content": [{"type": "text", "text": params["name"]}]}}
         return {"echo": params.get("arguments"), "silent": None}.get(params["name"], named)
+    if "sloppy" in sys.argv:
+        if method == "server/discover":
+            sys.exit("Expected initialize")
+        return {"error": {"code": -32603, "message": "Not handled"}}
     return {"error": {"code": -32601, "message": "Method not found"}}
 
 
+if "sloppy" in sys.argv:
+    print("Server started!", flush=True)
 for request in map(json.loads, sys.stdin):
     if "id" in request and (reply := answer(request["method"], request.get("params", {}))):
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlencode
 import uvicorn
 from mcp.server.mcpserver import AcceptedElicitation, Context, Elicit, ElicitationResult, MCPServer, Resolve
 from mcp.shared.exceptions import MCPError
-from mcp_types import METHOD_NOT_FOUND
+from mcp_types import METHOD_NOT_FOUND, InputRequiredResult
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
@@ -57,6 +57,16 @@ class Office:
             is_accepted = isinstance(booking, AcceptedElicitation)
             self.bookings.append(booking.data.model_dump() if is_accepted else booking.action)
             return "Booked" if is_accepted else "Not booked"
+
+        @server.tool()
+        def relay(form: dict, context: Context) -> InputRequiredResult | str:
+            if context.input_responses:
+                response = context.input_responses["a"].model_dump_json(exclude_none=True)
+                return f"{context.request_state}: {response}"
+            request = {"method": "elicitation/create", "params": form}
+            return InputRequiredResult.model_validate(
+                {"inputRequests": {"a": request}, "requestState": "kept"}
+            )
 
         self._app = server.sse_app(sse_path="/mcp") if transport == "sse" else server.streamable_http_app()
 

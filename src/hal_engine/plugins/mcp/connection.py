@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import httpx2
 import mcp_types as types
-from mcp import Client, MCPError, RequestTimeoutError
+from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError
 from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import SubscriptionLost
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
@@ -26,17 +26,17 @@ MAX_PAUSE_SECONDS = 30
 class Connection:
     """A connection that any task may use. Only the task that entered `opened()` closes it."""
 
-    def __init__(self, settings: McpServerSettings, auth: httpx2.Auth | None) -> None:
+    def __init__(self, settings: McpServerSettings, auth: httpx2.Auth | None, *, discovers: bool) -> None:
+        """Without `discovers`, the server is not first asked whether it speaks the protocol of 2026."""
         self.lost, self.tools_changed = asyncio.Event(), asyncio.Event()
         self.held_calls = HeldCalls()
-        self._calls, self._elicits = 0, settings.elicitation
+        self._calls, self._elicits, self._is_stdio = 0, settings.elicitation, settings.url is None
         self.client = Client(
             open_transport(settings, auth, self.lost.set),
             message_handler=self._on_message,
             middleware=[repairing(settings)],
             elicitation_callback=self.held_calls.elicit if settings.elicitation else None,
-            # The SSE transport is older than the request by which a client discovers a newer protocol.
-            mode="legacy" if settings.transport == "sse" else "auto",
+            mode="auto" if discovers else "legacy",
             cache=None,
             # A result that does not fit its own schema still says what the tool did.
             validate_tool_results=False,
@@ -61,7 +61,7 @@ class Connection:
                     await self.client.session.send_ping()
         except Exception as error:
             is_busy = isinstance(error, TimeoutError | RequestTimeoutError) and self._calls > 0
-            has_no_ping = type(error) is MCPError and error.code == types.METHOD_NOT_FOUND
+            has_no_ping = type(error) is MCPError and (self._is_stdio or error.code == types.METHOD_NOT_FOUND)
             is_throttled = isinstance(error, HttpRefusal) and error.status == 429
             if not (is_busy or has_no_ping or is_throttled):
                 self.lost.set()
@@ -119,3 +119,25 @@ class Connection:
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self.tools_changed.set()
+
+
+@asynccontextmanager
+async def connect(settings: McpServerSettings, auth: httpx2.Auth | None) -> AsyncIterator[Connection]:
+    """Open a connection with the newest protocol that the server speaks."""
+    async with AsyncExitStack() as stack:
+        # The SSE transport is older than the request by which a client discovers a newer protocol.
+        connection = Connection(settings, auth, discovers=settings.transport != "sse")
+        try:
+            await stack.enter_async_context(connection.opened())
+        except Exception as error:
+            if not (settings.command and isinstance(first_error(error), ConnectionClosedError)):
+                raise
+            # Some older servers exit if their first request is not `initialize`.
+            connection = Connection(settings, auth, discovers=False)
+            await stack.enter_async_context(connection.opened())
+        yield connection
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Return the first error inside the groups in which the SDK's tasks wrap it."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -8,7 +8,7 @@ import anyio
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.user import User
 from hal_engine.plugins.mcp.catalog import list_tools
-from hal_engine.plugins.mcp.connection import Connection
+from hal_engine.plugins.mcp.connection import connect
 from hal_engine.plugins.mcp.pool import ServerPool
 from hal_engine.plugins.mcp.server import cause_of
 from hal_engine.plugins.mcp.settings import McpServerSettings
@@ -29,10 +29,9 @@ async def probe(server: McpServerSettings, pool: ServerPool, user: User, seconds
     auth = await pool.auth_for(user)
     if server.token and auth is None:
         raise ConfigError(f"Its token function has no token for {user.id}. Name another user with --user.")
-    connection = Connection(server, auth)
     try:
         with anyio.move_on_after(seconds):
-            async with connection.opened():
+            async with connect(server, auth) as connection:
                 count = len(await list_tools(connection.client, server))
             return f"{count} {'tool' if count == 1 else 'tools'}"
     except Exception as error:

@@ -13,7 +13,7 @@ from mcp.client.oauth import OAuthError
 
 from hal_engine.diagnostics import logger
 from hal_engine.plugins.mcp.catalog import CallTool, list_tools, register_tools
-from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection
+from hal_engine.plugins.mcp.connection import MAX_PAUSE_SECONDS, Connection, connect, first_error
 from hal_engine.plugins.mcp.settings import McpServerSettings
 from hal_engine.plugins.mcp.transports import HttpRefusal
 from hal_engine.tools.registry import ToolRegistry
@@ -97,9 +97,8 @@ class Server:
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
     async def _hold_connection(self) -> None:
-        connection = Connection(self._settings, self._auth)
         with anyio.fail_after(CONNECT_SECONDS) as limit:
-            async with connection.opened(), anyio.create_task_group() as group:
+            async with connect(self._settings, self._auth) as connection, anyio.create_task_group() as group:
                 await self._refresh(connection)
                 limit.deadline = math.inf
                 self._connection, self.problem = connection, ""
@@ -138,8 +137,7 @@ class Server:
 
 def cause_of(error: BaseException) -> str:
     """Name an error for the log. Its text is left out, because that may hold a credential."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     if isinstance(error, HttpRefusal):
         return error.status_line
     if isinstance(error, httpx2.HTTPStatusError):

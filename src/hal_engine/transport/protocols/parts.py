@@ -204,12 +204,13 @@ async def changes(
                 end = Ended(record.status, record.usage, record.failure, (), answer.truncated, held_by)
                 yield [*answer.close(), *children.close(is_over=True), end]
                 return
+            if not has_begun and isinstance(record, r.Notified) and record.input.call:
+                answer.expect(record.input.call)
             if r.begins_turn_of(record, id):
                 has_begun = True
-                if isinstance(record, r.Notified) and record.input.call:
-                    answer.expect(record.input.call)
                 yield [Begun(watcher.position - 1)]
             if not has_begun:
+                answer.pass_over(frames)
                 continue
             batch = [change for frame in frames for change in answer.apply(frame)]
             if record and watcher.position <= seen:
@@ -297,12 +298,19 @@ class _Answer:
         self._client_ids = {id.partition(":")[0]: id for id in open_calls}
         """The id under which the client shows each open call, by the call's own id."""
         self._open: Text | None = None
-        self._approved: Call | None = None
+        self._earlier: dict[int, Call] = {}
+        """The calls of earlier answers that may come to wait during this one, by index."""
 
     def expect(self, approved: r.ApprovedCall) -> None:
         """Note the call of an earlier answer that this turn makes, now that an approver has allowed it."""
         entry = ToolEntry("tool", approved.tool_name, approved.arguments, "", approved.call_id, "running")
-        self._approved = Call(approved.index, entry)
+        self._earlier[approved.index] = Call(approved.index, entry)
+
+    def pass_over(self, frames: Sequence[f.TurnFrame]) -> None:
+        """Note the calls before this answer, since its message may answer one that then asks again."""
+        for frame in frames:
+            if isinstance(frame, f.EntryUpsert) and isinstance(frame.entry, ToolEntry):
+                self._earlier[frame.index] = Call(frame.index, frame.entry)
 
     def apply(self, frame: f.TurnFrame) -> Iterator[Change]:
         match frame:
@@ -357,6 +365,7 @@ class _Answer:
 
     def _change_status(self, frame: f.ToolStatus) -> Iterator[Change]:
         call, outcome = self.parts.get(frame.index), outcome_of(frame.status)
+        earlier = self._earlier.get(frame.index)
         if isinstance(call, Call):
             if frame.review:
                 arguments = call.entry.tool_input if frame.tool_input is None else frame.tool_input
@@ -371,13 +380,13 @@ class _Answer:
                 yield Closed(self._as_client_has(call))
         elif outcome or frame.review:
             yield CallUpdate(frame.tool_call_id, frame.status, frame.review, frame.data)
-        elif self._approved and frame.status == "awaiting_client":
-            self._approved.is_deferred = True
-            self.parts[frame.index] = self._approved
-        elif self._approved and (frame.child or frame.question is not None):
-            # The approved call now waits itself, and a client can respond only to a part of the last answer.
-            self.parts[frame.index] = self._approved
-            yield Opened(self._approved)
+        elif earlier and frame.status == "awaiting_client":
+            earlier.is_deferred = True
+            self.parts[frame.index] = earlier
+        elif earlier and (frame.child or frame.question is not None):
+            # The earlier call waits now, and a client can respond only to a part of the last answer.
+            self.parts[frame.index] = earlier
+            yield Opened(earlier)
 
     def _put(self, index: int, entry: Entry | None) -> Iterator[Change]:
         """Put an entry at `index`, in place of any part that is there. None leaves the place empty."""
