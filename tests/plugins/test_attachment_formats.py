@@ -10,9 +10,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from PIL import Image
+from playwright.async_api import expect
 
 from hal_engine import HalError, MockProvider, ToolCall, User, create_hal_engine
 from hal_engine.core.window import request_tokens
+from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.office import slides, workbook
 
 ROOT = Path(__file__).parents[2]
@@ -204,3 +206,22 @@ async def test_an_answer_to_a_question_can_carry_files(serve, content):
     assert answered.outputs[0].content == (content or "[See the attachment.]")
     assert "A-17" in files.content
     assert len(server.model.requests) == 2
+
+
+async def test_the_page_sends_a_table_and_a_photo_that_is_over_the_limit(serve, browser):  # noqa: F811
+    photo = saved(Image.effect_noise((600, 400), 60), "PNG")
+    server = await serve(["Seen."], orchestrator={"max_attachment_bytes": len(photo) // 2})
+    page = await browser.new_page()
+    await page.goto(f"{server.url}/ui/#token=ada")
+    await page.get_by_label("Message", exact=True).fill("Look")
+    await page.locator("input[type=file]").set_input_files(
+        [
+            {"name": "photo.png", "mimeType": "image/png", "buffer": photo},
+            {"name": "a.csv", "mimeType": "text/csv", "buffer": b"Item;Left\ngong;12"},
+        ]
+    )
+    await page.get_by_label("Message", exact=True).press("Enter")
+    await expect(page.locator(".assistant")).to_contain_text("Seen.", timeout=30_000)
+    [message] = server.model.requests[0].messages
+    assert [file.name for file in message.attachments] == ["photo.jpg"]
+    assert "| gong | 12 |" in message.content

@@ -74,6 +74,7 @@ def test_a_workbook_keeps_what_its_formats_mean(is_merged):
         book["Margins"].sheet_state = "hidden"
         if is_merged:
             sheet.merge_cells("A3:A4")
+            sheet["XFD20000"].number_format = "0%"  # A stray format makes the sheet look huge.
 
     rows = [
         ["Stock in May"],

@@ -88,7 +88,7 @@ class Uploads:
         try:
             text = await self._converter.convert(data, suffix)
         except Unreadable:
-            if suffix == ".txt":
+            if suffix == ".txt" and suffix_of(name) != ".txt":
                 raise HalError("INVALID_MESSAGE", f"The attachment {name} {_UNKNOWN}") from None
             raise
         content = await self._redacted(text)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
+from functools import partial
 from io import BytesIO, StringIO
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -42,24 +43,22 @@ def workbook_as_markdown(data: bytes) -> str:
 
     with ZipFile(BytesIO(data)) as archive:
         xml = b"".join(archive.read(name) for name in archive.namelist() if "worksheets/" in name)
-    streams = len(xml) > _MAX_BYTES_WITH_MERGES or b"mergeCell" not in xml
-    values = load_workbook(BytesIO(data), read_only=streams, data_only=True, keep_links=False)
+    load = partial(load_workbook, keep_links=False)
+    values = load(BytesIO(data), read_only=True, data_only=True)
     # A workbook that a program wrote has formulas without results.
-    lacks_results = re.search(rb"</f>(<v ?/>|<v></v>|</c>)", xml)
-    formulas = load_workbook(BytesIO(data), read_only=streams, keep_links=False) if lacks_results else None
+    formulas = load(BytesIO(data), read_only=True) if re.search(rb"</f>(<v ?/>|<v></v>|</c>)", xml) else None
+    whole = load(BytesIO(data)) if b"mergeCell" in xml and len(xml) <= _MAX_BYTES_WITH_MERGES else None
     sections = []
     for sheet in values.worksheets:
         if sheet.sheet_state != "visible":
             sections.append(f"# {sheet.title}\n\nThis sheet is hidden, and was not read.")
             continue
-        rows = [*_cells(sheet, streams)]
+        rows = [*_cells(sheet)]
         if formulas:
-            pairs = zip(rows, _cells(formulas[sheet.title], streams), strict=True)
+            pairs = zip(rows, _cells(formulas[sheet.title]), strict=True)
             rows = [[value or formula for value, formula in zip(*pair, strict=True)] for pair in pairs]
-        for merged in () if streams else sheet.merged_cells.ranges:
-            column = merged.min_col - 1
-            for row in rows[merged.min_row : merged.max_row]:  # A label beside several rows belongs to each.
-                row[column] = rows[merged.min_row - 1][column]
+        for merged in whole[sheet.title].merged_cells.ranges if whole else ():
+            _fill_down(rows[merged.min_row - 1 : merged.max_row], merged.min_col - 1)
         if table := _markdown(rows):
             sections.append(f"# {sheet.title}\n\n{table}")
     return "\n\n".join(sections)
@@ -74,9 +73,16 @@ def _rows_of_one_width(text: str, separator: str) -> int:
     return max(widths.values(), default=0)
 
 
-def _cells(sheet: "Worksheet", streams: bool) -> Iterator[list[str]]:
-    if streams:
-        sheet.reset_dimensions()  # type: ignore[attr-defined]  # Some programs write a wrong size.
+def _fill_down(rows: list[list[str]], column: int) -> None:
+    """A label that is merged beside several rows belongs to each of them that has other values."""
+    if rows and column < len(rows[0]):
+        for row in filter(any, rows[1:]):
+            row += [""] * (column + 1 - len(row))
+            row[column] = rows[0][column]
+
+
+def _cells(sheet: "Worksheet") -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # type: ignore[attr-defined]  # Some programs write a wrong size.
     for row in sheet.iter_rows():
         yield ["" if cell.value is None else _shown(cell.value, cell.number_format) for cell in row]
 

@@ -27,7 +27,7 @@ def decode(data: bytes, declared: str | None = None) -> str:
     encoding = _encoding(data, declared)
     text = data.decode(encoding, "replace").removeprefix("\N{BOM}") if encoding else None
     if text is None or "\0" in text:
-        raise Unreadable("it is not text. Save it as UTF-8")
+        raise Unreadable("it is not text, or has NUL bytes. Save it as UTF-8")
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
 
 

@@ -115,12 +115,16 @@ export class Composer {
   }
 
   /** @param {File} file */
-  #problemWith({ name, size }) {
+  #problemWith({ name, size, type }) {
     if (!this.#limits) return null;
     const { maxAttachments, maxAttachmentBytes, maxFrameBytes } = this.#limits;
     const base64Bytes = (this.#files.reduce((sum, file) => sum + file.size, size) * 4) / 3;
     if (this.#files.length >= maxAttachments) return t("too_many_files", { count: maxAttachments });
-    if (size > maxAttachmentBytes) return t("file_too_large", { name, size: maxAttachmentBytes / 1e6 });
+    // The server shrinks a large image. Some browsers give a HEIC file no type.
+    const isImage = type.startsWith("image/") || /\.hei[cf]$/i.test(name);
+    if (size > maxAttachmentBytes && !isImage) {
+      return t("file_too_large", { name, size: maxAttachmentBytes / 1e6 });
+    }
     return base64Bytes > maxFrameBytes ? t("message_too_large", { name }) : null;
   }
 

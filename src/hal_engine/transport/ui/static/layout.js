@@ -62,7 +62,7 @@ export function addLayout(parent, isEmbedded) {
         <p id="held" role="status" hidden>${icon("person")}<span></span></p>
         <form id="composer">
           <div class="files"></div>
-          <input type="file" hidden multiple accept="image/png,image/jpeg,image/gif,image/webp,application/pdf">
+          <input type="file" hidden multiple>
           ${iconButton("plus", "attach")}
           <textarea rows="1" aria-label="${html("message")}"></textarea>
           ${iconButton("stop", "stop", "hidden")}
