@@ -8,6 +8,7 @@ from playwright.async_api import expect
 
 from hal_engine import MockProvider, ProviderError, ToolCall, ToolRegistry, Usage, User
 from hal_engine.evaluation.file import CasesFile
+from tests.support.accessibility import serious_faults
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
 from tests.support.process import Process
 from tests.support.staff import ADA, KIM, SAM, STRANGER, from_token
@@ -21,6 +22,11 @@ def reply_box(console):
 
 def titles(console):
     return console.locator("#list .row .title")
+
+
+async def check_accessibility(console, scheme):
+    await console.emulate_media(color_scheme=scheme)
+    assert await serious_faults(console) == {}
 
 
 async def follow_link(console, name):
@@ -91,6 +97,7 @@ async def test_both_sides_in_one_browser_with_a_denial_a_rating_and_a_takeover_i
     await say(customer, "Refund")
     await console.goto(f"{server.url}/ui/staff/#token={ADA}")
     await expect(console.get_by_role("alert")).to_have_text("That account is not one of staff.")
+    await check_accessibility(console, "dark")
     await console.get_by_label("Access token").fill(KIM)
     await press(console, "Continue")
     await expect(console.locator(".approval")).to_contain_text("Only staff with the scope “supervisor”")
@@ -99,6 +106,7 @@ async def test_both_sides_in_one_browser_with_a_denial_a_rating_and_a_takeover_i
     await expect(console).to_have_url(re.compile("#view=approvals$"))
     await follow_link(console, "Refund")
     await console.locator("#chat").get_by_label("Reason").fill(HOSTILE)
+    await check_accessibility(console, "light")
     await press(console.locator("#chat"), "Deny")
     await expect(customer.locator(".tool .review")).to_have_text(f"Denied by Sam. {HOSTILE}")
     await expect(customer.locator("#working")).to_be_visible()
@@ -158,6 +166,7 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await page.get_by_label("Question").fill("boots")
     await page.keyboard.press("Enter")
     await expect(page.locator("#passages blockquote")).to_contain_text(HOSTILE)
+    await check_accessibility(page, "light")
 
     ada = await server.engine.create_session(User("ada", "acme"))
     await ada.run_turn(f"Boots {HOSTILE}", context={"page": "/boots"})
@@ -189,6 +198,7 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await (await download.value).save_as(tmp_path / "case.yaml")
     [case] = CasesFile.read(tmp_path / "case.yaml").cases
     assert (case.messages[0].content, case.tools) == (f"Boots {HOSTILE}", {"look_up": f"Found {HOSTILE}"})
+    await check_accessibility(page, "dark")
     await page.go_back()
     await expect(page.locator("#chat")).to_be_hidden()
     await expect(page.locator("#list .row")).to_be_focused()
@@ -207,6 +217,7 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await expect(page.get_by_role("region", name="Failures").locator("g rect")).to_have_attribute(
         "height", "50%"
     )
+    await check_accessibility(page, "light")
 
     await page.set_viewport_size({"width": 375, "height": 700})
     await press(page, "Show the menu")
@@ -214,6 +225,7 @@ async def test_staff_add_a_document_find_a_chat_and_see_why_it_answered_so(serve
     await follow_link(page, "Hello")
     await expect(page.locator(".why summary")).to_contain_text("Failed: Down.")
     await expect(page.locator("#list")).to_be_hidden()
+    await check_accessibility(page, "dark")
     await press(page, "Mark as resolved")
     await expect(page.locator(".divider")).to_contain_text("sam marked this as resolved")
     await expect(page.locator("#resolve")).to_be_hidden()

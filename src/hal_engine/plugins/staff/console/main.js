@@ -24,7 +24,7 @@ const REFRESH_MS = 30_000;
 
 await loadLook({ plain: "true" });
 addSharedMarkup(document.body);
-addSignInForm(document.body);
+addSignInForm(find(document, "#signed-out"));
 const signInForm = find(document, "#sign-in");
 const tokenField = findAs(document, "#token", HTMLInputElement);
 const sidebar = find(document, "#sidebar");
