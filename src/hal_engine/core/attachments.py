@@ -47,6 +47,9 @@ OpenFile = Callable[[str], Awaitable[tuple[Attachment, AsyncIterator[bytes]] | N
 
 
 class AttachmentReader(Protocol):
+    def check_links(self, files: Iterable[tuple[str, bytes | Link]]) -> None:
+        """Raise HalError if one of the files is a link, and links are not fetched."""
+
     async def prepare(self, user: User, name: str, content: bytes | Link) -> Sequence[Attachment]:
         """Return the file to store, and then the model's copy if it needs one. Raises HalError."""
 

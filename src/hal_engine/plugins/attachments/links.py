@@ -8,9 +8,6 @@ from hal_engine.settings import Settings
 
 async def fetch(name: str, url: str, settings: Settings) -> bytes:
     """Raises HalError."""
-    if not settings.attachments.fetch_links:
-        message = "An attachment must hold its bytes in base64, or be a data URL. Links are not fetched"
-        raise HalError("INVALID_MESSAGE", f"{message} unless the server sets attachments.fetch_links.")
     from hal_engine.plugins.toolkit.web.fetch import download
     from hal_engine.plugins.toolkit.web.http import WebError
 

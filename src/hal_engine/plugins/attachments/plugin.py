@@ -1,12 +1,13 @@
 """Gives the kernel its reader of attachments. It is always on, and loads no parser until a file comes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import Self
 from weakref import WeakValueDictionary
 
 from hal_engine.core.attachments import Link, OpenFile
+from hal_engine.core.errors import HalError
 from hal_engine.core.messages import Attachment
 from hal_engine.core.provider import Request
 from hal_engine.core.user import User
@@ -43,7 +44,16 @@ class _Reader(AsyncExitStack):
         await self.enter_async_context(self._converter.running())
         return self
 
+    def check_links(self, files: Iterable[tuple[str, bytes | Link]]) -> None:
+        if not self._settings.attachments.fetch_links and any(isinstance(given, dict) for _, given in files):
+            raise HalError(
+                "INVALID_MESSAGE",
+                "An attachment must hold its bytes in base64, or be a data URL. "
+                "Links are not fetched unless the server sets attachments.fetch_links.",
+            )
+
     async def prepare(self, user: User, name: str, content: bytes | Link) -> Sequence[Attachment]:
+        self.check_links([(name, content)])
         async with self._one_at_a_time(user):
             data = await fetch(name, content["url"], self._settings) if isinstance(content, dict) else content
             return await self._uploads.prepare(name, data)

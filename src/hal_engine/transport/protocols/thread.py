@@ -101,6 +101,7 @@ class Thread:
         replaces any of the user's messages that the client has cut off the end of its list. The thread then
         moves to a fork, and the old session is kept.
         """
+        self._service.sessions.runtime.attachments.check_links(message.files)
         self._service.gate.check_connections(self._user)
         await self._request.count("messages")
         session = await self._find() or await self._alias.find_or_create()

@@ -54,6 +54,7 @@ async def complete(
     params = await request.hold.parse(body, lambda value: requests.validate(value, CompletionRequest))
     await _check_model(request, params.model)
     history, content, attachments = await request.compute(params.conversation, len(body))
+    sessions.runtime.attachments.check_links(attachments)
     # The attempt is recorded before the rate limits are checked. Otherwise the retry of a request that they
     # refuse would get an earlier request's answer.
     digest = await request.compute(partial(request_digest, user, headers, body), len(body))
