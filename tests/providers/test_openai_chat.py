@@ -396,7 +396,7 @@ async def test_the_sdks_variables_a_proxy_a_login_and_a_redirect_are_honoured(co
 
     async def proxy(request):
         seen.append((request.headers["Host"], dict(request.headers)))
-        raise web.HTTPTemporaryRedirect(f"{vendor.url}/v1/chat/completions")
+        raise web.HTTPTemporaryRedirect(f"{vendor.url}/chat/completions")
 
     async with RawTestServer(proxy) as server:
         monkeypatch.setenv("http_proxy", f"127.0.0.1:{server.port}")
