@@ -164,8 +164,8 @@ def test_anchors_and_merges_share_settings(load):
         ("hal.yaml", "state: !!python/name:os.getcwd", "line 1: state has a YAML tag"),
         ("hal.yaml", "state: 1\n---\nstate: 2", "line 3: a second YAML document"),
         ("hal.yaml", "- a", "The top level must be a mapping"),
-        ("hal.yaml", b"state: \xfc", "Save it as UTF-8"),
-        ("hal.toml", b'state = "\xfc"', "Save it as UTF-8"),
+        ("hal.yaml", "state: éééé".encode() + b"\xfc", "Save it as UTF-8"),
+        ("hal.toml", 'state = "éééé'.encode() + b'\xfc"', "Save it as UTF-8"),
         ("hal.json", '{\n"state": "hunter2",}', "line 2"),
         ("hal.json", '{"state": 1,\n}', "Remove the comma"),
         ("hal.json5", "{\nstate: hunter2}", "line 2: not valid JSON5"),
@@ -211,3 +211,22 @@ def test_a_module_that_another_one_hides_is_reported(load):
     Path("json.py").write_text("loads = None")
     with pytest.raises(ConfigError, match="another module is already called json"):
         load("on_connect: json:loads")
+
+
+@pytest.mark.parametrize("name", ["hal.yaml", "hal.json", "hal.json5", "hal.toml"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-16", "Grüße aus Köln 🙂"),
+        ("cp1252", "Vous êtes l'assistant d'un café à Genève."),
+        ("cp1251", "Ты помощник книжного магазина."),
+        ("gb18030", "你是一家书店的客服助手，请礼貌地回答问题。"),  # noqa: RUF001
+    ],
+)
+def test_a_file_in_another_encoding_gives_the_same_settings(name, encoding, text, caplog):
+    source = (
+        f'[prompt]\r\nidentity = "{text}"' if "toml" in name else f'{{"prompt": {{"identity": "{text}"}}}}'
+    )
+    Path(name).write_bytes(source.encode(encoding))
+    assert load_config(name).prompt.identity == text
+    assert ("save it as UTF-8" in caplog.text) == (encoding != "utf-16")

@@ -15,6 +15,8 @@ from ruamel.yaml.reader import ReaderError
 
 from hal_engine.config.explain import join
 from hal_engine.core.errors import ConfigError
+from hal_engine.diagnostics import logger
+from hal_engine.text_encoding import encoding_of
 
 SUFFIXES = (".yaml", ".yml", ".json", ".json5", ".jsonc", ".toml")
 MAX_BYTES = 1024 * 1024
@@ -48,6 +50,7 @@ def read_document(path: Path, max_bytes: int = MAX_BYTES) -> object:
     if len(data) > max_bytes:
         raise ConfigError(f"it is larger than {max_bytes:,} bytes.")
     try:
+        data = _as_utf8(data, path)
         match path.suffix.lower():
             case ".yaml" | ".yml":
                 return _read_yaml(data)
@@ -74,7 +77,11 @@ def line_of(path: Path, problem: str) -> int:
     For a key that the file lacks, this is the line of the nearest key above it.
     """
     try:
-        node = next(each for each in YAML(typ="safe", pure=True).compose_all(path.read_bytes()) if each.value)
+        node = next(
+            each
+            for each in YAML(typ="safe", pure=True).compose_all(_as_utf8(path.read_bytes(), path))
+            if each.value
+        )
     except (StopIteration, YAMLError):  # The file is empty, or is the rare JSON that is not YAML too.
         return 1
     line, rest = _line(node), f".{problem}"
@@ -93,6 +100,14 @@ def _steps(node: Node) -> Iterator[tuple[str, Node, Node]]:
             yield from ((f".{spelling}", name, item) for spelling in (name.value, to_snake(name.value)))
 
 
+def _as_utf8(data: bytes, path: Path) -> bytes:
+    encoding = (encoding_of(data) or "utf-8").lower()
+    text = data.decode(encoding)
+    if not encoding.startswith("utf"):
+        logger.warning("%s seems to be in %s, and is read so. To be sure, save it as UTF-8.", path, encoding)
+    return text.removeprefix("\N{BOM}").encode()
+
+
 def _read_json(data: bytes) -> object:
     try:
         return _checked(json.loads(data, object_pairs_hook=tuple, parse_float=_unquoted_float), "", 0)
@@ -109,7 +124,7 @@ def _read_json(data: bytes) -> object:
 def _read_json5(data: bytes) -> object:
     import json5  # Only this format pays for loading its parser.
 
-    text = data.decode("utf-8-sig")
+    text = data.decode()
     value, problem, position = json5.parse(text, object_pairs_hook=tuple, parse_float=_unquoted_float)
     if problem:  # The library's own message quotes the file.
         line = text.count("\n", 0, position) + 1
@@ -118,7 +133,7 @@ def _read_json5(data: bytes) -> object:
 
 
 def _read_toml(data: bytes) -> object:
-    text = data.decode("utf-8-sig")
+    text = data.decode()
     try:
         return _checked(tomllib.loads(text, parse_float=_unquoted_float), "", 0)
     except tomllib.TOMLDecodeError as error:

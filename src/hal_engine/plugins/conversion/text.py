@@ -1,22 +1,12 @@
 """Turns bytes into text. It blocks, so call it in a thread."""
 
-import codecs
 import re
 import unicodedata
-from contextlib import suppress
 
 from hal_engine.plugins.conversion.formats import Unreadable
+from hal_engine.text_encoding import encoding_of
 
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|\Z)", re.DOTALL)
-
-# Rarer encodings are left out, because a short text in a common one is easily mistaken for them.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)),
-    *("gb18030", "big5hkscs", "euc-jp", "koi8-r", "koi8-u", "cp866", "iso8859-2"),
-)
-_SAMPLE_BYTES = 50_000
-_NOT_ASCII = re.compile(rb"[\0\x80-\xff]")
 
 
 def decode(data: bytes, declared: str | None = None) -> str:
@@ -24,26 +14,8 @@ def decode(data: bytes, declared: str | None = None) -> str:
 
     Line ends become line feeds, and no-break spaces become ordinary ones.
     """
-    encoding = _encoding(data, declared)
+    encoding = encoding_of(data, declared)
     text = data.decode(encoding, "replace").removeprefix("\N{BOM}") if encoding else None
     if text is None or "\0" in text:
         raise Unreadable("it is not text, or has NUL bytes. Save it as UTF-8")
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " "))
-
-
-def _encoding(data: bytes, declared: str | None) -> str | None:
-    if b"\0" not in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        valid = data.decode(errors="ignore")
-        stray_bytes = len(data) - len(valid.encode())
-        if 2 * stray_bytes <= len(valid) - len(valid.encode("ascii", "ignore")):
-            return "utf-8"  # A few stray bytes must not spoil the rest.
-        with suppress(LookupError, ValueError):
-            if declared and data.decode(declared):
-                return declared
-    import chardet
-
-    # The sample starts near the first byte that tells encodings apart, which may come late in a long table.
-    first = _NOT_ASCII.search(data)
-    start = max((first.start() if first else 0) - 1_000, 0)
-    sample = data[start : start + _SAMPLE_BYTES]
-    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]

@@ -5,6 +5,7 @@ import io
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from typing import Self
 
 import aiohttp
 from yarl import URL
@@ -19,6 +20,32 @@ _LARGE_BODY_BYTES = 2**20
 RESENDS = 2
 HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError, BrokenPipeError)
 """A kept connection may be closing just as we use it. llama.cpp closes one after every stream."""
+
+
+class Body:
+    """The bytes of a response, as they arrive."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if received := await self._response.content.readany():
+            return received
+        raise StopAsyncIteration
+
+    def pause(self, seconds: float) -> None:
+        """Leave what arrives with the operating system for a while, so that it does not wake the process."""
+        if (connection := self._response.connection) and (transport := connection.transport):
+            transport.pause_reading()
+            asyncio.get_running_loop().call_later(seconds, _resume_reading, transport)
+
+
+def _resume_reading(transport: asyncio.Transport) -> None:
+    if not transport.is_closing():
+        transport.resume_reading()
 
 
 class HttpClient:
@@ -72,7 +99,7 @@ class HttpClient:
             async with response:
                 if response.status != 200:
                     raise self._refusal(response, await _error_body(response))
-                yield response.content.iter_any()
+                yield Body(response)
 
     async def aclose(self) -> None:
         session, self._session = self._session, None

@@ -1,6 +1,7 @@
 """Reads a vendor's streamed response as chunks, with the decoder and the reader for its format."""
 
 import asyncio
+import random
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import suppress
 from typing import Protocol, TypeVar
@@ -12,10 +13,13 @@ from hal_engine.core.messages import FinishReason, Text, Usage
 from hal_engine.core.provider import Chunk, Finish
 from hal_engine.core.ticks import until_tick
 from hal_engine.providers.wire import failures
+from hal_engine.providers.wire.http import Body
 from hal_engine.providers.wire.incoming import Batch
 
 _END_OF_BODY_SECONDS = 0.25
 _EAGER_WINDOWS = 3
+_PHASES = 4
+"""Streams are read in this many groups in each window, so a new turn never waits for all of them."""
 _FULL_READ_BYTES = 8 * 1024
 """After a read of this size, more may be waiting."""
 _MALFORMED = (ValueError, KeyError, RecursionError)
@@ -56,18 +60,20 @@ class _ReadPacer:
     def __init__(self, window_seconds: float) -> None:
         self._now, self._window = asyncio.get_running_loop().time, window_seconds
         self._first_text_at: float | None = None
+        self._phase = random.randrange(_PHASES) * window_seconds / _PHASES
 
-    async def pause_after(self, received: bytes, chunks: list[Chunk]) -> None:
+    def pause_after(self, received: bytes, chunks: list[Chunk]) -> float:
+        """The seconds to wait before the next read."""
         if self._first_text_at is None:
-            if self._window and any(type(chunk) is not Usage and chunk != Text("") for chunk in chunks):
+            if any(type(chunk) is not Usage and chunk != Text("") for chunk in chunks):
                 self._first_text_at = self._now()
+            return 0
         # A pause can delay the reply's end. That matters most for a short reply, so the first windows have
         # none.
-        elif (
-            self._now() - self._first_text_at > self._window * _EAGER_WINDOWS
-            and len(received) < _FULL_READ_BYTES
-        ):
-            await asyncio.sleep(until_tick(self._now(), self._window))
+        now = self._now()
+        if now - self._first_text_at <= self._window * _EAGER_WINDOWS or len(received) >= _FULL_READ_BYTES:
+            return 0
+        return until_tick(now + self._phase, self._window)
 
 
 async def read_chunks(
@@ -92,8 +98,11 @@ async def read_chunks(
                     async with asyncio.timeout(_END_OF_BODY_SECONDS):
                         await anext(reads, None)
                 break
-            if not reader.reason:
-                await pace.pause_after(received, chunks)
+            if window_seconds and not reader.reason and (seconds := pace.pause_after(received, chunks)):
+                if isinstance(reads, Body):
+                    reads.pause(seconds)
+                else:
+                    await asyncio.sleep(seconds)
     except aiohttp.ClientError as error:
         if not reader.reason:
             raise failures.connection_lost(error, replying=True) from None

@@ -1,0 +1,1 @@
+{"prompt": {"identity": "Vous êtes l'assistant d'un café à Genève."}}
