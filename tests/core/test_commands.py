@@ -93,7 +93,11 @@ ACCEPTED = {
     "a message answers a question": (
         AWAITS_ANSWER,
         send("b", "reject"),
-        [AS_SENDER, tool_finished(1, "done", "Say b"), queued("b", interjects=True, is_answer=True)],
+        [
+            AS_SENDER,
+            tool_finished(1, "done", "Say b", outcome=r.ShownOutcome(QUESTION.text)),
+            queued("b", interjects=True, is_answer=True),
+        ],
     ),
     "a replacing message answers no question": (AWAITS_ANSWER, send("b", "replace"), [STOP, queued("b")]),
     "a message answers no question of a stopped turn": ([*AWAITS_ANSWER, STOP], send(), [queued("b")]),
@@ -136,14 +140,20 @@ ACCEPTED = {
         decide("deny", "Too dear."),
         [
             r.Decided(0, *call(), "deny", "Too dear."),
-            tool_finished(1, "denied", "The user declined. Too dear."),
+            tool_finished(
+                1, "denied", "The user declined. Too dear.", outcome=r.ShownOutcome(reason="Too dear.")
+            ),
         ],
     ),
-    "an answer": (AWAITS_ANSWER, answer("red"), [tool_finished(1, "done", "red")]),
+    "an answer": (
+        AWAITS_ANSWER,
+        answer("red"),
+        [tool_finished(1, "done", "red", outcome=r.ShownOutcome(QUESTION.text, ("red",)))],
+    ),
     "several answers": (
         [*CALLED, parked(question=Question("Which?", multiple=True))],
         answer("red", "blue"),
-        [tool_finished(1, "done", "red\nblue")],
+        [tool_finished(1, "done", "red\nblue", outcome=r.ShownOutcome("Which?", ("red", "blue")))],
     ),
     "a child's answer": (
         AWAITS_CHILD,
@@ -153,7 +163,11 @@ ACCEPTED = {
     "a child's failure": (
         AWAITS_CHILD,
         report(is_error=True),
-        [tool_finished(1, "failed", "Found.", child=CHILD, usage=Usage(7))],
+        [
+            tool_finished(
+                1, "failed", "Found.", child=CHILD, usage=Usage(7), outcome=r.ShownOutcome(error="Found.")
+            )
+        ],
     ),
     "a child's report comes too late": ([*AWAITS_CHILD, UNKNOWN], report(), []),
     "erasing ends every message": (
