@@ -113,6 +113,8 @@ class Runner:
         def outcome(state: State, now: float) -> Sequence[r.Record]:
             if reply is None:
                 return []
+            if state.reserved <= reply.index:
+                return [reply]
             return [reply, *fill_slots(fold(state, [reply]).entry_count, state.reserved, now)]
 
         await self._append(outcome, step.turn, error)

@@ -36,6 +36,10 @@ class Body:
             return received
         raise StopAsyncIteration
 
+    @property
+    def has_ended(self) -> bool:
+        return self._response.content.at_eof()
+
     def pause(self, seconds: float) -> None:
         """Leave what arrives with the operating system for a while, so that it does not wake the process."""
         if (connection := self._response.connection) and (transport := connection.transport):

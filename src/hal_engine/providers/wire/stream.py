@@ -93,10 +93,7 @@ async def read_chunks(
             if failure:
                 raise failure
             if reader.done:
-                # Only a connection whose body was read to its end can serve the next turn.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_END_OF_BODY_SECONDS):
-                        await anext(reads, None)
+                await _read_to_the_end(reads)
                 break
             if window_seconds and not reader.reason and (seconds := pace.pause_after(received, chunks)):
                 if isinstance(reads, Body):
@@ -112,6 +109,14 @@ async def read_chunks(
     for chunk in reader.batch.take():
         yield chunk
     yield Finish(reader.reason)
+
+
+async def _read_to_the_end(reads: AsyncIterator[bytes]) -> None:
+    """Only a connection whose body was read to its end can serve the next turn."""
+    if not (isinstance(reads, Body) and reads.has_ended):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_END_OF_BODY_SECONDS):
+                await anext(reads, None)
 
 
 def _read(received: bytes, decoder: Decoder[Event], reader: Reader[Event]) -> ProviderError | None:

@@ -1,7 +1,7 @@
 """Gives a vendor the tools' schemas in a form that it accepts."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 
 from msgspec.structs import replace
 
@@ -20,8 +20,11 @@ class MendedTools:
     def __init__(self, inner: Provider) -> None:
         self._inner = inner
 
+    def stream(self, request: Request) -> AbstractAsyncContextManager[AsyncIterator[Chunk]]:
+        return self._stream_with_tools(request) if request.tools else self._inner.stream(request)
+
     @asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
+    async def _stream_with_tools(self, request: Request) -> AsyncIterator[AsyncIterator[Chunk]]:
         tools, to_wire = [], {}
         for tool in request.tools:
             schema, renamed = mend_schema(tool.input_schema)

@@ -38,6 +38,7 @@ class _Tags:
         self.at_start = self._pairs(_ONLY_AT_START) | self.anywhere
         self.closing = tuple(dict.fromkeys(tag for tags in self.at_start.values() for tag in tags))
         self.longest = max(map(len, (*self.at_start, *self.closing)))
+        self.first_chars = {"", *(tag[0] for tag in self.at_start)}
         firsts = re.escape("".join({tag[0] for tag in (*self.anywhere, *self.closing)}))
         self.find_first = re.compile(f"[{firsts}]", re.IGNORECASE).search
         self.find_special = re.compile(f"[{firsts}`~\n]", re.IGNORECASE).search
@@ -120,7 +121,7 @@ class ThinkingParser:
 
     def _begin(self, text: str) -> str:
         rest = text.lstrip()
-        if len(text) - len(rest) <= _MAX_LEADING_SPACE:
+        if len(text) - len(rest) <= _MAX_LEADING_SPACE and rest[:1].lower() in self._tags.first_chars:
             candidate = rest[: self._tags.longest].lower()
             for tag, closing in self._tags.at_start.items():
                 if candidate.startswith(tag):
