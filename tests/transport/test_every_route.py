@@ -101,6 +101,7 @@ async def test_the_docs_name_every_route_and_every_field_of_a_frame(server):
     page = (DOCS / "clients/http.md").read_text()
     for method, path in routes(server):
         shown = path.replace("{rest:path}", "").replace(":path", "").replace("file_id", "fileId")
+        shown = shown.replace("tool_name", "toolName")
         assert (
             f"`{shown}`" if method == "WEBSOCKET" else f"`{method.replace('HEAD', 'GET')} {shown}`"
         ) in page
