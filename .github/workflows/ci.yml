@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0  # The test of a rolling upgrade runs the first release.
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

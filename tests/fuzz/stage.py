@@ -1,8 +1,12 @@
 """What the server's fuzzers share: an engine with every feature, and a way to spoil well-formed JSON."""
 
+import os
+
 from hal_engine import MockProvider, ToolCall, ToolRegistry, create_hal_engine
 from hal_engine.core.messages import UserMessage
 
+EFFORT, SEED = int(os.environ.get("HAL_TEST_FUZZ", 1)), int(os.environ.get("HAL_TEST_SEED", 1))
+"""The tests in this folder try `EFFORT` times their usual number of inputs."""
 TOKEN = "fuzz"
 PNG = "iVBORw0KGgpwaXhlbHM="
 ODD = [
@@ -58,3 +62,13 @@ def spoiled(value, pick):
     else:
         copy[key] = spoiled(copy[key], pick)
     return copy
+
+
+def garbled(text, words, pick):
+    """A copy of a text with up to three stretches dropped, repeated, or replaced by one of `words`."""
+    for _ in range(pick([1, 1, 2, 3])):
+        start = pick(range(len(text) + 1))
+        end = start + pick([0, 0, 1, 1, 2, 5, 20])
+        middle = pick(["", text[start:end] * pick([2, 50]), pick(words), pick(words), pick(words)])
+        text = text[:start] + middle + text[end:]
+    return text

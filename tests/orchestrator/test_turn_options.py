@@ -18,6 +18,7 @@ from hal_engine import (
     create_hal_engine,
 )
 from hal_engine.core.window import text_tokens
+from hal_engine.stores import MemoryStore
 from tests.support.wire import new_chat, read_events
 
 ADA = User("ada")
@@ -99,6 +100,19 @@ async def test_always_allow_holds_in_other_chats_of_that_user_until_it_is_revoke
     await server.http().delete("/permissions/pay")
     assert await status("ada") == "waiting"
     assert len(calls) == 3
+
+
+async def test_a_call_asks_for_approval_if_the_store_fails_to_say_whether_it_is_allowed_for_good(serve):
+    class Flaky(MemoryStore):
+        async def read(self, id, after, limit):
+            if "tool_permission" in id:
+                raise ConnectionError
+            return await super().read(id, after, limit)
+
+    tools, calls = registry("pay", needs_approval=True)
+    client = await (await serve([ToolCall("pay", {}), "Paid."], tools=tools, session_store=Flaky())).connect()
+    assert (await client.ask("Pay")).status == "waiting"
+    assert ((await client.decide("allow")).text, len(calls)) == ("Paid.", 1)
 
 
 async def test_hooks_rewrite_a_result_and_a_reply_before_anyone_sees_them(serve):

@@ -64,7 +64,7 @@ class Redis:
     async def __aexit__(self, *_):
         await self.kill()
 
-    async def start(self):
+    async def start(self, *options):
         """Returns once it takes commands. After `kill`, it has the same port and data."""
         self._process = await asyncio.create_subprocess_exec(
             self._program,
@@ -72,6 +72,7 @@ class Redis:
             *("--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(self._directory)),
             *("--appendonly", "yes", "--appendfsync", "always", "--save", ""),
             *self._options,
+            *options,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
         )
@@ -116,6 +117,15 @@ class Postgres:
         self._settings = {"fsync": "off", "shared_buffers": "32MB", "unix_socket_directories": "", **settings}
 
     async def __aenter__(self):
+        await self._create("initdb", "--username=hal", "--auth=trust", "--encoding=UTF8", "--locale=C")
+        return self
+
+    async def follow(self, primary):
+        """Starts as a standby of `primary`, in place of whatever data it had."""
+        await self.__aexit__()
+        await self._create("pg_basebackup", "-d", primary.url, "--write-recovery-conf", "--checkpoint=fast")
+
+    async def _create(self, program, *options):
         if os.geteuid() == 0:
             # PostgreSQL refuses to run as root, and no other user can enter root's test folders.
             nobody = pwd.getpwnam("nobody")
@@ -123,19 +133,17 @@ class Postgres:
             self._data = Path(tempfile.mkdtemp(prefix="hal-postgres-"))
             os.chown(self._data, nobody.pw_uid, nobody.pw_gid)
         try:
-            options = "--username=hal", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"
-            initdb = await self._spawn("initdb", *options, output=asyncio.subprocess.PIPE)
-            log, _ = await initdb.communicate()
-            assert initdb.returncode == 0, log.decode()
+            process = await self._spawn(program, *options, "--no-sync", output=asyncio.subprocess.PIPE)
+            log, _ = await process.communicate()
+            assert process.returncode == 0, log.decode()
             await self.start()
         except BaseException:
             await self.__aexit__()
             raise
-        return self
 
     async def __aexit__(self, *_):
         await self.kill()
-        shutil.rmtree(self._data, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self._data, ignore_errors=True)
 
     async def start(self):
         """Returns once it takes queries. After `kill`, it has the same port and data."""
@@ -145,7 +153,7 @@ class Postgres:
             options = (f"--{name}={value}" for name, value in settings.items())
             self._process = await self._spawn("postgres", *options, output=output)
         async with asyncio.timeout(30):
-            while b"ready to accept connections" not in log.read_bytes():
+            while b"ready to accept" not in log.read_bytes():
                 assert self._process.returncode is None, f"postgres did not start:\n{log.read_text()}"
                 await asyncio.sleep(0.01)
 

@@ -55,7 +55,10 @@ class Address:
         return options
 
     def with_options(self, options: Mapping[str, str]) -> Self:
-        return replace(self, query=urlencode(options))
+        try:
+            return replace(self, query=urlencode(options))
+        except UnicodeEncodeError:  # An environment variable may hold any bytes.
+            raise ConfigError(f"{self.setting} has an option that is not UTF-8. Percent-encode it.") from None
 
     def check_options(self, known: Collection[str]) -> None:
         for name, value in self.options().items():
@@ -69,7 +72,7 @@ class Address:
         """Those of these options that are given, as whole numbers."""
         given = {name: value for name, value in self.options().items() if name in names}
         for name, value in given.items():
-            if not re.fullmatch(r"\s*[-+]?\d[\d_]{0,20}(?<!_)\s*", value):
+            if not re.fullmatch(r"\s*[-+]?\d(_?\d){0,20}\s*", value, re.ASCII):
                 raise ConfigError(f"{self.setting}: {name} must be a whole number, such as 50000.")
         return {name: int(value) for name, value in given.items()}
 

@@ -205,7 +205,11 @@ def apply_frame(entries: list[JsonObject | None], frame: JsonObject) -> None:
         return
     if kind == "tool_status":
         entry.update(
-            {key: frame[key] for key in ("status", "files", "child", "review", "data") if key in frame}
+            {
+                key: frame[key]
+                for key in ("status", "files", "child", "review", "data", "outcome")
+                if key in frame
+            }
         )
         if frame["status"] == "awaiting_staff":
             entry["toolInput"] = frame["toolInput"]

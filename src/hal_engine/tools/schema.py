@@ -58,7 +58,10 @@ def schema_check(schema: JsonObject, label: str) -> Callable[[object], str | Non
 
     def check(value: Any) -> str | None:
         errors = islice(validator.iter_errors(value), PROBLEMS_SHOWN)
-        return "; ".join(f"{error.json_path}: {error.message[:300]}" for error in errors) or None
+        try:
+            return "; ".join(f"{error.json_path}: {error.message[:300]}" for error in errors) or None
+        except OverflowError:  # The library divides by a `multipleOf` as floats.
+            return "a number is too large"
 
     return check
 

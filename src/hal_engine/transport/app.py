@@ -178,8 +178,8 @@ async def _handle_http_exception(request: Request, error: HTTPException) -> Resp
 
 
 async def _handle_validation_error(request: Request, error: RequestValidationError) -> Response:
-    """Give a bad parameter of a chat route the engine's error body. Other routes keep FastAPI's."""
-    if request.scope["endpoint"].__module__ != chats.__name__:
+    """Give a bad parameter of a built-in route the engine's error body. Other routes keep FastAPI's."""
+    if not request.scope["endpoint"].__module__.startswith("hal_engine."):
         return await request_validation_exception_handler(request, error)
     problem = error.errors()[0]
     return error_response(HalError("INVALID_MESSAGE", f"{problem['loc'][-1]}: {problem['msg']}"))

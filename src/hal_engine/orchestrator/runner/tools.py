@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
 from hal_engine.core.attachments import file_of, image_type, name_and_bytes
-from hal_engine.core.errors import ContractError, OutcomeUnknown
+from hal_engine.core.errors import ContractError, HalError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
 from hal_engine.core.messages import Attachment, NamedFiles, Usage
 from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
@@ -223,7 +223,10 @@ class ToolCallRun:
         name, run = tool.spec.name, self._run
         if self._approver:
             return False
-        return name in run.state.allowed or await run.runtime.permissions.allows(self._caller.user, name)
+        try:
+            return name in run.state.allowed or await run.runtime.permissions.allows(self._caller.user, name)
+        except HalError:
+            return False  # The store is down. The user is asked once it is back, and the call is not lost.
 
     def _start(self, state: State, now: float) -> list[r.Record]:
         return (
