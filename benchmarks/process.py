@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.services import free_port
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,8 @@ import pytest
 from hal_engine import ConfigError, Plugin, ToolRegistry, create_hal_engine
 from hal_engine.settings import load_config
 from tests.support.mcp.engine import call, obedient, offered, stack, start  # noqa: F401
-from tests.support.process import ROOT, Process, free_port
+from tests.support.ports import free_port
+from tests.support.process import ROOT, Process
 from tests.support.server import eventually
 
 SHOP = ROOT / "tests/support/mcp/shop.py"

@@ -20,8 +20,8 @@ from hal_engine.plugins.retrieval.index.postgres_sql import SCANNED_PASSAGES
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.plugins.retrieval.settings import EmbeddingSettings, index_address
 from hal_engine.settings import load_config
+from tests.support.ports import free_port
 from tests.support.retrieval import MINILM, Embeddings, minilm, pgvector
-from tests.support.services import free_port
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 fixture = pytest_asyncio.fixture(loop_scope="module")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hal_engine import ConfigError, MockProvider, Plugin, ToolCall, User, create_hal_engine
-from tests.support.process import free_port
+from tests.support.ports import free_port
 from tests.support.programs import need
 
 TOOLS = '''

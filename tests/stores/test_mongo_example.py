@@ -8,7 +8,7 @@ import pytest
 
 from hal_engine import MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.testing import STORE_CHECKS
-from tests.support.services import free_port
+from tests.support.ports import free_port
 
 if not (MONGOD := os.environ.get("HAL_TEST_MONGOD")):
     pytest.skip("HAL_TEST_MONGOD names no mongod program", allow_module_level=True)

@@ -11,9 +11,10 @@ from hal_engine.core.errors import ConfigError, StoreFull
 from hal_engine.databases.redis import RedisServer
 from hal_engine.stores import open_store
 from tests.support.logs import put, stored_ids
+from tests.support.ports import free_port
 from tests.support.programs import need
 from tests.support.server import eventually
-from tests.support.services import Redis, forwarded, free_port
+from tests.support.services import Redis, forwarded
 
 
 @pytest.fixture

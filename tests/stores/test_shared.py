@@ -12,8 +12,9 @@ from hal_engine.databases import remote
 from hal_engine.stores import open_store
 from hal_engine.testing import STORE_CHECKS
 from tests.support.logs import put, stored_ids
+from tests.support.ports import free_port
 from tests.support.server import Server, eventually
-from tests.support.services import Postgres, Redis, free_port
+from tests.support.services import Postgres, Redis
 from tests.support.wire import new_chat, refusal
 
 

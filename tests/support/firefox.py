@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-from tests.support.process import free_port
+from tests.support.ports import free_port
 from tests.support.programs import need
 from tests.support.server import eventually
 

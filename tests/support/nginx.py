@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from tests.support.process import ROOT, free_port
+from tests.support.ports import free_port
+from tests.support.process import ROOT
 from tests.support.programs import need
 from tests.support.server import eventually
 

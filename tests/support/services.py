@@ -5,19 +5,13 @@ import os
 import pwd
 import shutil
 import signal
-import socket
 import tempfile
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.support.ports import free_port
 from tests.support.programs import need
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @asynccontextmanager

@@ -25,7 +25,7 @@ from hal_engine import (
 )
 from tests.support.accessibility import serious_faults
 from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
-from tests.support.process import free_port
+from tests.support.ports import free_port
 from tests.support.server import Clock, Server, eventually
 from tests.support.staff import ADA, SAM, from_token
 
