@@ -1,17 +1,21 @@
-"""How long the staff's lists take over HTTP. Arguments: STORE [CHATS].
+"""How long the staff's lists take over HTTP. Arguments: STORE [CHATS [PID]].
 
 It fills the store with CHATS chats of one tenant, and a fifth as many of 1,000 small tenants. A store that
-it has filled before is used as it is.
+it has filled before is used as it is. PID is that of a PostgreSQL server on this machine, whose CPU time
+then counts too.
 """
 
 import asyncio
 import itertools
+import os
 import random
 import statistics
 import sys
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import httpx
 
@@ -90,18 +94,31 @@ async def fill(url: str, large: int, total: int) -> None:
                 await asyncio.gather(*(store.append(*log(n)) for n in range(start, min(start + 200, total))))
 
 
-async def milliseconds(client: httpx.AsyncClient, path: str) -> str:
-    """The median and the longest wait, and this process's mean CPU time, which leaves out PostgreSQL's."""
-    waits, cpu_at_start = [], time.process_time()
+def cpu_seconds_of(pid: str | None) -> float:
+    """The CPU time of a process and its children, living or ended."""
+    ticks = 0
+    for file in Path("/proc").glob("[0-9]*/stat") if pid else ():
+        with suppress(OSError):  # The process has just ended.
+            fields = file.read_text().rpartition(")")[2].split()
+            parent, times = fields[1], fields[11:15]
+            if pid in (file.parent.name, parent):
+                ticks += sum(map(int, times))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+async def milliseconds(client: httpx.AsyncClient, path: str, database_pid: str | None) -> str:
+    """The median and the longest wait, and the mean CPU time of the client, the server and the database."""
+    waits, cpu_at_start = [], cpu_seconds_of(database_pid) + time.process_time()
     for _ in range(ROUNDS):
         start = time.perf_counter()
         (await client.get(path)).raise_for_status()
         waits.append((time.perf_counter() - start) * 1000)
-    cpu = (time.process_time() - cpu_at_start) * 1000 / ROUNDS
+    cpu = (time.process_time() + cpu_seconds_of(database_pid) - cpu_at_start) * 1000 / ROUNDS
     return f"{statistics.median(waits):.0f} / {max(waits):.0f} / {cpu:.0f}"
 
 
-async def measure(url: str, large: int) -> None:
+async def measure(url: str, chats: str = "100000", database_pid: str | None = None) -> None:
+    large = int(chats)
     await fill(url, large, total := large + large // 5)
     tenants = "large", "small1"
     tokens = [{"token": each, "user": {"id": "sam", "tenant": each, "scopes": ["staff"]}} for each in tenants]
@@ -121,9 +138,9 @@ async def measure(url: str, large: int) -> None:
                 cells = []
                 for tenant in tenants:
                     client.headers["Authorization"] = f"Bearer {tenant}"
-                    cells.append(await milliseconds(client, path))
+                    cells.append(await milliseconds(client, path, database_pid))
                 print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    asyncio.run(measure(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 100_000))
+    asyncio.run(measure(*sys.argv[1:]))
