@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test bench check check-js constraints
+.PHONY: run test bench calls check check-js constraints
 
 run: $(VENV)/.base $(VENV)/.tokens
 	. $(VENV)/.tokens && export HAL_TOKEN HAL_STAFF_TOKEN && exec $(BIN)/python example/server.py
@@ -13,6 +13,9 @@ test: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+calls: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.calls $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import resource
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -25,8 +28,8 @@ Figures = Mapping[str, float]
 class Bench:
     http: aiohttp.ClientSession
     model: Process
-    core: int
-    """The servers'. Everything else runs on another."""
+    cores: Sequence[int]
+    """The driver and the model run on the first. A server gets one for each worker, from the last back."""
     scale: float
     profile: Path | None
     stack: AsyncExitStack
@@ -41,16 +44,23 @@ class Bench:
 
     async def shared(self, server: Server) -> Driver:
         """A warm server that runs to the end, for the workloads that any number of sessions suits."""
-        if server.name not in self._shared:
+        key = repr(server)
+        if key not in self._shared:
             driver = await self.stack.enter_async_context(self.fresh(server))
             await driver.visits(self.scaled(100))
             await driver.visits(self.scaled(5), tokens=1000)
-            self._shared[server.name] = driver
-        return self._shared[server.name]
+            self._shared[key] = driver
+        return self._shared[key]
 
     @asynccontextmanager
     async def fresh(
-        self, server: Server, users: int = USERS, count_reads: bool = False, **settings: object
+        self,
+        server: Server,
+        users: int = USERS,
+        *,
+        count_reads: bool = False,
+        count_calls: bool = False,
+        **settings: object,
     ) -> AsyncIterator[Driver]:
         """A new process with an empty store. Only HAL Engine heeds the options."""
         command = await asyncio.to_thread(server.install)
@@ -59,17 +69,38 @@ class Bench:
             provider["api_key"] = "dummy"
         async with AsyncExitStack() as stack:
             store = _store(server.store, stack)
-            ours = {"provider": provider, "orchestrator": server.orchestrator, "session_store": store}
+            ours = {"provider": provider, "session_store": store, **server.settings}
             variables = {
                 "MODEL_URL": self.model.url,
                 "SETTINGS": json.dumps(ours | settings),
                 "USERS": str(users),
                 "COUNT_READS": "yes" if count_reads else "",
+                "COUNT_CALLS": "yes" if count_calls else "",
+                "HAS_TOOL": "yes" if server.has_tool else "",
             }
-            process = await stack.enter_async_context(listening(command, self.core, variables))
+            # The port of several workers is open before they all serve.
+            announcement = b"is serving at" if server.workers > 1 else b""
+            cores = self.cores[-server.workers :]
+            process = await stack.enter_async_context(listening(command, cores, variables, announcement))
             if self.profile and server.is_ours:
                 await stack.enter_async_context(profiled(process, self.profile))
-            yield Driver(self.http, process, users)
+            yield Driver(self.http, process, users, has_tool=server.has_tool)
+
+
+@asynccontextmanager
+async def open_bench(scale: float = 1, profile: Path | None = None) -> AsyncIterator[Bench]:
+    """Pin this process to the first core, and start the model beside it."""
+    cores = sorted(os.sched_getaffinity(0))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    async with AsyncExitStack() as stack:
+        os.sched_setaffinity(0, cores[:1])
+        stack.callback(os.sched_setaffinity, 0, cores)
+        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
+        await stack.enter_async_context(http)
+        model = await stack.enter_async_context(
+            listening([sys.executable, "-m", "benchmarks.model"], cores[:1], {})
+        )
+        yield Bench(http, model, cores, scale, profile, stack)
 
 
 @dataclass(frozen=True)
@@ -82,7 +113,9 @@ class Workload:
 
 
 def _store(kind: str, stack: AsyncExitStack) -> str:
-    directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="hal-bench-"))
+    directory = stack.enter_context(
+        tempfile.TemporaryDirectory(prefix="hal-bench-", ignore_cleanup_errors=True)
+    )
     if service := {"redis": Redis, "postgres": Postgres}.get(kind):
         # On a standard event loop, since uvloop cannot start a program as another user.
         portal = stack.enter_context(start_blocking_portal())

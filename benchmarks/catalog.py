@@ -21,7 +21,10 @@ class Server:
     """A peer's list of packages, in servers/pins."""
     store: str = "sqlite"
     provider: Mapping[str, object] = field(default_factory=dict)
-    orchestrator: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
+    """HAL Engine's other settings."""
+    has_tool: bool = False
+    workers: int = 1
 
     @property
     def is_ours(self) -> bool:
@@ -30,6 +33,9 @@ class Server:
     def install(self) -> list[str]:
         """The command that starts it. A peer is installed first, unless that was done with these pins."""
         module = ["-m", f"benchmarks.servers.{Path(self.program).stem}"]
+        if self.workers > 1:
+            serve = "serve", "benchmarks.servers.hal:engine", f"--workers={self.workers}"
+            return [sys.executable, "-m", "hal_engine", *serve]
         if not self.pins:
             return [sys.executable, *module]
         home, pins = _ENVIRONMENTS / self.name, _SERVERS / "pins" / self.pins
@@ -68,7 +74,8 @@ def _run(*command: str | Path) -> None:
 
 
 HAL = Server("hal")
-NO_WINDOW = Server("hal-no-window", orchestrator={"delta_window_seconds": 0})
+NO_WINDOW = Server("hal-no-window", settings={"orchestrator": {"delta_window_seconds": 0}})
+TWO_WORKERS = Server("hal-2-workers", workers=2)
 RELAY = Server("relay", "relay.py")
 NODE = Server("node", "node.mjs", "node.json")
 PYTHON_PEERS = (
@@ -77,7 +84,8 @@ PYTHON_PEERS = (
     Server("langgraph", "langgraph.py", "langgraph.txt"),
     Server("pydantic-ai", "pydantic_ai.py", "pydantic-ai.txt"),
 )
-COMPARED = (HAL, NO_WINDOW, RELAY, NODE, *PYTHON_PEERS)
+PEERS = (RELAY, NODE, *PYTHON_PEERS)
+COMPARED = (HAL, NO_WINDOW, *PEERS)
 BILLED = (HAL, *(peer for peer in PYTHON_PEERS if peer.name in ("langgraph", "pydantic-ai")))
 VENDORS = (
     Server("hal-responses", provider={"api": "responses"}),
@@ -91,4 +99,5 @@ VENDORS = (
     ),
 )
 STORES = tuple(Server(f"hal-{store}", store=store) for store in ("memory", "redis", "postgres"))
-SERVERS = (*COMPARED, *VENDORS, *STORES)
+ONE_PROCESS = (*COMPARED, *VENDORS, *STORES)
+SERVERS = (*ONE_PROCESS, TWO_WORKERS)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -80,7 +80,8 @@ class Client:
         message = await self.socket.receive()
         if message.type is not aiohttp.WSMsgType.TEXT:
             raise Failure(f"the socket closed with code {self.socket.close_code}")
-        if (frame := _decode(message.data)).type == "error" or frame.status != "done":
+        frame = _decode(message.data)
+        if frame.type == "error" or (frame.type == "stream_end" and frame.status != "done"):
             raise Failure(f"the turn failed: {frame.code or frame.status}")
         return frame
 
@@ -112,12 +113,14 @@ class Client:
 class Driver:
     """Drives one server. Each new client is the next user in turn."""
 
-    def __init__(self, http: aiohttp.ClientSession, process: Process, users: int = USERS) -> None:
-        self.process, self._http = process, http
+    def __init__(
+        self, http: aiohttp.ClientSession, process: Process, users: int = USERS, *, has_tool: bool = False
+    ) -> None:
+        self.process, self._http, self._has_tool = process, http, has_tool
         self._users, self._numbers = itertools.cycle(range(users)), itertools.count(100_000)
 
     def question(self, tokens: int, per_second: int = 0, *, is_markdown: bool = False) -> Question:
-        return Question(tokens, per_second, next(self._numbers), is_markdown)
+        return Question(tokens, per_second, next(self._numbers), is_markdown, needs_tool=self._has_tool)
 
     async def connect(self, beside: Client | None = None, *, wants_html: bool = False) -> Client:
         """A socket on a fresh session, or on another client's, whose entries it has then received."""
@@ -125,8 +128,7 @@ class Driver:
         query = {"sessionId": beside.session_id} if beside else {}
         if wants_html:
             query["html"] = "true"
-        socket = await self._http.ws_connect(f"{self.process.url}/hal/ws", params=query, headers=_as(user))
-        client = Client(socket, user, wants_html=wants_html)
+        client = Client(await self.open_socket(user, query), user, wants_html=wants_html)
         connected = await client.frame()
         client.session_id = connected.session_id
         if beside and beside.session_id != client.session_id:
@@ -158,18 +160,21 @@ class Driver:
 
         return await at_most(10, visit, range(count))
 
+    async def open_socket(self, user: int, query: Mapping[str, str]) -> aiohttp.ClientWebSocketResponse:
+        return await self._http.ws_connect(f"{self.process.url}/hal/ws", params=query, headers=_as(user))
+
     async def post(self, client: Client, question: Question) -> None:
         """A turn in the client's session, over HTTP."""
         url = f"{self.process.url}/hal/chats/{client.session_id}/messages"
         async with self._http.post(url, json={"content": question.prompt}, headers=_as(client.user)) as reply:
             _check(question, (await reply.json())["assistantMessage"]["content"])
 
-    async def cpu_ms(self, work: Awaitable[object]) -> float:
+    async def cpu_ms(self, work: Awaitable[object], after_seconds: float = 0.02) -> float:
         """The server's CPU for the work, with what it does just after, and without what came before."""
         await asyncio.sleep(0.05)
         before = self.process.cpu_ms()
         await work
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(after_seconds)
         return self.process.cpu_ms() - before
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _INPUT_TOKENS = 20
+_CHAT_HEAD = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "bench"}
 
 
 class Format(NamedTuple):
@@ -23,18 +24,29 @@ def _named(kind: str, **fields: object) -> bytes:
     return f"event: {kind}\n".encode() + _data({"type": kind, **fields})
 
 
+def _chat_chunk(reason: str | None = None, **delta: object) -> bytes:
+    return _data({**_CHAT_HEAD, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
+
+
+def _chat_closing(count: int, reason: str = "stop") -> bytes:
+    usage = {"prompt_tokens": _INPUT_TOKENS, "completion_tokens": count}
+    usage["total_tokens"] = sum(usage.values())
+    return _chat_chunk(reason) + _data({**_CHAT_HEAD, "choices": [], "usage": usage}) + b"data: [DONE]\n\n"
+
+
 def openai_chat() -> Format:
-    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "bench"}
+    opening = _chat_chunk(role="assistant", content="")
+    return Format(opening, lambda text: _chat_chunk(content=text), _chat_closing)
 
-    def chunk(reason: str | None = None, **delta: str) -> bytes:
-        return _data({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
 
-    def closing(count: int) -> bytes:
-        usage = {"prompt_tokens": _INPUT_TOKENS, "completion_tokens": count}
-        usage["total_tokens"] = sum(usage.values())
-        return chunk("stop") + _data({**head, "choices": [], "usage": usage}) + b"data: [DONE]\n\n"
-
-    return Format(chunk(role="assistant", content=""), lambda text: chunk(content=text), closing)
+def openai_tool_call(number: int) -> bytes:
+    """A whole chat completion that calls `look_up_order`. Its arguments come in three pieces."""
+    function = {"name": "look_up_order", "arguments": ""}
+    call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
+    pieces = [{"index": 0, "function": {"arguments": piece}} for piece in ('{"number":', str(number), "}")]
+    events = [_chat_chunk(role="assistant", tool_calls=[call])]
+    events += [_chat_chunk(tool_calls=[piece]) for piece in pieces]
+    return b"".join(events) + _chat_closing(len(events), "tool_calls")
 
 
 def openai_responses() -> Format:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import httptools
 import uvloop
 
-from benchmarks.formats import BY_PATH, Format
+from benchmarks.formats import BY_PATH, Format, openai_tool_call
 from benchmarks.question import Question, later_tokens
+from benchmarks.servers.tool import status_of
 
 
 class Rendered(NamedTuple):
@@ -29,13 +30,23 @@ def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
+def _head(content_type: str) -> bytes:
+    return f"HTTP/1.1 200 OK\r\nContent-Type: {content_type}\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+
+
+def call_tool(question: Question, request: bytes) -> bytes:
+    """A response with the tool call. It is a refusal if the tool is not offered, or gave a wrong result."""
+    if b"look_up_order" not in request or b"tool_call_id" in request:
+        return b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n"
+    return _head("text/event-stream") + chunk(openai_tool_call(question.number)) + b"0\r\n\r\n"
+
+
 @cache
 def render(vendor: Callable[[], Format], count: int, is_markdown: bool) -> Rendered:
     format = vendor()
-    head = f"HTTP/1.1 200 OK\r\nContent-Type: {format.content_type}\r\nTransfer-Encoding: chunked\r\n\r\n"
     tokens = [chunk(format.token(text)) for text in later_tokens(count, is_markdown)]
     closing = chunk(format.closing(count)) + b"0\r\n\r\n"
-    return Rendered(format, head.encode() + chunk(format.opening), tokens, closing)
+    return Rendered(format, _head(format.content_type) + chunk(format.opening), tokens, closing)
 
 
 class Model:
@@ -70,6 +81,9 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, vendor: Callable[[], Format], body: bytes) -> None:
         question = Question.last_in(body)
+        if question.needs_tool and status_of(question.number).encode() not in body:
+            self._transport.write(call_tool(question, body))
+            return
         format, opening, tokens, closing = render(vendor, question.tokens, question.is_markdown)
         writes = [opening + chunk(format.token(question.first_token)), *tokens]
         writes[-1] += closing

@@ -1,4 +1,4 @@
-"""A program on one core, and what the operating system says that it has used. Linux only."""
+"""A program that is pinned to its cores, and what the operating system says that it has used. Linux only."""
 
 import asyncio
 import os
@@ -60,20 +60,20 @@ def find_program(name: str) -> str | None:
 
 @asynccontextmanager
 async def listening(
-    command: Sequence[str], core: int, variables: Mapping[str, str]
+    command: Sequence[str], cores: Sequence[int], variables: Mapping[str, str], announcement: bytes = b""
 ) -> AsyncIterator[Process]:
-    """Enters once the program accepts connections on `PORT`, and kills it on leaving."""
+    """Enters once the program listens on `PORT` and has printed the announcement. Kills it on leaving."""
     port, started_at = free_port(), time.perf_counter()
     with tempfile.TemporaryFile() as log:
         child = await asyncio.create_subprocess_exec(
-            *("taskset", "--cpu-list", str(core), *command),
+            *("taskset", "--cpu-list", ",".join(map(str, cores)), *command),
             cwd=ROOT,
             env={"PATH": os.environ["PATH"], "PORT": str(port), **_ENVIRONMENT, **variables},
             stdout=log,
             stderr=log,
         )
         try:
-            while not await _accepts(port):
+            while not (await _accepts(port) and announcement in os.pread(log.fileno(), 100_000, 0)):
                 if child.returncode is not None or time.perf_counter() > started_at + 120:
                     log.seek(0)
                     raise Failure(f"did not start: {log.read().decode(errors='replace')[-500:]}")

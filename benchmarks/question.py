@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "café", "dog.", "Then")
-_PROMPT = re.compile(rb"Say (\d+) tokens at (\d+) a second for turn (\d+)( in Markdown)?")
+_PROMPT = re.compile(rb"Say (\d+) tokens at (\d+) a second for turn (\d+)( in Markdown)?( with the tool)?")
 
 MARKDOWN = re.findall(
     r"\s*(?:\w{1,8}|[^\w\s]{1,3})", Path(__file__).with_name("answer.md").read_text("utf-8")
@@ -23,17 +23,21 @@ class Question:
     """0 for all at once."""
     number: int
     is_markdown: bool = False
+    needs_tool: bool = False
+    """The model first calls `look_up_order`, and answers only when it has the right result."""
 
     @classmethod
     def last_in(cls, request: bytes) -> Self:
-        if not (found := _PROMPT.match(request, request.rfind(b"Say "))):
+        if not (found := _PROMPT.findall(request)):
             raise ValueError("The request holds no question.")
-        return cls(int(found[1]), int(found[2]), int(found[3]), is_markdown=bool(found[4]))
+        tokens, per_second, number, markdown, tool = found[-1]
+        return cls(int(tokens), int(per_second), int(number), bool(markdown), bool(tool))
 
     @property
     def prompt(self) -> str:
         style = " in Markdown" if self.is_markdown else ""
-        return f"Say {self.tokens} tokens at {self.per_second} a second for turn {self.number}{style}"
+        tool = " with the tool" if self.needs_tool else ""
+        return f"Say {self.tokens} tokens at {self.per_second} a second for turn {self.number}{style}{tool}"
 
     @property
     def first_token(self) -> str:

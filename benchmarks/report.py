@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.catalog import COMPARED, HAL, NO_WINDOW, STORES, VENDORS
+from benchmarks.catalog import COMPARED, HAL, NO_WINDOW, STORES, TWO_WORKERS, VENDORS
 from benchmarks.run import Results
 from benchmarks.targets import TARGETS
+from benchmarks.workloads.capacity import HELD
 
 
 def report(results: Results, rounds: int, scale: float) -> str:
@@ -17,10 +18,11 @@ def report(results: Results, rounds: int, scale: float) -> str:
         for (server, work), cause in results.failures.items()
     ]
     parts = (
-        f"{_hardware()}. Rounds: {rounds}. Lower is better.",
+        f"{_hardware()}. Rounds: {rounds}. Lower is better, except for the streams held.",
         f"Sizes are {scale:g} times those in the labels." if scale != 1 else "",
         _targets(results),
         *_figures(results),
+        _shared_core(results),
         "\n".join(failures),
     )
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -34,10 +36,10 @@ def _targets(results: Results) -> str:
     rows = []
     for target in TARGETS:
         if target.label in results.rounds:
-            ours, no_window = target.ratio(results), target.ratio(results, NO_WINDOW)
+            ours = target.ratio(results)
             verdict = "not measured" if ours is None else "yes" if ours <= target.most else "**no**"
-            rows.append([target.name, f"{target.most:.3g}", _ratio(ours), verdict, _ratio(no_window)])
-    return _table(["Target", "At most", HAL.name, "Met", NO_WINDOW.name], rows)
+            rows.append([target.name, f"{target.most:.3g}", _ratio(ours), verdict])
+    return _table(["Target", "At most", "Measured", "Met"], rows)
 
 
 def _figures(results: Results) -> Iterable[str]:
@@ -50,9 +52,23 @@ def _figures(results: Results) -> Iterable[str]:
         return [label for label, by_server in results.rounds.items() if by_server.keys() & names]
 
     compared, varied = measured_on(peers), measured_on(variants)
-    yield _grid(results, compared, [*ours, *peers])
+    yield _grid(results, compared, [*ours, TWO_WORKERS.name, *peers])
     yield _grid(results, varied, [HAL.name, *variants])
-    yield _grid(results, [label for label in measured_on(ours) if label not in compared], ours)
+    alone = [label for label in measured_on([*ours, TWO_WORKERS.name]) if label not in compared]
+    yield _grid(results, alone, [*ours, TWO_WORKERS.name])
+
+
+def _shared_core(results: Results) -> str:
+    """Say so if a server had no core to itself."""
+    cores = len(os.sched_getaffinity(0))
+    if cores == 1:
+        return "There was only one core, so every server shared it with the driver and the model."
+    if cores <= TWO_WORKERS.workers and TWO_WORKERS.name in results.medians(HELD):
+        return (
+            f"{TWO_WORKERS.name} shared one of its two cores with the driver and the model, "
+            "so its figure is less than two free cores would hold."
+        )
+    return ""
 
 
 def _grid(results: Results, labels: Sequence[str], servers: Sequence[str]) -> str:

@@ -1,20 +1,18 @@
 """Runs workloads in interleaved rounds, and keeps their figures and failures."""
 
 import asyncio
-import os
-import resource
 import statistics
 import sys
+import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
 
-from benchmarks.bench import Bench, Workload
+from benchmarks.bench import Bench, Workload, open_bench
 from benchmarks.catalog import Server
-from benchmarks.process import Failure, listening
+from benchmarks.process import Failure
 
 _LONGEST_SECONDS = 600
 
@@ -33,20 +31,13 @@ class Results:
 async def run(
     workloads: Sequence[Workload], servers: Sequence[Server], rounds: int, scale: float, profile: Path | None
 ) -> Results:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[:1])
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     results = Results()
-    async with AsyncExitStack() as stack:
-        http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
-        await stack.enter_async_context(http)
-        model = await stack.enter_async_context(
-            listening([sys.executable, "-m", "benchmarks.model"], cores[0], {})
-        )
-        bench = Bench(http, model, cores[-1], scale, profile, stack)
+    async with open_bench(scale, profile) as bench:
         for workload in workloads:
             chosen = [server for server in servers if server in workload.servers]
+            started_at = time.perf_counter()
             await _measure(bench, workload, chosen, rounds, results)
+            print(f"{workload.name:9} took {time.perf_counter() - started_at:.0f} s", file=sys.stderr)
     return results
 
 

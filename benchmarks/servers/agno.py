@@ -7,8 +7,10 @@ from agno.models.openai import OpenAIChat
 from agno.run.agent import RunContentEvent
 
 from benchmarks.servers.serving import BASE_URL, INSTRUCTIONS, serve
+from benchmarks.servers.tool import TOOLS
 
-agent = Agent(model=OpenAIChat(id="bench", base_url=BASE_URL), instructions=INSTRUCTIONS, telemetry=False)
+model = OpenAIChat(id="bench", base_url=BASE_URL)
+agent = Agent(model=model, instructions=INSTRUCTIONS, tools=TOOLS, telemetry=False)
 
 
 async def answer(prompt: str) -> AsyncIterator[str]:

@@ -11,7 +11,8 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter
 
-from hal_engine import create_hal_engine
+from benchmarks.servers.tool import HAS_TOOL, look_up_order
+from hal_engine import ToolRegistry, create_hal_engine
 from hal_engine.stores import open_store
 
 
@@ -41,6 +42,10 @@ class Calls:
 settings = json.loads(os.environ["SETTINGS"])
 tokens = [{"token": f"token-{n}", "user": f"user-{n}"} for n in range(int(os.environ["USERS"]))]
 
+if HAS_TOOL:
+    settings["tools"] = ToolRegistry()
+    settings["tools"].tool(look_up_order)
+
 if os.environ.get("COUNT_READS"):
     reads, routes = Reads(), APIRouter()
     store = settings["session_store"] = open_store(settings["session_store"])
@@ -54,4 +59,7 @@ if os.environ.get("COUNT_CALLS"):
     routes.add_api_route("/calls", Calls().take)
     settings["transport"] = {"root_routes": routes}
 
-create_hal_engine(auth={"tokens": tokens}, **settings).run()
+engine = create_hal_engine(auth={"tokens": tokens}, **settings)
+
+if __name__ == "__main__":  # With several workers, `hal serve` imports the engine.
+    engine.run()

@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncIterator
 
-from agents import Agent, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
 from openai import AsyncOpenAI
 
 from benchmarks.servers.serving import BASE_URL, INSTRUCTIONS, serve
+from benchmarks.servers.tool import TOOLS
 
 set_tracing_disabled(True)
 model = OpenAIChatCompletionsModel("bench", AsyncOpenAI(base_url=BASE_URL))
-agent = Agent(name="Assistant", instructions=INSTRUCTIONS, model=model)
+agent = Agent(name="Assistant", instructions=INSTRUCTIONS, model=model, tools=[*map(function_tool, TOOLS)])
 
 
 async def answer(prompt: str) -> AsyncIterator[str]:

@@ -7,8 +7,10 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from benchmarks.servers.serving import BASE_URL, INSTRUCTIONS, serve
+from benchmarks.servers.tool import TOOLS
 
-agent = Agent(OpenAIChatModel("bench", provider=OpenAIProvider(base_url=BASE_URL)), instructions=INSTRUCTIONS)
+model = OpenAIChatModel("bench", provider=OpenAIProvider(base_url=BASE_URL))
+agent = Agent(model, instructions=INSTRUCTIONS, tools=TOOLS)
 
 
 async def answer(prompt: str) -> AsyncIterator[str]:

@@ -43,7 +43,7 @@ async def _chat(bench: Bench, server: Server, model: Model, documents: Path | No
     settings = {"transport": HIGH_LIMIT, "documents": documents and str(documents)}
     async with (
         listening(
-            [sys.executable, "-m", "benchmarks.bill.vendor"], bench.core, {"MODEL": model.name}
+            [sys.executable, "-m", "benchmarks.bill.vendor"], bench.cores[-1:], {"MODEL": model.name}
         ) as vendor,
         replace(bench, model=vendor).fresh(server, users=1, **settings) as driver,
         driver.clients(1) as [client],
