@@ -13,6 +13,9 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import anyio.from_thread
+import anyio.lowlevel
+
 from hal_engine.diagnostics import current_subject
 
 R = TypeVar("R")
@@ -67,8 +70,12 @@ async def run_in_thread(function: Callable[..., R], *arguments: object) -> R:
     finished = asyncio.Event()
     results: list[R] = []
     errors: list[BaseException] = []
+    token = anyio.lowlevel.current_token()
 
     def job() -> None:
+        # A function may call `anyio.from_thread.run`, as in FastAPI's threads. AnyIO has no public way to
+        # allow that in a thread which it did not start, so a test watches over this attribute.
+        vars(anyio.from_thread)["threadlocals"].current_token = token
         try:
             results.append(context.run(function, *arguments))
         except BaseException as error:

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import anyio.from_thread
 import pytest
 from blockbuster import blockbuster_ctx
 
@@ -149,3 +150,17 @@ async def test_an_approval_rule_sees_the_arguments_as_the_function_will(serve, a
     tools = registry(work, needs_approval=lambda call: call.arguments.get("force") is True)
     server = await serve([ToolCall("work", arguments)], tools=tools)
     assert (await (await server.connect()).ask("Go")).status == "waiting"
+
+
+async def test_a_plain_function_can_reach_the_event_loop_through_anyio(serve):
+    tools = ToolRegistry()
+
+    @tools.tool
+    def look_up() -> str:
+        """Look it up."""
+        anyio.from_thread.run_sync(asyncio.get_running_loop)
+        return anyio.from_thread.run(asyncio.sleep, 0, "Found.")
+
+    server = await serve([ToolCall("look_up", {}), "Ok."], tools=tools)
+    await (await server.connect()).ask("Go")
+    assert server.model.requests[-1].messages[-1].outputs[0].content == "Found."

@@ -631,3 +631,21 @@ async def test_a_childs_request_stays_in_view_while_its_sibling_writes_and_a_fai
     await expect(page.get_by_role("button", name="Deny")).to_be_in_viewport()
     await press(page, "Allow")
     await expect(page.locator("#entries > .tool > .outcome").first).to_contain_text("The model broke.")
+
+
+async def test_a_long_chat_opens_at_its_end_and_shows_earlier_messages_in_place(serve, page):
+    server = await serve(lambda request: "Ok.")
+    chat = await server.engine.create_session(User("ada"))
+    for number in range(70):
+        await chat.run_turn(f"Message {number}.")
+    await page.goto(f"{server.url}/ui/#token=ada")
+    await page.get_by_role("link", name="Message 0.").click()
+    await expect(answers(page)).to_have_count(50)
+    button, first = page.get_by_role("button", name="Show earlier messages"), page.get_by_text("Message 20.")
+    await button.scroll_into_view_if_needed()
+    await button.click()
+    await expect(answers(page)).to_have_count(70)
+    await expect(button).to_be_hidden()
+    await expect(first).to_be_in_viewport()
+    await say(page, "One more")
+    await expect(answers(page)).to_have_count(71)

@@ -32,6 +32,7 @@ export class Conversation {
   #actions;
   #entries;
   #working;
+  #firstIndex = 0;
   /** @type {Omit<StreamEnd, "type"> | undefined} */
   #ending;
   /** @type {ErrorFrame | undefined} The latest. A failed turn's comes just before its ending. */
@@ -60,6 +61,7 @@ export class Conversation {
     };
     const rating = (/** @type {number} */ index) => this.ratings.control(index);
     this.#entries = new EntryList(find(root, "#entries"), { ...host, askAgain, rating });
+    find(root, "#earlier").onclick = () => client.loadEarlier();
     find(root, "#ending button").onclick = () => {
       if (this.#ending?.status === "failed") actions.retry();
       else askAgain(client.entries.length - 1);
@@ -95,6 +97,7 @@ export class Conversation {
     find(root, "#held").hidden = !heldBy;
     if (heldBy) setSentence(find(root, "#held span"), "held", { name: heldBy });
     find(root, "#entries").classList.toggle("idle", !busy);
+    this.#showEarlier();
     this.#showEntries();
     this.#showEnding();
     showChoices(root, decisions, status === "open");
@@ -110,6 +113,20 @@ export class Conversation {
     const isEmpty = !entries.length && !pending.length && (status === "open" || !sessionId);
     find(root, "#welcome").hidden = !isEmpty;
     if (isEmpty) this.#showExamples();
+  }
+
+  /** Entries that come in above must not move the one that the reader is looking at. */
+  #showEarlier() {
+    const { firstIndex, status } = this.#client;
+    const button = /** @type {HTMLButtonElement} */ (find(this.#root, "#earlier"));
+    const first = firstIndex < this.#firstIndex ? this.#root.querySelector("#entries > *") : null;
+    const top = first?.getBoundingClientRect().top ?? 0;
+    this.#firstIndex = firstIndex;
+    button.hidden = !firstIndex;
+    button.disabled = status !== "open";
+    if (!first) return;
+    this.#showEntries();
+    if (first.isConnected) find(this.#root, "#scroller").scrollTop += first.getBoundingClientRect().top - top;
   }
 
   #showEntries() {

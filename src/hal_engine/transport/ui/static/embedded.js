@@ -46,6 +46,7 @@ export class Embedded {
       guest: isGuest && { tenant: host.getAttribute("tenant") ?? undefined },
       sessionId: stored(chatKey),
       storage: true,
+      tail: 100,
     });
     this.#client = client;
     this.#cards = new Cards(host);

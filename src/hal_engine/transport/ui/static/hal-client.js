@@ -37,6 +37,7 @@ export { HalError, applyFrame };
  * @property {unknown} [context] JSON that goes with every message, or a function that returns it.
  * @property {boolean | {tenant?: string | undefined} | undefined} [guest] Without a token, sign in as a guest.
  * @property {boolean | undefined} [storage] Keep unsent messages in the browser's storage.
+ * @property {number | undefined} [tail] Join a chat with only about this many of its newest entries.
  */
 
 /**
@@ -85,6 +86,8 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   sessionId;
   /** @type {(Entry | null)[]} By the server's index. An entry that changes is replaced, never mutated. */
   entries = [];
+  /** With `tail`, the entries before this index are null until `loadEarlier()` brings them. */
+  firstIndex = 0;
   /** @type {string[]} */
   examplePrompts = [];
   /** The open chat's agent. */
@@ -103,6 +106,7 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   wantsHtml = false;
 
   #base;
+  #tail;
   #signIn;
   #http;
   #connection;
@@ -126,13 +130,14 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   #erasing = null;
 
   /** @param {Options} [options] */
-  constructor({ url = new URL("..", MODULE_URL), token, sessionId = null, context, guest, storage } = {}) {
+  constructor({ url = new URL("..", MODULE_URL), token, sessionId = null, context, guest, storage, tail } = {}) {
     super();
     // There is no document while a server renders the page.
     const { origin, pathname } = new URL(url, globalThis.document?.baseURI ?? MODULE_URL);
     this.#base = origin + pathname.replace(/\/+$/, "");
     this.sessionId = sessionId;
     this.context = context;
+    this.#tail = tail;
     const guestToken = guest ? new GuestToken(this.#base, guest === true ? undefined : guest.tenant) : null;
     const signIn = (this.#signIn = new SignIn(token, guestToken));
     const saved = (this.#saved = storage ? new SavedMessages(this.#base) : null);
@@ -187,6 +192,11 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
     this.#connection.start();
   }
 
+  /** Ask for at least this many of the entries before `firstIndex`. A `change` event follows. */
+  loadEarlier(limit = 100) {
+    if (this.firstIndex && this.#connection.isOpen) this.#connection.write({ type: "load_earlier", limit });
+  }
+
   /** Turns go on at the server. The promises of messages that have not ended reject with `CLOSED`. */
   close() {
     this.#abandon();
@@ -204,6 +214,7 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
     this.sessionId = sessionId;
     this.#outbox.moveTo(sessionId);
     this.entries = [];
+    this.firstIndex = 0;
     this.retrying = false;
     this.agent = DEFAULT_AGENT;
     this.heldBy = null;
@@ -363,12 +374,15 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   #join(frames) {
     const { signal } = this.#connection;
     const connected = /** @type {Connected} */ (frames[0]);
-    const live = frames.splice(1 + (connected.entryCount ?? 0));
+    const live = frames.splice(1 + (connected.entryCount ?? 0) - (connected.firstIndex ?? 0));
     while (live[0]?.type === "tool_status" || live[0]?.type === "child") frames.push(...live.splice(0, 1));
 
     const { entries: before, sessionId: wanted } = this;
     this.entries = rejoined(frames, before);
-    const changed = [...this.entries.keys()].filter((index) => this.entries[index] !== before[index]);
+    this.firstIndex = connected.firstIndex ?? 0;
+    const changed = [...this.entries.keys()].filter(
+      (index) => index >= this.firstIndex && this.entries[index] !== before[index],
+    );
     const asked = this.entries.flatMap((entry) => (entry?.role === "user" ? [entry.messageId] : []));
     this.#greet(connected, asked.at(-1) ?? null);
     this.#outbox.join(connected, wanted, asked);
@@ -409,6 +423,8 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
   /** @param {Frame} frame */
   #receive(frame) {
     const { signal } = this.#connection;
+    // An earlier entry is no news. It is announced when all that were asked for have come.
+    if (isEntryFrame(frame) && frame.index < this.firstIndex) return applyFrame(this.entries, frame);
     const cause = this.#cause;
     this.#cause = frame.type === "error" ? frame : undefined;
     // An error does not say which frame it refuses, so any decision that is on its way may have to be made again.
@@ -426,6 +442,10 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
       if (innermost(frame).type === "tool_status") this.#decisions.dropLapsed(this.entries);
       this.#emit("entry", frame.index);
       if (frame.type === "tool_status") this.#attendCalls();
+    } else if (frame.type === "earlier_loaded") {
+      const end = this.firstIndex;
+      this.firstIndex = frame.firstIndex;
+      for (let index = frame.firstIndex; index < end; index++) this.#emit("entry", index);
     } else if (frame.type === "model_retrying") {
       this.retrying = true;
     } else if (frame.type === "message_queued") {
@@ -477,6 +497,10 @@ export class HalClient extends /** @type {new () => HalEventTarget} */ (EventTar
     const url = new URL(`${this.#base.replace(/^http/, "ws")}/ws`);
     url.searchParams.set("protocol", "2");
     if (this.sessionId) url.searchParams.set("sessionId", this.sessionId);
+    // Only the whole chat can show that a message which has not ended here was answered long ago.
+    if (this.#tail && !this.#outbox.ids.length) {
+      url.searchParams.set("tail", String(Math.max(this.#tail, this.entries.length - this.firstIndex)));
+    }
     if (this.wantsHtml) url.searchParams.set("html", "true");
     return url;
   }

@@ -46,6 +46,7 @@ export function addLayout(parent, isEmbedded) {
             </div>
             <div id="examples"></div>
           </section>
+          <button id="earlier" class="secondary" hidden>${html("show_earlier")}</button>
           <div id="entries"></div>
           <div id="working" hidden>
             <span role="img" aria-label="${html("working")}"><i></i><i></i><i></i></span>

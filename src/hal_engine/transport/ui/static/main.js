@@ -15,7 +15,7 @@ addSignInForm(document.body);
 
 const signInForm = find(document, "#sign-in");
 const tokenField = findAs(document, "#token", HTMLInputElement);
-const client = new HalClient({ token: () => token, sessionId: chatInAddress(), storage: true });
+const client = new HalClient({ token: () => token, sessionId: chatInAddress(), storage: true, tail: 100 });
 const chat = new Chat(document.body, client, {
   link: addressOf,
   onMove: (id, isStep) => history[isStep ? "pushState" : "replaceState"](null, "", addressOf(id)),

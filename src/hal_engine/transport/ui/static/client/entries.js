@@ -43,8 +43,8 @@ export function rejoined(frames, before) {
   /** @type {(Entry | null)[]} */
   const entries = [];
   for (const frame of frames) applyFrame(entries, frame);
-  return entries.map((entry, index) =>
-    fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
+  return Array.from(entries, (entry = null, index) =>
+    entry && fingerprint(entry) === fingerprint(before[index]) ? (before[index] ?? null) : entry,
   );
 }
 

@@ -67,6 +67,7 @@
  *   {type: "model_retrying"} |
  *   {type: "chat_held", heldBy: string | null} |
  *   {type: "chat_titled", title: string} |
+ *   {type: "earlier_loaded", firstIndex: number} |
  *   {type: "conversation_list", conversations: Conversation[]} |
  *   {type: "pong", timestamp: number | string}} Frame
  */
@@ -84,6 +85,7 @@
 /**
  * @typedef {{type: "connected", sessionId: string, userKey: string, message: string, examplePrompts: string[],
  *   resumed: boolean, busy: boolean, queued: string[], entryCount?: number, lastTurn?: Omit<StreamEnd, "type">,
+ *   firstIndex?: number, resumeFailure?: "expired" | "unknown",
  *   startedId?: string, heldBy?: string, agent?: string, agents?: Record<string, string>}} Connected
  * @typedef {{type: "stream_end", status: "done" | "stopped" | "failed" | "rejected", messageId: string,
  *   turnId?: string, usage?: Usage, error?: ErrorFrame}} StreamEnd
