@@ -1,48 +1,44 @@
 """One user's access to one session. Every transport, and code that embeds the engine, goes through it."""
 
-import asyncio
-import math
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypedDict, TypeVar, Unpack, get_args
+from typing import TypedDict, Unpack, get_args
 
-import msgspec
 from msgspec.structs import replace
-from pydantic.alias_generators import to_snake
 
-from hal_engine.audience import visible_to
-from hal_engine.callbacks import call
-from hal_engine.config.parse import parse_section
-from hal_engine.config.plans import limit_for
-from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.core import commands
 from hal_engine.core import records as r
-from hal_engine.core.attachments import GivenFiles, file_name, is_copy, named_contents
+from hal_engine.core.attachments import GivenFiles
 from hal_engine.core.commands import IfBusy
 from hal_engine.core.entries import Entry
 from hal_engine.core.errors import HalError
 from hal_engine.core.fork import id_of_fork
-from hal_engine.core.hooks import InputEvent
 from hal_engine.core.messages import Attachment
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, ONLY_FILES, State
-from hal_engine.core.steps import OUT_OF_TOKENS
-from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, one_line
+from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.core.turn_ids import new_turn_id, turn_id_of
-from hal_engine.diagnostics import log_failure
-from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.checks import (
+    PromptOverride,
     changed_metadata,
     check_id,
+    checked_agent,
+    checked_client_result,
     checked_client_tools,
+    checked_files,
     checked_json,
     checked_patterns,
     checked_post,
+    checked_prompt,
     checked_text,
+    file_references,
     invalid,
+    max_tokens_for,
+    redacted,
+    rewritten_by_hook,
 )
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.forking import copy_session
@@ -50,14 +46,11 @@ from hal_engine.orchestrator.live.feed import Feed
 from hal_engine.orchestrator.live.watcher import entry_pages
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.side_effects import side_effects
-from hal_engine.orchestrator.storage.files import MAX_REQUEST_BYTES, no_such_file
+from hal_engine.orchestrator.storage.files import no_such_file
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.orchestrator.turn import Turn, TurnResult
 
 MAX_CHOICES = 100
-
-T = TypeVar("T")
-PromptOverride = PromptSettings | Mapping[str, object]
 
 
 class TurnOptions(TypedDict, total=False):
@@ -91,7 +84,7 @@ class Session:
         self._schedule = schedule
         """The name of the schedule that writes in place of the user."""
         self._orchestrator, self._caller = orchestrator, caller
-        self._settings = orchestrator.runtime.settings
+        self._runtime, self._settings = orchestrator.runtime, orchestrator.runtime.settings
 
     async def run_turn(self, content: str, **options: Unpack[TurnOptions]) -> TurnResult:
         """As `start_turn`, and then wait until the turn has ended or needs a person."""
@@ -131,31 +124,33 @@ class Session:
         turn_id = turn_id_of(self.id, id) if self._schedule and id else new_turn_id(self.id)
         async with orchestrator.open(user, self.id) as feed:
             name = _agent_name(feed.log.state, agent)
-            chosen_agent = await self._checked_agent(name, is_chosen=agent is not None, route=provider)
-            files = await self._checked_files(attachments) if attachments else ()
+            chosen_agent = await checked_agent(
+                self._runtime, user, name, is_chosen=agent is not None, route=provider
+            )
+            files = await checked_files(self._runtime, self._caller.user, attachments) if attachments else ()
             message = r.Input(
                 id=fix_surrogates(id or turn_id),
                 turn_id=turn_id,
-                content="" if files and not content.strip() else self._checked_text("content", content),
+                content=""
+                if files and not content.strip()
+                else checked_text(self._runtime, "content", content),
                 scopes=tuple(user.scopes),
-                prompt=self._redacted(_prompt_changes(chosen_agent, prompt, overlays)),
+                prompt=checked_prompt(self._runtime, chosen_agent, prompt, overlays),
                 route=provider,
                 agent=name,
                 schedule=self._schedule,
                 is_verbatim=bool(self._schedule) and chosen_agent.prompt.system is not None,
                 granted=self._granted,
                 unattended=unattended,
-                attachments=_references(files),
-                context=checked_json(orchestrator.runtime, "context", context),
-                max_tokens=await self._max_tokens(),
-                client_tools=checked_client_tools(orchestrator.runtime, client_tools),
+                attachments=file_references(files),
+                context=checked_json(self._runtime, "context", context),
+                max_tokens=await max_tokens_for(self._runtime, user),
+                client_tools=checked_client_tools(self._runtime, client_tools),
                 tools=checked_patterns("tools", tools),
                 skills=checked_patterns("skills", skills),
             )
-            if orchestrator.runtime.stores_rewritten_input and not commands.receipt(
-                feed.log.state, message.id
-            ):
-                message = await self._rewritten(chosen_agent, message)
+            if self._runtime.stores_rewritten_input and not commands.receipt(feed.log.state, message.id):
+                message = await rewritten_by_hook(self._runtime, user, self.id, chosen_agent, message)
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
@@ -185,15 +180,13 @@ class Session:
             turn_id,
             "",
             tuple(user.scopes),
-            max_tokens=await self._max_tokens(),
+            max_tokens=await max_tokens_for(self._runtime, user),
         )
         async with self._orchestrator.open(user, self.id, refresh=True) as feed:
             failed = feed.log.state.failed
             performed: tuple[str, ...] = ()
             if failed:
-                performed = await side_effects(
-                    self._orchestrator.runtime, feed, position=failed.turn.position
-                )
+                performed = await side_effects(self._runtime, feed, position=failed.turn.position)
 
             def retry(state: State, now: float) -> list[r.Record]:
                 records = commands.retry(state, now, request, performed)
@@ -208,7 +201,7 @@ class Session:
 
         During a turn, the post is stored at once and appears when the turn ends. An `id` is posted only once.
         """
-        post = checked_post(self._orchestrator.runtime, text, author, id)
+        post = checked_post(self._runtime, text, author, id)
         await self._orchestrator.storage.quota.check(self._caller.user.owner)
         await self._submit(lambda state, now: commands.post(state, now, post, self._settings.max_queued))
 
@@ -223,7 +216,7 @@ class Session:
         """
         if verdict not in get_args(commands.UserVerdict):
             raise invalid(f"verdict must be one of {', '.join(get_args(commands.UserVerdict))}.")
-        reason = reason.strip() and self._checked_text("reason", reason)
+        reason = reason.strip() and checked_text(self._runtime, "reason", reason)
         decision: r.Decision = "allow" if verdict == "allow_always" else verdict
         return await self._resume(
             tool_call_id,
@@ -239,10 +232,10 @@ class Session:
         A question takes text, or a list if it allows several choices. A tool's result may be any JSON.
         A question's `attachments` join the turn as a message of their own.
         """
-        files = await self._checked_files(attachments) if attachments else ()
+        files = await checked_files(self._runtime, self._caller.user, attachments) if attachments else ()
         message_id, scopes = uuid.uuid4().hex, tuple(self._caller.user.scopes)
         with_files = r.Input(
-            message_id, message_id, "", scopes, attachments=_references(files), interjects=True
+            message_id, message_id, "", scopes, attachments=file_references(files), interjects=True
         )
 
         def settle(state: State, now: float) -> list[r.Record]:
@@ -250,7 +243,7 @@ class Session:
                 if files:
                     raise invalid("Only the answer to a question may have attachments.")
                 return commands.client_result(
-                    state, now, tool_call_id, *self._client_result(content), is_error
+                    state, now, tool_call_id, *checked_client_result(self._runtime, content), is_error
                 )
             choices = [content] if isinstance(content, str) else content
             if not isinstance(choices, Sequence) or not all(isinstance(each, str) for each in choices):
@@ -259,7 +252,7 @@ class Session:
                 raise invalid(f"content may have {MAX_CHOICES} choices.")
             if files and not "".join(choices).strip():
                 choices = [ONLY_FILES]
-            self._checked_text("content", "".join(choices))
+            checked_text(self._runtime, "content", "".join(choices))
             records = commands.answer(state, now, tool_call_id, clean_json(choices))
             return [*records, r.Queued(now, replace(with_files, agent=state.agent))] if files else records
 
@@ -292,11 +285,11 @@ class Session:
                 raise invalid(f"index must be from 0 to {count}.")
             await orchestrator.storage.quota.check(user.owner)
             with orchestrator.fresh(user, id_of_fork(self.id)) as copy:
-                await copy_session(orchestrator.runtime, source, copy, index)
+                await copy_session(self._runtime, source, copy, index)
                 return Session(orchestrator, self._caller, copy.id)
 
     async def rename(self, title: str) -> None:
-        label = len(title) <= LABEL_CHARS and one_line(self._redacted(title), LABEL_CHARS)
+        label = len(title) <= LABEL_CHARS and one_line(redacted(self._runtime, title), LABEL_CHARS)
         if not label:
             raise invalid(f"title must have 1 to {LABEL_CHARS} characters.")
         await self._submit(lambda state, now: [r.Renamed(now, label)])
@@ -308,7 +301,7 @@ class Session:
 
     async def update_metadata(self, changes: Mapping[str, object]) -> None:
         """Set these keys of the metadata, and keep the others. A value of None removes its key."""
-        runtime = self._orchestrator.runtime
+        runtime = self._runtime
         await self._submit(
             lambda state, now: [r.MetadataSet(now, changed_metadata(runtime, state.metadata, changes))]
         )
@@ -316,53 +309,6 @@ class Session:
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         await self._orchestrator.erase_own(self._caller.user, self.id)
-
-    async def _max_tokens(self) -> int | None:
-        """A limit that depends on the user is fixed with the message, while their claims are known."""
-        limit = self._settings.budget.tokens_per_turn
-        if not callable(limit):
-            return None
-        tokens = await limit_for(self._caller.user, limit, "budget.tokens_per_turn")
-        if tokens == 0:
-            raise HalError(OUT_OF_TOKENS.code, OUT_OF_TOKENS.message)
-        return None if tokens is None else math.ceil(tokens)
-
-    async def _rewritten(self, agent: Agent, message: r.Input) -> r.Input:
-        """The message as `before_user_input` leaves it. If that hook fails, the message is refused."""
-        if not (hook := agent.hooks.before_user_input):
-            return message
-        event = InputEvent(self._caller.user, self.id, message.turn_id, message.content)
-        try:
-            async with asyncio.timeout(self._settings.hook_seconds):
-                rewritten = await call(hook, event)
-            if rewritten is not None and rewritten != message.content:
-                message = replace(message, content=fix_surrogates(rewritten) or commands.WITHHELD)
-        except HalError:
-            raise
-        except Exception as error:
-            log_failure("before_user_input", error)
-            raise HalError("SERVER_ERROR", "Something went wrong on the server.") from None
-        return replace(message, is_rewritten=True)
-
-    def _client_result(self, value: object) -> tuple[str, object]:
-        """The result of a client's tool as the model reads it, and as its entry keeps it."""
-        data = checked_json(self._orchestrator.runtime, "content", value, self._settings.max_message_chars)
-        text = data if isinstance(data, str) else msgspec.json.encode(data).decode()
-        is_empty = data is None or not text.strip()
-        return "(no output)" if is_empty else cap(text, self._settings.max_tool_result_chars), data
-
-    async def _checked_files(self, attachments: GivenFiles) -> Sequence[Attachment]:
-        """Check and convert a message's attachments. The result also has the copies that a model reads."""
-        if self._caller.user.is_guest and not self._orchestrator.runtime.guests_may_attach:
-            raise HalError("FORBIDDEN", "Sign in to attach files.")
-        if len(attachments) > (limit := self._settings.max_attachments):
-            raise invalid(f"A message may have {limit} attachments.")
-        reader, files = self._orchestrator.runtime.attachments, list[Attachment]()
-        for name, content in named_contents(attachments):
-            files += await reader.prepare(self._caller.user, file_name(self._redacted(name)), content)
-        if sum(file.size for file in _references(files)) > MAX_REQUEST_BYTES:
-            raise HalError("TOO_LARGE", f"A message's attachments may have {MAX_REQUEST_BYTES} bytes in all.")
-        return files
 
     async def _store_files(self, feed: Feed, files: Sequence[Attachment], send: Decide) -> None:
         """Files go before the message that refers to them, but only if it would be accepted now."""
@@ -387,7 +333,7 @@ class Session:
 
         if not message.attachments and not commands.receipt(feed.log.state, message.id):
             await orchestrator.storage.quota.check(self._caller.user.owner)
-        with orchestrator.runtime.credentials.offering(message.turn_id, self._caller, feed.log):
+        with self._runtime.credentials.offering(message.turn_id, self._caller, feed.log):
             await orchestrator.submit(feed, unless_unavailable)
         return self._turn(feed.log.state, message.id)
 
@@ -410,7 +356,7 @@ class Session:
             command(sessions[holder], self._orchestrator.storage.now())
             if grants_tool and (turn := sessions[holder].turn):
                 tool_name = next(each.request.name for each in turn.calls if each.id == call_id)
-                await self._orchestrator.runtime.permissions.grant(self._caller.user, tool_name)
+                await self._runtime.permissions.grant(self._caller.user, tool_name)
             if files:
                 async with self._orchestrator.open(self._caller.user, holder) as asking:
                     await self._store_files(asking, files, command)
@@ -433,39 +379,14 @@ class Session:
             return [r.Authorized(now, credentials_id, tuple(user.scopes)), *command(state, now)]
 
         async with self._orchestrator.open(user, session_id) as feed:
-            with self._orchestrator.runtime.credentials.offering(credentials_id, self._caller, feed.log):
+            with self._runtime.credentials.offering(credentials_id, self._caller, feed.log):
                 await self._orchestrator.submit(feed, authorized)
             return feed.log.state
-
-    async def _checked_agent(self, name: str, *, is_chosen: bool, route: str | None) -> Agent:
-        """Refuses an agent or a route that the message chose, unless it exists for this user."""
-        runtime, user = self._orchestrator.runtime, self._caller.user
-        if is_chosen and name not in (visible := await runtime.agents_for(user)):
-            raise invalid(f"agent must be one of {', '.join(visible)}.")
-        agent = runtime.agents.get(name) or runtime.agents[DEFAULT_AGENT]
-        if route is not None and route not in (
-            routes := await visible_to(user, agent.routes, agent.routes.get)
-        ):
-            raise invalid(f"provider must be the name of one of provider.routes: {sorted(routes)}.")
-        return agent
 
     def _turn(self, state: State, message_id: str) -> Turn:
         receipt = commands.receipt(state, message_id)
         assert receipt is not None
         return Turn(self._orchestrator, self._caller.user, self.id, receipt)
-
-    def _checked_text(self, name: str, text: str) -> str:
-        return checked_text(self._orchestrator.runtime, name, text)
-
-    def _redacted(self, value: T) -> T:
-        """Redact a value, or refuse one that cannot be searched, of which the log would keep a notice."""
-        redactor = self._orchestrator.runtime.redactor
-        return redactor.hide_json(clean_json(value)) if redactor else clean_json(value)
-
-
-def _references(files: Sequence[Attachment]) -> tuple[Attachment, ...]:
-    """The files as a message in the log lists them."""
-    return tuple(replace(file, data=b"") for file in files if not is_copy(file))
 
 
 def _agent_name(state: State, wanted: str | None) -> str:
@@ -474,25 +395,6 @@ def _agent_name(state: State, wanted: str | None) -> str:
     if state.entry_count and (wanted or DEFAULT_AGENT) != state.agent:
         raise invalid(f"This chat is with the agent {state.agent}. Start a new one for another.")
     return wanted or DEFAULT_AGENT
-
-
-def _prompt_changes(
-    agent: Agent, prompt: PromptOverride | None, overlays: Sequence[Overlay | str]
-) -> JsonObject | None:
-    if prompt is None and not overlays:
-        return None
-    if isinstance(overlays, str):
-        raise invalid("overlays must be a list.")
-    given = prompt.model_dump(exclude_unset=True) if isinstance(prompt, PromptSettings) else prompt or {}
-    changes: JsonObject = {to_snake(key): value for key, value in given.items()}
-    try:
-        if overlays:
-            added = [parse_section(OverlaySettings, each, "overlays") for each in overlays]
-            earlier = agent.prompt_with(clean_json(changes)).overlays if changes else agent.prompt.overlays
-            changes["overlays"] = [each.model_dump() for each in (*earlier, *added)]
-        return clean_json(agent.prompt_with(clean_json(changes)).model_dump(include=set(changes)))
-    except ValueError as error:
-        raise invalid(str(error)) from None
 
 
 def _awaits_person(state: State, call_id: str) -> bool:

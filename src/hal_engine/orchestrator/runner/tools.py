@@ -1,7 +1,6 @@
 """One step of a turn: take each call of the model's last reply through its checks to its result."""
 
 import asyncio
-import mimetypes
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,10 +10,9 @@ from msgspec.structs import replace
 
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
-from hal_engine.core.attachments import file_of, image_type, name_and_bytes
 from hal_engine.core.errors import ContractError, HalError, OutcomeUnknown
 from hal_engine.core.hooks import ToolCallEvent, ToolResultEvent
-from hal_engine.core.messages import Attachment, NamedFiles, Usage
+from hal_engine.core.messages import Usage
 from hal_engine.core.redaction import MAX_HELD_CHARS, CannotRestore
 from hal_engine.core.state import Call, State, TurnState
 from hal_engine.core.steps import UNKNOWN_OUTCOME, Deliver, RunTools, abandon, next_step
@@ -26,10 +24,11 @@ from hal_engine.orchestrator.runner.children import Send, delegate, deliver
 from hal_engine.orchestrator.runner.lease import Interrupted, Run
 from hal_engine.orchestrator.runner.policy import judge
 from hal_engine.orchestrator.runner.referral import refer
+from hal_engine.orchestrator.runner.tool_results import result_records
 from hal_engine.orchestrator.side_effects import fingerprints
 from hal_engine.orchestrator.storage.log import Decide
 from hal_engine.tools.registry import Tool
-from hal_engine.tools.results import render, render_data, render_json, render_notes
+from hal_engine.tools.results import render_json
 
 _REASON_CHARS = 1_000
 _ALREADY_RAN = "This call already ran once. Allowing it repeats its effect."
@@ -37,7 +36,6 @@ _ALREADY_REFERRED = (
     "The same call was requested before, in this chat or an earlier version, and may have run."
 )
 _MAY_HAVE_RUN = "This call was interrupted earlier, and may already have run."
-MAX_FILES = 100
 
 
 async def run_tools(run: Run, send: Send) -> None:
@@ -407,71 +405,3 @@ class ToolCallRun:
         return await self._run.write(
             lambda state, now: (records := decide(state, now)) and [*verdict, *records]
         )
-
-
-async def result_records(run: Run, call: Call, result: ToolResult, status: r.Outcome | None) -> Decide:
-    """Stores the result's files, which must be there before any entry refers to them."""
-    rendered = render(call.request.name, result, run.settings.max_tool_result_chars, run.runtime.redactor)
-    outcome = status or ("failed" if result.is_error or rendered.is_unreadable else "done")
-    suppresses = bool(result.suppress_response)
-    files, problem = await _store_files(run, result.files) if result.files else ((), "")
-    content = rendered.content + (problem and f"\n[The user did not get the files: {problem}.]")
-    images, problem = await _store_files(run, result.images, as_images=True) if result.images else ((), "")
-    content += problem and f"\n[You cannot see the images: {problem}.]"
-    data, problem = render_data(call.request.name, result.data)
-    content += problem and f"\n[The user is not shown the result: {problem}.]"
-
-    def records(state: State, now: float) -> list[r.Record]:
-        assert state.turn is not None
-        lines = [
-            r.Line(index, now, *entry) for index, entry in enumerate(rendered.entries, state.entry_count)
-        ]
-        lines += state.turn.text_blanks if suppresses else ()
-        return [
-            *render_notes(result.notes, run.agent.plugin_with(call.request.name), state.turn.index, now),
-            r.ToolFinished(
-                now,
-                call.id,
-                call.index,
-                outcome,
-                content,
-                suppresses,
-                rendered.frames,
-                files + images,
-                data=data,
-                images=images,
-            ),
-            *([r.Shown(now, tuple(lines))] if lines else []),
-        ]
-
-    return records
-
-
-async def _store_files(
-    run: Run, given: NamedFiles, *, as_images: bool = False
-) -> tuple[tuple[Attachment, ...], str]:
-    """Store a tool's files. Return their references, or else the reason why they were not stored."""
-    limit = run.settings.max_tool_file_bytes
-    try:
-        files = name_and_bytes(given)
-        if len(files) > MAX_FILES or sum(len(data) for _, data in files) > limit:
-            return (), f"there may be {MAX_FILES}, with {limit} bytes in all"
-        if as_images and (problem := _problem_of_images(run, [data for _, data in files])):
-            return (), problem
-        typed = await asyncio.to_thread(lambda: [_attachment(run, *file, as_images) for file in files])
-        return tuple([await run.feed.files.put(file) for file in typed]), ""
-    except Exception as error:
-        log_failure("Storing a tool's files", error)
-        return (), "they could not be stored"
-
-
-def _problem_of_images(run: Run, images: Sequence[bytes]) -> str:
-    count, size = run.settings.max_attachments, run.settings.max_attachment_bytes
-    if len(images) > count or any(len(data) > size for data in images):
-        return f"there may be {count}, of {size} bytes each"
-    return "" if all(map(image_type, images)) else "each must be a PNG, JPEG, GIF or WebP image"
-
-
-def _attachment(run: Run, name: str, data: bytes, is_image: bool) -> Attachment:
-    media_type = image_type(data) if is_image else mimetypes.guess_type(name)[0]
-    return file_of(run.runtime.redacted(name), media_type or "application/octet-stream", data)
