@@ -5,8 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 .PHONY: run test bench calls check check-js constraints
 
-run: $(VENV)/.base $(VENV)/.tokens
-	. $(VENV)/.tokens && export HAL_TOKEN HAL_STAFF_TOKEN && exec $(BIN)/python example/server.py
+run: $(VENV)/.base
+	@exec $(BIN)/python example/shop/app.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 3 --dist worksteal
@@ -36,16 +36,11 @@ constraints:
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "HAL Engine needs Python 3.11 or later. Try: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
-
-# The example's tokens are kept, so that a restart signs nobody out. A token in the environment comes first.
-$(VENV)/.tokens: | $(BIN)/pip
-	@umask 077 && for name in HAL_TOKEN HAL_STAFF_TOKEN; do \
-	  echo ": \$${$$name:=$$($(BIN)/python -c 'import secrets; print(secrets.token_urlsafe())')}"; \
-	done > $@
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable .
+	@echo "Installing HAL Engine in $(VENV). The first time, this takes a minute or two."
+	@$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip

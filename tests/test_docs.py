@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from hal_engine.settings import load_config
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md"), ROOT / "example/README.md"])
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("example/**/README.md")])
 
 
 def parse(page):

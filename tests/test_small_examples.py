@@ -17,21 +17,13 @@ def mock_model(monkeypatch):
     monkeypatch.delenv("HAL_MODEL", raising=False)
 
 
-def output_of(script, typed=""):
+def output_of(script):
     command = [sys.executable, ROOT / "example" / script]
-    return subprocess.run(command, input=typed, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def test_the_embedded_example_prints_an_answer():
     assert "Good morning!" in output_of("embedded.py")
-
-
-@pytest.mark.parametrize("typed", ["y", "n"])
-def test_only_a_large_refund_waits_for_approval(typed):
-    before, after = output_of("approvals.py", typed).split("Allow refund with {'euros': 50}?")
-    assert before == "Audit: ada ran refund. Refunded 5 euros.\n"
-    assert ("Refunded 50 euros." in after) == (typed == "y")
-    assert after.endswith("That is all.\n")
 
 
 async def test_the_host_apps_login_opens_the_mounted_chat():

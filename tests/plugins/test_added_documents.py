@@ -18,7 +18,7 @@ from hal_engine.settings import load_config, parse_settings
 from tests.support.retrieval import Embeddings, pgvector
 from tests.support.server import eventually
 
-EXAMPLES = Path(__file__).parents[2] / "example" / "knowledge" / "documents"
+EXAMPLES = Path(__file__).parent / "samples" / "documents"
 ACME, GLOBEX = {"tenants": ["acme"]}, {"tenants": ["globex"]}
 ADA, BOB = User("ada", "acme"), User("bob", "globex")
 

@@ -18,8 +18,8 @@ from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.office import slides, workbook
 
 ROOT = Path(__file__).parents[2]
-DOCX = (ROOT / "example/knowledge/documents/battery-care.docx").read_bytes()
-PDF = (ROOT / "example/knowledge/documents/warranty.pdf").read_bytes()
+DOCX = (ROOT / "tests/plugins/samples/documents/battery-care.docx").read_bytes()
+PDF = (ROOT / "tests/plugins/samples/documents/warranty.pdf").read_bytes()
 HEIC = (ROOT / "tests/support/samples/photo.heic").read_bytes()
 ADA = User("ada")
 

@@ -18,7 +18,7 @@ from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.settings import load_config
 from tests.support.browser import browser, chromium  # noqa: F401
 
-EXAMPLE = Path(__file__).parents[2] / "example" / "knowledge"
+SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ async def ask(documents, *questions):
     return await answers(engine, *questions)
 
 
-async def test_the_yaml_only_example_answers_from_a_document_of_each_format(folder):
+async def test_an_answer_comes_from_a_document_of_each_format(folder):
     facts = {
         "What are the opening hours?": ("9:00 to 18:00", "opening-hours.md", "Heron Cycles > Opening hours"),
         "Can helmets be returned?": ("45 days", "returns.txt", ""),
@@ -59,17 +59,26 @@ async def test_the_yaml_only_example_answers_from_a_document_of_each_format(fold
         "How do I store a battery?": ("60 percent", "battery-care.docx", "Battery care > Winter storage"),
         "How long is the lighthouse loop?": ("27 kilometres", "rides.epub", "Lighthouse loop"),
     }
-    assert not list(EXAMPLE.rglob("*.py"))
-    changes = {"provider": MockProvider(repeat_the_passages), "index": "index.db"}
-    engine = build_engine(load_config(EXAMPLE / "hal.yaml").model_copy(update=changes))
-    for (text, sources), (fact, *place) in zip(await answers(engine, *facts), facts.values(), strict=True):
+    found = await ask(SAMPLES / "documents", *facts)
+    for (text, sources), (fact, *place) in zip(found, facts.values(), strict=True):
         assert fact in text
         assert sources[0] == tuple(place)
-        assert str(EXAMPLE) not in text
+        assert str(SAMPLES) not in text
+
+
+async def test_only_a_format_that_needs_a_parser_needs_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "markitdown", None)
+    (folder / "returns.md").write_text("We take returns for 30 days.")
+    [(text, _)] = await ask(folder, "Do you take returns?")
+    assert "30 days" in text
+
+    shutil.copy(SAMPLES / "documents/warranty.pdf", folder)
+    with pytest.raises(ConfigError, match=r"warranty\.pdf needs .*hal-engine\[documents\]"):
+        await ask(folder)
 
 
 async def test_short_follow_ups_keep_their_passages_and_a_new_subject_gets_its_own(folder):
-    found = await ask(EXAMPLE / "documents", "Tell me of tandems", "How much?", "Really?", "Warranty?")
+    found = await ask(SAMPLES / "documents", "Tell me of tandems", "How much?", "Really?", "Warranty?")
     assert ["€32" in text for text, _ in found[:3]] == [True] * 3
     assert found[3][1][0] == ("warranty.pdf", "Page 1")
 
@@ -107,7 +116,7 @@ async def test_bad_files_are_named_and_skipped_and_the_rest_are_served(folder, c
     for name in ("good.md", ".hidden.md", "~$lock.docx", "../neighbour.md"):
         (folder / name).write_text("otter")
     bad = {
-        "torn.pdf": ((EXAMPLE / "documents/warranty.pdf").read_bytes()[:300], "damaged"),
+        "torn.pdf": ((SAMPLES / "documents/warranty.pdf").read_bytes()[:300], "damaged"),
         "renamed.docx": (b"otter", "not DOCX"),
         "blank.html": (b"<script>otter()</script>", "no text"),
         "empty.epub": (b"", "no text"),
@@ -118,7 +127,7 @@ async def test_bad_files_are_named_and_skipped_and_the_rest_are_served(folder, c
         (folder / name).write_bytes(data)
     for name, padded in (("battery-care.docx", "document.xml"), ("rides.epub", "loop.xhtml")):
         with (
-            zipfile.ZipFile(EXAMPLE / "documents" / name) as clean,
+            zipfile.ZipFile(SAMPLES / "documents" / name) as clean,
             zipfile.ZipFile(folder / name, "w", zipfile.ZIP_DEFLATED) as swollen,
         ):
             for member in clean.namelist():
@@ -144,7 +153,7 @@ async def test_files_as_windows_saves_them_read_the_same_as_clean_ones(folder):
         for suffix, text in forms.items():
             (folder / f"{encoding}.{suffix}").write_bytes(text.encode(encoding))
     (folder / "word.html").write_bytes(f'<meta charset="iso-8859-1">{forms["HTM"]}'.encode("cp1252"))
-    shutil.copy(EXAMPLE / "documents/warranty.pdf", folder / "WARRANTY.PDF")
+    shutil.copy(SAMPLES / "documents/warranty.pdf", folder / "WARRANTY.PDF")
     (text, sources), (warranty, _) = await ask({"sources": [folder], "top_k": 20}, "otter", "frame")
     assert [heading for _, heading in sources] == ["Café"] * 9
     assert text.count(f">\n{words}\n<") == 9
@@ -216,7 +225,7 @@ async def test_a_bad_setting_fails_at_start_up(folder, settings, cause):
 
 
 async def test_only_a_chats_owner_reads_the_passages_behind_its_sources_each_with_its_page(folder, serve):
-    with PdfDocument.new() as pdf, PdfDocument(EXAMPLE / "documents/warranty.pdf") as warranty:
+    with PdfDocument.new() as pdf, PdfDocument(SAMPLES / "documents/warranty.pdf") as warranty:
         pdf.new_page(595, 842)
         pdf.import_pages(warranty, [0])
         pdf.save(folder / "terms.pdf")
@@ -290,7 +299,7 @@ async def test_only_related_documents_are_sources(folder):
         "Vielen Dank, tschüss!": [],
         "Thanks! When are you open, and can I return a helmet?": ["opening-hours.md", "returns.txt"],
     }
-    found = await ask(EXAMPLE / "documents", *expected)
+    found = await ask(SAMPLES / "documents", *expected)
     assert [sorted(name for name, _ in sources) for _, sources in found] == [*expected.values()]
-    *_, (_, sources) = await ask({"sources": [EXAMPLE / "documents"], "min_relevance": 0}, "Tandems?", "Bye")
+    *_, (_, sources) = await ask({"sources": [SAMPLES / "documents"], "min_relevance": 0}, "Tandems?", "Bye")
     assert sources

@@ -214,6 +214,8 @@ class ToolCallRun:
             self._approval_reason = _MAY_HAVE_RUN
         elif self._repeats:
             self._approval_reason = _ALREADY_REFERRED if self._approver else _ALREADY_RAN
+        if self._approver and verdict == "ask":  # The approver reads why the policy asks.
+            self._approval_reason = f"{reason} {self._approval_reason}".strip()
         return bool(self._approval_reason) or (verdict == "ask" and not await self._is_remembered(tool))
 
     async def _is_remembered(self, tool: Tool) -> bool:

@@ -9,6 +9,8 @@ ARCHIVES = (".docx", ".xlsx", ".xlsm", ".pptx", ".epub")
 PLAIN = (".txt", ".pdf")
 """Formats whose text has no headings, whatever it looks like."""
 SUFFIXES = (*MARKDOWN, *PLAIN, *HTML, *SEPARATED, *ARCHIVES)
+NEED_EXTRA = (".pdf", *HTML, *ARCHIVES)
+"""Formats whose parsers come with hal-engine[documents]."""
 
 
 class Unreadable(Exception):

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from hal_engine.core.errors import ConfigError
 from hal_engine.core.text import fix_surrogates
 from hal_engine.diagnostics import log_failure, logger
-from hal_engine.plugins.conversion.formats import SUFFIXES, Unreadable
+from hal_engine.extras import needs
+from hal_engine.plugins.conversion.formats import NEED_EXTRA, SUFFIXES, Unreadable
 from hal_engine.plugins.knowledge.documents.reader import Reader
 from hal_engine.plugins.knowledge.files import files_under, read_bytes, warn_skipped
 from hal_engine.plugins.retrieval.retriever import Retriever
@@ -57,9 +59,12 @@ class FolderIndex:
         self._last_scan: dict[str, _File] = {}
 
     async def index_all(self) -> None:
-        """Index every file that the index lacks. Raises ConfigError if a source is missing."""
+        """Index every file that the index lacks. Raises ConfigError if a source or a parser is missing."""
         scan = await asyncio.to_thread(_scan, self._roots, is_starting=True)
         self._roots = [root.absolute() for root in self._roots]  # The working directory may change later.
+        if to_parse := [name for name, file in scan.files.items() if file.path.suffix.lower() in NEED_EXTRA]:
+            with needs("documents", f"The document {to_parse[0]}"):
+                await asyncio.to_thread(import_module, "markitdown")
         if others := scan.other_formats:
             examples = ", ".join(others[:5])
             logger.warning("Passed over %d files of other formats, such as %s.", len(others), examples)

@@ -2,10 +2,8 @@
 
 import asyncio
 from dataclasses import replace
-from importlib import import_module
 
 from hal_engine.core.errors import HalError
-from hal_engine.extras import needs
 from hal_engine.host import Host
 from hal_engine.plugins.conversion.converter import Converter
 from hal_engine.plugins.conversion.formats import PLAIN, Unreadable
@@ -24,8 +22,6 @@ class Reader:
 
     def __init__(self, settings: DocumentsSettings, host: Host) -> None:
         redact = host.kernel.settings.redact
-        with needs("documents", "documents"):
-            import_module("markitdown")
         self.settings = settings
         self.converter = Converter("documents", settings.max_file_bytes, settings.timeout_seconds)
         self._hide = host.redact

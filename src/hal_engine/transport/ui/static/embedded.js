@@ -38,12 +38,13 @@ export class Embedded {
 
   /** @param {HostElement} host @param {HTMLElement} panel @param {Launcher} launcher */
   constructor(host, panel, { close, onNews }) {
-    const chatKey = `hal-chat:${new URL(".", import.meta.url)}:${host.id}`;
+    const tenant = host.getAttribute("tenant") ?? undefined;
+    const chatKey = `hal-chat:${new URL(".", import.meta.url)}:${host.id}:${tenant ?? ""}`;
     const isGuest = host.hasAttribute("guest") && host.getAttribute("guest") !== "false";
     const client = new HalClient({
       token: () => (typeof this.#token === "function" ? this.#token() : this.#token),
       context: () => (typeof host.context === "function" ? host.context() : host.context),
-      guest: isGuest && { tenant: host.getAttribute("tenant") ?? undefined },
+      guest: isGuest && { tenant },
       sessionId: stored(chatKey),
       storage: true,
       tail: 100,
