@@ -20,7 +20,7 @@ T = TypeVar("T", Server, Workload)
 _RESULTS = Path(__file__).parent / "results"
 
 
-def _add_choice(parser: argparse.ArgumentParser, flag: str, known: Sequence[T]) -> None:
+def _add_choice(parser: argparse.ArgumentParser, flag: str, known: Sequence[T], left_out: str = "") -> None:
     by_name = {each.name: each for each in known}
     names = ", ".join(by_name)
 
@@ -30,13 +30,16 @@ def _add_choice(parser: argparse.ArgumentParser, flag: str, known: Sequence[T]) 
         except KeyError as unknown:
             raise argparse.ArgumentTypeError(f"{unknown} is not one of: {names}") from None
 
-    parser.add_argument(flag, type=choose, default=known, help=f"some of {names}, with commas (all)")
+    default = [each for each in known if each.name != left_out]
+    shown = f"all but {left_out}" if left_out else "all"
+    parser.add_argument(flag, type=choose, default=default, help=f"some of {names}, with commas ({shown})")
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/performance.md.")
     _add_choice(parser, "--servers", SERVERS)
-    _add_choice(parser, "--work", WORKLOADS)
+    # The bill takes minutes, and its figures do not depend on the machine.
+    _add_choice(parser, "--work", WORKLOADS, left_out="bill")
     parser.add_argument("--rounds", type=int, default=3, help="the median of this many is reported (3)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies each workload's size (1)")
     parser.add_argument("--table", type=Path, default=_RESULTS / "table.md", help="where the tables go")

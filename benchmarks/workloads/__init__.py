@@ -20,9 +20,9 @@ from benchmarks.workloads import bill, capacity, features, footprint, growth, pa
 WORKLOADS = (
     Workload("paced", streams.paced, COMPARED),
     Workload("short", streams.short, ONE_PROCESS),
-    Workload("tool", streams.tool, (HAL, *PEERS)),
+    Workload("tool", streams.tool, (HAL, *PEERS), once=PYTHON_PEERS),
     Workload("features", features.features, (HAL,)),
-    Workload("burst", streams.burst, ONE_PROCESS),
+    Workload("burst", streams.burst, ONE_PROCESS, once=PYTHON_PEERS),
     Workload("crowd", streams.crowd, COMPARED, once=PYTHON_PEERS),
     Workload("watchers", streams.watchers, (HAL, NO_WINDOW)),
     Workload("page", page.page, (HAL,)),
