@@ -1,7 +1,6 @@
 """The engine: a life cycle around the orchestrator, with an app to serve it and methods to embed it."""
 
 import asyncio
-import gc
 import signal
 import socket
 import threading
@@ -36,7 +35,7 @@ from hal_engine.plugins.schedules.schedules import Schedule, Schedules
 from hal_engine.plugins.schedules.state import Timing
 from hal_engine.tasks import BackgroundContext
 from hal_engine.transport.app import FastAPI, create_app, current_user
-from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner
+from hal_engine.transport.server import ExitDeadline, Server, listen, new_runner, tune_garbage_collector
 
 if TYPE_CHECKING:
     from hal_engine.plugins.knowledge.documents.library import Documents
@@ -44,8 +43,6 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound=BaseModel)
 Resource = Callable[[], AbstractAsyncContextManager[object]]
-
-_YOUNG_OBJECTS = 10_000
 
 
 class Engine:
@@ -96,7 +93,7 @@ class Engine:
             signalled = _first_signal(deadline.start)
             async with self:
                 await self.start(port, host=host)
-                _tune_garbage_collector()
+                tune_garbage_collector()
                 (on_listening or _announce)(self.url)
                 await signalled.wait()
 
@@ -387,14 +384,6 @@ def _first_signal(on_signal: Callable[[], None]) -> asyncio.Event:
     for number in signals:
         signal.signal(number, handle)
     return signalled
-
-
-def _tune_garbage_collector() -> None:
-    """Each full collection would walk all that was imported, and pause every stream while it does."""
-    gc.collect()
-    gc.freeze()
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
 
 
 def _announce(url: str) -> None:

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from hal_engine.core.errors import ConfigError, HalError
 from hal_engine.engine import Engine
 from hal_engine.stores import MemoryStore, open_store
-from hal_engine.transport.server import ExitDeadline, listen, new_runner
+from hal_engine.transport.server import ExitDeadline, listen, new_runner, tune_garbage_collector
 
 Load = Callable[[], tuple[Engine, bool]]
 """A function that builds the engine. Each worker process calls it, so it must be picklable."""
@@ -129,6 +129,7 @@ def _worker_main(load: Load, host: str, listener: socket.socket, reporter: Conne
         signal.signal(signal.SIGTERM, stop)
         async with engine:
             await engine.start(host=host, listener=listener)
+            tune_garbage_collector()
             reporter.send(engine.url)
             await must_stop.wait()
 

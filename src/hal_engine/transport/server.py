@@ -1,6 +1,7 @@
 """Serves an app with uvicorn, and leaves signals to the caller."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -30,6 +31,7 @@ EXIT_SECONDS = 7
 _CROWDED_SECONDS = 1
 _CLOSE_SECONDS = 2
 _BACKLOG = 2048
+_YOUNG_OBJECTS = 10_000
 _TICKS_PER_SWEEP = 5
 _CLIENT_MISTAKES = (
     "Invalid HTTP request received.",
@@ -130,6 +132,14 @@ def listen(host: str, port: int) -> socket.socket:
 def new_runner() -> asyncio.Runner:
     """Return an asyncio runner that uses the fastest event loop that is installed."""
     return asyncio.Runner(loop_factory=auto_loop_factory())
+
+
+def tune_garbage_collector() -> None:
+    """Each full collection would walk all that was imported, and pause every stream while it does."""
+    gc.collect()
+    gc.freeze()
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
 
 
 class ExitDeadline:
