@@ -1,8 +1,10 @@
 """The README's quick start. To try a real model, set HAL_TEST_BASE_URL and HAL_TEST_MODEL."""
 
 import os
+import sys
 
 import httpx
+import pexpect
 import pytest
 
 from hal_engine.testing import ChatClient
@@ -57,3 +59,9 @@ async def test_the_staff_link_signs_in_a_supervisor_whose_denial_the_mock_report
             await staff.post(f"/staff/chats/{client.session_id}/decisions", json=decision)
             await client.until("stream_end")
             assert "Sam has declined your earlier call of refund" in client.entries[-1]["content"]
+
+
+def test_on_a_terminal_run_also_prints_the_addresses_of_the_pages(tmp_path):
+    program = "import hal_engine as h; h.create_hal_engine(auth={'guests': True}, staff=True).run(port=0)"
+    with pexpect.spawn(sys.executable, ["-c", program], cwd=tmp_path, timeout=60) as terminal:
+        terminal.expect(r"serving at (\S+)\s+Chat:  \1/ui/\s+Staff: \1/ui/staff/\s")

@@ -1,5 +1,6 @@
 """Serves two shops' pages, and the assistant that hal.yaml describes: python app.py"""
 
+import sys
 from pathlib import Path
 from string import Template
 from typing import Literal
@@ -9,7 +10,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from orders import orders_of
 
-from hal_engine import User, create_hal_engine, load_config
+from hal_engine import ConfigError, Engine, User, create_hal_engine, load_config
 
 HERE = Path(__file__).parent
 SHOPS = {"otter": "Otter Cycles", "heron": "Heron Books"}
@@ -60,13 +61,15 @@ def console(request: Request, shop: Shop) -> Response:
     return with_login(request, RedirectResponse(f"/hal/ui/staff/#token={token}"))
 
 
-settings = dict(load_config(HERE / "hal.yaml"))
-settings["auth"] = {
-    "jwt": {"secret": accounts.SECRET, "tenant_claim": "shop"},
-    "guests": {"tenants": list(SHOPS)},
-}
-engine = create_hal_engine(**settings)
-engine.app.include_router(site)
+def create_engine() -> Engine:
+    settings = dict(load_config(HERE / "hal.yaml"))
+    settings["auth"] = {
+        "jwt": {"secret": accounts.SECRET, "tenant_claim": "shop"},
+        "guests": {"tenants": list(SHOPS)},
+    }
+    engine = create_hal_engine(**settings)
+    engine.app.include_router(site)
+    return engine
 
 
 def print_links(url: str) -> None:
@@ -75,4 +78,7 @@ def print_links(url: str) -> None:
 
 
 if __name__ == "__main__":
-    engine.run(on_listening=print_links)
+    try:
+        create_engine().run(on_listening=print_links)
+    except ConfigError as error:  # Such as a missing key, or a port that is taken.
+        sys.exit(str(error))

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -94,7 +95,7 @@ class Engine:
             async with self:
                 await self.start(port, host=host)
                 tune_garbage_collector()
-                (on_listening or _announce)(self.url)
+                (on_listening or self._announce)(self.url)
                 await signalled.wait()
 
         if _has_running_loop():
@@ -283,6 +284,14 @@ class Engine:
                 runtime.agents[DEFAULT_AGENT].provider, request, schema, retries, runtime.redactor
             )
 
+    def _announce(self, url: str) -> None:
+        print(f"HAL Engine is serving at {url}", flush=True)
+        # That address shows nothing in a browser, so a person at a terminal also gets those that do.
+        if sys.stdout and sys.stdout.isatty() and self.settings.transport.ui:
+            print(f"Chat:  {url}/ui/")
+            if self.settings.staff:
+                print(f"Staff: {url}/ui/staff/")
+
     async def _open(self) -> None:
         if self._context is None or self._context.has_ended:
             self._context = BackgroundContext(self._running)
@@ -384,7 +393,3 @@ def _first_signal(on_signal: Callable[[], None]) -> asyncio.Event:
     for number in signals:
         signal.signal(number, handle)
     return signalled
-
-
-def _announce(url: str) -> None:
-    print(f"HAL Engine is serving at {url}", flush=True)

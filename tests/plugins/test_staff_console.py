@@ -96,7 +96,7 @@ async def test_both_sides_in_one_browser_with_a_denial_a_rating_and_a_takeover_i
     await customer.goto(f"{server.url}/ui/#token={ADA}")
     await say(customer, "Refund")
     await console.goto(f"{server.url}/ui/staff/#token={ADA}")
-    await expect(console.get_by_role("alert")).to_have_text("That account is not one of staff.")
+    await expect(console.get_by_role("alert")).to_have_text("That account lacks the scope that staff need.")
     await check_accessibility(console, "dark")
     await console.get_by_label("Access token").fill(KIM)
     await press(console, "Continue")

@@ -176,7 +176,7 @@ function signIn(token) {
       starter.stop();
     } catch (error) {
       if (codeOf(error) !== "FORBIDDEN") throw error;
-      askForToken("That account is not one of staff.");
+      askForToken("That account lacks the scope that staff need.");
     }
   });
 }
