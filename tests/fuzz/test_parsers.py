@@ -66,10 +66,15 @@ def test_inputs_that_once_raised_another_error_are_refused(tmp_path):
     for url in "memory://?max_logs=1__0", "memory://?max_logs=%1f1", "postgresql://127.0.0.1/?user=\udc80":
         with pytest.raises(ConfigError, match=r"whole number|not UTF-8"):
             open_store(url)
-    for text in 'a: "\\U99999999"', 'a: "\\U00999999"', "%YAML 1.3\n---\na: 1":
+    for text in 'a: "\\U99999999"', 'a: "\\U00999999"', "%YAML 1.3\n---\na: 1", "a:\n%YAML 1.3\n---\nb":
         (tmp_path / "hal.yaml").write_text(text)
         with pytest.raises(ConfigError, match="not valid YAML"):
             read_document(tmp_path / "hal.yaml")
+    (tmp_path / "cases.yaml").write_text(
+        "cases: [{name: A, messages: Hi, expect: {matches: 'a{9999999999}'}}]"
+    )
+    with pytest.raises(ConfigError, match="not a regular expression"):
+        CasesFile.read(tmp_path / "cases.yaml")
     tools = ToolRegistry()
     tools.register(name="raw", description="Order.", input_schema=SCHEMA, runs_on="client")
     assert [tool.check({"items": [], "place": [10**400]}) for tool in tools] == ["a number is too large"]

@@ -136,12 +136,21 @@ def test_prices_and_variables_stay_text(text):
         r"$\def\a{\a\a}\a$",
         "$" + "{" * 1000 + "x" + "}" * 1000 + "$",
         "$" + r"\sqrt" * 700 + " x$",
+        *("$$" + bracket * 24 + "x^2$$" for bracket in ("(", r"\langle ", "{[}", "(^)")),
     ],
-    ids=["unknown command", "never closed", "macro", "deep", "deep without braces"],
+    ids=["unknown command", "never closed", "macro", "deep", "deep without braces", *["open brackets"] * 4],
 )
 def test_a_formula_that_cannot_be_typeset_is_shown_as_written(text):
     assert [tag for tag, _ in tags(text)] == ["p", "code"]
     assert words(html(text)) == text
+
+
+def test_a_formula_with_many_closed_brackets_is_typeset():
+    tex = (
+        r"f(\alpha) + \left(a\right) + \bigl[b\bigr] + \sqrt[3]{\langle c \rangle} + \{d\} + [0, 1) + " * 3
+        + "1"
+    )
+    assert formulas(f"$${tex}$$") == [tex]
 
 
 def test_code_keeps_what_would_be_a_formula_an_address_or_html_outside_it():

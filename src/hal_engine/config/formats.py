@@ -180,7 +180,7 @@ def _read_yaml(data: bytes) -> object:
         raise ConfigError(_NOT_TEXT) from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, data) from None
-    except (AssertionError, OverflowError, ValueError):  # The library has no error of its own for these.
+    except (AssertionError, KeyError, OverflowError, ValueError):  # The library has no error for these.
         raise ConfigError("not valid YAML: a \\U escape or the %YAML version is out of range.") from None
     if len(documents) > 1:
         raise ConfigError(f"line {_line(documents[1])}: a second YAML document. Remove the --- before it.")

@@ -1,6 +1,7 @@
 """Tells formulas from prices and other text, and typesets them as MathML."""
 
 import re
+import time
 from functools import lru_cache
 from html import escape
 from itertools import accumulate
@@ -11,6 +12,7 @@ from math_core import LatexError, LatexToMathML
 MAX_FORMULA_CHARS = 4_000
 # The converter recurses in native code, where a stack overflow would end the process.
 _MAX_DEPTH, _MAX_COMMANDS = 30, 300
+_SAFE_BRACKETS, _BRACKETS_PER_TRIAL, _TRIAL_SECONDS = 8, 3, 0.01
 
 _CLOSERS = {"$": "$", "$$": "$$", "\\(": "\\)", "\\[": "\\]"}
 _CODE = re.compile("`|~~~")
@@ -105,6 +107,10 @@ _DELIMITED = re.compile(
 _DEFINITION = re.compile(r"\\(?:[gex]?def|let|futurelet|[a-z]*command|[a-z]*environment|Declare)", re.ASCII)
 """A macro that doubles its argument and calls itself would take all memory."""
 _NESTING = re.compile(r"(\{|\\left\b|\\begin\b)|(\}|\\right\b|\\end\b)|\\.")
+_OPENING_BRACKET = re.compile(
+    r"\\\\|(?P<sized>\\[bB]igg?l\b)|(?P<plain>\\\{|[(\[⌈⌊⌜⌞〈⎰\u2772⟅⟦⟨⟪⟬⟮⦃-⦗⧘-⧼〈-〛]"
+    r"|\\(?:[lL]|ll|ul)(?:[aA]ng|[bB]ra|paren|floor|ceil|[vV]ert|group|moustache|corner|bag)[a-z]*)|\\[(\[]"
+)
 _REWRITES = (
     (re.compile(r"(?<!\\)%"), r"\\%"),  # Models mean per cent. As a comment, it would hide the rest.
     (re.compile(r"\\\\\[-?[\d.]+ ?[a-z]{2}\]"), r"\\\\"),  # The converter would print the gap's size.
@@ -148,10 +154,32 @@ def _mathml(tex: str, is_displayed: bool) -> str | None:
         lines = "aligned" if "&" in tex else "gathered"
         tex = f"\\begin{{{lines}}}{tex}\\end{{{lines}}}"
     try:
+        if not _converts_quickly(tex):
+            return None
         mathml = _CONVERTER.convert_with_local_state(tex, displaystyle=is_displayed)
     except LatexError:
         return None
     return _TAG.sub(_allowed_tag, mathml)
+
+
+def _converts_quickly(tex: str) -> bool:
+    """Each bracket that is never closed doubles the converter's time, and nothing can interrupt it.
+
+    Only the converter knows which are closed. So it first gets the formula with bars in place of most
+    opening brackets, and then with a few more of them each time, for as long as it stays quick.
+    """
+    brackets = [each for each in _OPENING_BRACKET.finditer(tex) if each.lastgroup]
+    deadline = time.thread_time() + _TRIAL_SECONDS
+    for bracket in brackets[_SAFE_BRACKETS::_BRACKETS_PER_TRIAL]:
+        trial = tex[: bracket.start()] + _OPENING_BRACKET.sub(_as_bar, tex[bracket.start() :])
+        _CONVERTER.convert_with_local_state(trial, displaystyle=False)
+        if time.thread_time() > deadline:
+            return False
+    return True
+
+
+def _as_bar(bracket: re.Match[str]) -> str:
+    return {"sized": r"\big", "plain": "|"}.get(bracket.lastgroup or "", bracket[0])
 
 
 def _allowed_tag(tag: re.Match[str]) -> str:
