@@ -439,6 +439,16 @@ async def test_engines_with_different_names_share_an_index(start, store):
     assert (await other.get("counts"), await one.get("counts")) == (NOTHING, NOTHING | {"needs_human": 1})
 
 
+async def test_the_inbox_stream_ends_in_order_when_the_server_stops(start, caplog):
+    desk = await start()
+    async with desk.client().stream("GET", "/staff/events") as response:
+        lines = response.aiter_lines()
+        assert "inbox" in await anext(lines)
+        await desk.engine.stop()
+        assert not any([line async for line in lines])
+    assert "graceful shutdown" not in caplog.text
+
+
 async def test_access_decides_what_is_listed_counted_and_announced(start, store, monkeypatch):
     async def access(staff, owner):
         return owner.id == "ada"

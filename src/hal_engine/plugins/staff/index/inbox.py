@@ -51,6 +51,7 @@ class Inbox:
         self._follower, self._tables, self._access = follower, follower.tables, access
         self._store, self._now = host.kernel.storage.store, host.now
         self._request, self._staff = request, request.user
+        self._runtime = host.kernel.sessions.runtime
         self._is_by_tenant = access.settings.access is None
         self._scope = Scope(self._tables.tenant_key(self._staff.tenant) if self._is_by_tenant else None)
         self._reaches: TTLCache[str, bool] = TTLCache(
@@ -113,7 +114,11 @@ class Inbox:
             yield await self.counts()
             while True:
                 await asyncio.sleep(EVENT_EVERY_SECONDS)
-                await has_changed.wait()
+                while not has_changed.is_set():
+                    if not self._runtime.limits.starts_turns:
+                        return  # The server is shutting down, and would wait for this stream.
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(has_changed.wait(), EVENT_EVERY_SECONDS)
                 has_changed.clear()
                 changed = [*owners]
                 owners.clear()
