@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import tempfile
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,9 +11,18 @@ from tests.support.server import Server
 for name in ("PORT", "CORS_ORIGIN", "OPENAI_API_KEY", "OPENAI_BASE_URL", "HAL_TOKEN", "HAL_MODEL"):
     os.environ.pop(name, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# The tests start hundreds of programs, which must not each compile their source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("NODE_COMPILE_CACHE", f"{tempfile.gettempdir()}/hal-tests-node-{os.getuid()}")
 
 # A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk all the libraries that the tests import."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

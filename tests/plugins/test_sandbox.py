@@ -183,7 +183,7 @@ async def test_a_command_that_is_cancelled_while_it_starts_leaves_no_process(tmp
     for moment in range(100):
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(moment / 5000):
-                await commands.run(User("ada"), ["bash", "-c", script])
+                await commands.run(ToolContext(User("ada"), "session", "call"), ["bash", "-c", script])
     await eventually(lambda: not running(name), 3)
 
 

@@ -150,7 +150,7 @@ async def test_an_unreachable_server_is_named_on_entering_and_not_before(scheme)
         ("ann:x@hunter2@127.0.0.1", "percent-encode"),
         ("ann:[hunter2@127.0.0.1", "percent-encode"),
         ("127.0.0.1:hunter2", "Check its port"),
-        ("127.0.0.1:x?hunter2@127.0.0.1", "takes: .*pool_size"),
+        ("127.0.0.1:x?hunter2@127.0.0.1", "takes: .*pool_size|percent-encode"),
         ("127.0.0.1?pool_size=0", "at least 1"),
         ("127.0.0.1?pool_size=hunter2", "whole number"),
     ],

@@ -3,8 +3,10 @@
 from tests.support.browser import browser, chromium  # noqa: F401
 """
 
+import atexit
 import subprocess
 import time
+from functools import cache
 
 import pytest
 from playwright.async_api import async_playwright, expect
@@ -26,6 +28,7 @@ FLAGS = (
     "--disable-background-networking",
     "--disable-background-timer-throttling",
     "--disable-component-update",
+    "--disable-features=SpareRendererForSitePerProcess,PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup",
     # No name is looked up. One under .test is loopback, but not a secure context as localhost is.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 )
@@ -34,18 +37,25 @@ FLAGS = (
 @pytest.fixture(scope="module")
 def chromium(tmp_path_factory):
     """A running Chromium's address. Playwright does not launch it, as each test has its own event loop."""
+    return _start_once(tmp_path_factory)
+
+
+@cache
+def _start_once(tmp_path_factory):
+    """One Chromium serves every module that this process runs."""
     program, profile = need("chromium"), tmp_path_factory.mktemp("chromium")
     port_file = profile / "DevToolsActivePort"
-    with subprocess.Popen(
-        [program, *FLAGS, f"--user-data-dir={profile}", "about:blank"], stdout=subprocess.DEVNULL
-    ) as process:
-        try:
-            while not (port_file.exists() and "\n" in port_file.read_text()):
-                assert process.poll() is None, "Chromium did not start"
-                time.sleep(0.02)
-            yield f"http://127.0.0.1:{port_file.read_text().split()[0]}"
-        finally:
-            process.terminate()
+    process = subprocess.Popen(
+        [program, *FLAGS, f"--user-data-dir={profile}", "about:blank"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    atexit.register(process.wait)
+    atexit.register(process.terminate)
+    while not (port_file.exists() and "\n" in port_file.read_text()):
+        assert process.poll() is None, "Chromium did not start"
+        time.sleep(0.02)
+    return f"http://127.0.0.1:{port_file.read_text().split()[0]}"
 
 
 @pytest.fixture

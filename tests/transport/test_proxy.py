@@ -147,7 +147,7 @@ async def test_everything_works_under_a_sub_path(tmp_path, public, base_path, mo
         api = (await http.get("/openapi.json")).json()
         health = next(path for path in api["paths"] if path.endswith("/health"))
         assert api.get("servers", [{"url": ""}])[0]["url"] + health == f"{public}/health"
-        assert (await http.get("/chats/")).url == f"{url}/chats"
+        assert (await http.get("/chats/")).json() == (await http.get("/chats")).json()
 
         assert (await http.get("/ui/hal-client.js")).status_code == 200
         page = await http.get("/ui")

@@ -105,8 +105,11 @@ class Signature:
                     self.description = f"{self.description}\n\nReturns: {text}".strip()
             parameters = [p for p in signature.parameters.values() if p.name not in filled]
             fields = self._fields(parameters, code, descriptions)
-            config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+            config = ConfigDict(extra="forbid", defer_build=True)
             self._model = create_model("Arguments", __config__=config, **fields)
+            # This is for nested types. Set any earlier, it makes pydantic search the stack for our source.
+            self._model.model_config["use_attribute_docstrings"] = True
+            self._model.model_rebuild()
             self.schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
             cause = str(error).splitlines()[0]

@@ -136,7 +136,7 @@ async def too_many_parts(sender):
     ]
 
 
-@case("Bodies with as many tools or parts as are allowed", "200 400", "429")
+@case("Bodies with as many tools or parts as JSON may hold", "400 413", "200 429")
 async def most_parts(sender):
     parts = repeated(b'{"type":"text","text":""}', 33_000)
     bodies = [
