@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hal_engine import ConfigError, MockProvider, ToolCall, ToolMessage, User, create_hal_engine
+from hal_engine import ConfigError, MockProvider, ToolCall, ToolContext, ToolMessage, User, create_hal_engine
 from hal_engine.plugins.toolkit.sandbox.commands import Commands
 from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.plugins.toolkit.workspace import Workspaces
