@@ -223,7 +223,7 @@ def test_a_module_that_another_one_hides_is_reported(load):
         ("gb18030", "你是一家书店的客服助手，请礼貌地回答问题。"),  # noqa: RUF001
     ],
 )
-def test_a_file_in_another_encoding_gives_the_same_settings(load, name, encoding, text, caplog, tmp_path):
+def test_a_file_in_another_encoding_gives_the_same_settings(load, name, encoding, text, caplog):
     source = (
         f'[prompt]\r\nidentity = "{text}"' if "toml" in name else f'{{"prompt": {{"identity": "{text}"}}}}'
     )
