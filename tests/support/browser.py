@@ -37,13 +37,13 @@ FLAGS = (
 @pytest.fixture(scope="module")
 def chromium(tmp_path_factory):
     """A running Chromium's address. Playwright does not launch it, as each test has its own event loop."""
-    return _start_once(tmp_path_factory)
+    return _start_once(tmp_path_factory.getbasetemp() / "chromium")
 
 
 @cache
-def _start_once(tmp_path_factory):
+def _start_once(profile):
     """One Chromium serves every module that this process runs."""
-    program, profile = need("chromium"), tmp_path_factory.mktemp("chromium")
+    program = need("chromium")
     port_file = profile / "DevToolsActivePort"
     process = subprocess.Popen(
         [program, *FLAGS, f"--user-data-dir={profile}", "about:blank"],
