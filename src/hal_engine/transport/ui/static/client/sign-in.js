@@ -102,8 +102,8 @@ export class GuestToken {
   }
 
   async token() {
-    const token =
-      stored(this.#key) ?? this.#latest ?? (await (this.#asking ??= this.#ask().finally(() => (this.#asking = null))));
+    const known = stored(this.#key) ?? this.#latest;
+    const token = known ?? (await (this.#asking ??= this.#askInTurn().finally(() => (this.#asking = null))));
     this.isWanted = false;
     this.#given.add((this.#latest = token));
     return token;
@@ -127,16 +127,26 @@ export class GuestToken {
     if (this.gave(token)) addEventListener("storage", check, { signal });
   }
 
+  /**
+   * A tab sees another's write to storage only after a delay, so two that asked at once would become two guests.
+   * Pages on plain http have no locks, and a browser that forbids storage refuses them.
+   * @returns {Promise<string>}
+   */
+  async #askInTurn() {
+    this.isWanted = true;
+    const hasLocks = await navigator.locks?.query().catch(() => null);
+    return hasLocks ? navigator.locks.request(this.#key, () => this.#ask()) : this.#ask();
+  }
+
   /** @returns {Promise<string>} */
   async #ask() {
-    this.isWanted = true;
     const response = await checkedFetch(this.#url, { method: "POST" }).catch((error) => {
       if (!["NOT_FOUND", "FORBIDDEN"].includes(error.code)) throw error;
       const cause = error.code === "NOT_FOUND" ? "Set auth.guests." : error.message;
       throw new HalError("UNAUTHORIZED", `The server does not admit this guest. ${cause}`);
     });
     const { token } = await response.json();
-    const first = stored(this.#key); // Another tab may have asked at the same time.
+    const first = stored(this.#key); // Another tab may have asked just before.
     if (!first) store(this.#key, token);
     return first ?? token;
   }
