@@ -1,12 +1,15 @@
 """Real services that a test starts for itself, on loopback."""
 
 import asyncio
+import atexit
 import os
 import pwd
 import shutil
 import signal
+import subprocess
 import tempfile
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -95,6 +98,34 @@ class Redis:
         self._process.send_signal(signal.SIGCONT)
 
 
+def _postgres_user():
+    """Arguments for a subprocess. PostgreSQL refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def _postgres_folder():
+    """A new folder of PostgreSQL's user, who cannot enter root's test folders."""
+    folder, user = Path(tempfile.mkdtemp(prefix="hal-postgres-")), _postgres_user()
+    if user:
+        os.chown(folder, user["user"], user["group"])
+    return folder
+
+
+@cache
+def _empty_cluster(programs):
+    """The files of a new database. Copying them takes far less time than making them again."""
+    folder = _postgres_folder()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    options = "--username=hal", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"
+    command = programs / "initdb", "-D", folder, *options
+    made = subprocess.run(command, capture_output=True, text=True, cwd="/", **_postgres_user())
+    assert made.returncode == 0, made.stderr
+    return folder
+
+
 class Postgres:
     """`async with Postgres(tmp_path) as postgres`: a server at `postgres.url`, whose user may do anything.
 
@@ -104,30 +135,29 @@ class Postgres:
     def __init__(self, directory, programs=None, **settings):
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         self._programs = Path(programs or Path(need("initdb", *debian)).resolve().parent)
-        self._data, self._process, self._user = Path(directory) / "postgres", None, {}
+        self._data, self._process = Path(directory).absolute() / "postgres", None
         self.port = free_port()
         self.url = f"postgresql://hal@127.0.0.1:{self.port}/postgres"
         # Without fsync a killed server still loses nothing: only a power cut would.
         self._settings = {"fsync": "off", "shared_buffers": "32MB", "unix_socket_directories": "", **settings}
 
     async def __aenter__(self):
-        await self._create("initdb", "--username=hal", "--auth=trust", "--encoding=UTF8", "--locale=C")
+        await self._create("cp", "-a", f"{await asyncio.to_thread(_empty_cluster, self._programs)}/.")
         return self
 
     async def follow(self, primary):
         """Starts as a standby of `primary`, in place of whatever data it had."""
         await self.__aexit__()
-        await self._create("pg_basebackup", "-d", primary.url, "--write-recovery-conf", "--checkpoint=fast")
+        options = "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
+        await self._create(self._programs / "pg_basebackup", "-d", primary.url, *options, "-D")
 
-    async def _create(self, program, *options):
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root, and no other user can enter root's test folders.
-            nobody = pwd.getpwnam("nobody")
-            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            self._data = Path(tempfile.mkdtemp(prefix="hal-postgres-"))
-            os.chown(self._data, nobody.pw_uid, nobody.pw_gid)
+    async def _create(self, *command):
+        """Runs a command that fills the data folder, which is added as its last argument."""
+        if _postgres_user():
+            self._data = _postgres_folder()
+        self._data.mkdir(0o700, parents=True, exist_ok=True)
         try:
-            process = await self._spawn(program, *options, "--no-sync", output=asyncio.subprocess.PIPE)
+            process = await self._spawn(*command, self._data, output=asyncio.subprocess.PIPE)
             log, _ = await process.communicate()
             assert process.returncode == 0, log.decode()
             await self.start()
@@ -145,7 +175,8 @@ class Postgres:
         log = self._data / "log"
         with log.open("wb") as output:
             options = (f"--{name}={value}" for name, value in settings.items())
-            self._process = await self._spawn("postgres", *options, output=output)
+            command = self._programs / "postgres", "-D", self._data, *options
+            self._process = await self._spawn(*command, output=output)
         async with asyncio.timeout(30):
             while b"ready to accept" not in log.read_bytes():
                 assert self._process.returncode is None, f"postgres did not start:\n{log.read_text()}"
@@ -173,8 +204,7 @@ class Postgres:
                 if f"\nPPid:\t{pid}\n".encode() in status.read_bytes():
                     os.kill(int(status.parent.name), number)
 
-    async def _spawn(self, program, *options, output):
-        command = self._programs / program, "-D", self._data.absolute(), *options
+    async def _spawn(self, *command, output):
         return await asyncio.create_subprocess_exec(
-            *command, stdout=output, stderr=asyncio.subprocess.STDOUT, cwd="/", **self._user
+            *command, stdout=output, stderr=asyncio.subprocess.STDOUT, cwd="/", **_postgres_user()
         )
