@@ -1,5 +1,4 @@
 import shutil
-import sys
 
 import pytest
 
@@ -8,6 +7,7 @@ from hal_engine.settings import load_config
 from hal_engine.testing import ChatClient
 from tests.support.process import ROOT
 from tests.support.vendors.openai_chat import OpenAIChatServer, calls, fails
+from tests.support.warm_python import warm_python
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ async def test_the_assistant_mends_a_service_within_its_guardrails(config, monke
         "You may not.",
     ]
     async with OpenAIChatServer(lambda body: fails(401)) as main, OpenAIChatServer(script) as spare:
-        variables = {"MODEL_URL": main.url, "SPARE_MODEL_URL": spare.url, "PYTHON": sys.executable}
+        variables = {"MODEL_URL": main.url, "SPARE_MODEL_URL": spare.url, "PYTHON": warm_python()}
         for name, value in (variables | {"OPERATOR_TOKEN": "operator", "VIEWER_TOKEN": "viewer"}).items():
             monkeypatch.setenv(name, value)
         async with create_hal_engine(**dict(load_config(config))) as engine:

@@ -7,7 +7,6 @@ import pytest
 from playwright.async_api import expect
 
 from hal_engine import ToolCall, load_config
-from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.server import eventually
 from tests.test_docs import ROOT, blocks
 
@@ -28,7 +27,7 @@ def config(tmp_path, monkeypatch):
     assert sys.modules.pop("hal_reminders").__file__.startswith(str(tmp_path / "site"))
 
 
-async def test_a_reminder_is_shown_listed_and_sent_after_a_restart(config, serve, browser, tmp_path):  # noqa: F811
+async def test_a_reminder_is_shown_listed_and_sent_after_a_restart(config, serve, browser, tmp_path):
     settings = {"plugins": config.plugins, "session_store": f"sqlite:///{tmp_path}/hal.db"}
     first = await serve(
         [

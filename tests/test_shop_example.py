@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 """example/shop does what its README says, in a copy of its folder."""
 
 import asyncio
@@ -13,9 +12,10 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 from tests.support.process import ROOT
 from tests.support.programs import need
+from tests.support.warm_python import warm_python
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT / "src"), "PORT": "0", "HAL_MODEL": "", "MAKEFLAGS": ""}
 
@@ -91,5 +91,5 @@ async def test_each_shop_has_its_own_answers_and_staff_and_a_restart_keeps_a_ref
 
 
 def test_the_eval_cases_pass(shop):
-    command = [sys.executable, "-m", "hal_engine", "eval", "hal.yaml", "cases.yaml"]
+    command = [warm_python(), "-m", "hal_engine", "eval", "hal.yaml", "cases.yaml"]
     assert "100% (6/6)" in subprocess.check_output(command, cwd=shop, env=ENVIRONMENT, text=True)

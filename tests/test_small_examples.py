@@ -2,13 +2,13 @@
 
 import runpy
 import subprocess
-import sys
 
 import httpx
 import pytest
 from websockets.asyncio.client import connect
 
 from tests.support.process import ROOT
+from tests.support.warm_python import warm_python
 from tests.test_engine import under_uvicorn
 
 
@@ -18,7 +18,7 @@ def mock_model(monkeypatch):
 
 
 def output_of(script):
-    command = [sys.executable, ROOT / "example" / script]
+    command = [warm_python(), ROOT / "example" / script]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 

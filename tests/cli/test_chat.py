@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import signal
-import sys
 from contextlib import AsyncExitStack
 
 import pexpect
@@ -19,6 +18,7 @@ from hal_engine.core.messages import Thinking, ToolCall
 from tests.support import staff
 from tests.support.process import ROOT
 from tests.support.server import Server, eventually
+from tests.support.warm_python import warm_python
 
 HOSTILE = "\x1b]0;title\x07\x9b2J\x1b[41m\x08[/bold][red]x"
 SPELT_OUT = r"\x1b]0;title\x07\x9b2J\x1b[41m\x08[/bold][red]x"
@@ -33,7 +33,7 @@ class Tty:
         self._stream = pyte.Stream(self._screen)
         environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
         self.child = pexpect.spawn(
-            sys.executable,
+            warm_python(),
             ["-m", "hal_engine", "chat", *arguments],
             cwd=directory,
             env=environment | {"TERM": "xterm-256color"},
@@ -87,7 +87,7 @@ async def tty(tmp_path):
 def piped(tmp_path):
     async def run(message, *arguments, interrupt=None, **variables):
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "hal_engine", "chat", *arguments),
+            *(warm_python(), "-m", "hal_engine", "chat", *arguments),
             cwd=tmp_path,
             env=os.environ | variables,
             **dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE),

@@ -10,6 +10,7 @@ import pytest
 from tests.support.process import ROOT
 from tests.support.services import Redis
 from tests.support.vendors.openai_chat import OpenAIChatServer, calls, fails
+from tests.support.warm_python import warm_python
 
 
 def test_a_good_config_passes_and_leaves_no_file(hal, tmp_path):
@@ -42,7 +43,8 @@ def test_a_bad_target_fails_with_one_line(hal, tmp_path, target, cause):
 
 def test_a_letter_that_the_outputs_encoding_lacks_is_escaped(hal, tmp_path):
     (tmp_path / "blå.yaml").write_text("provider: mock")
-    assert hal("check", "blå.yaml", PYTHONIOENCODING="ascii").communicate() == ("bl\\xe5.yaml: OK\n", "")
+    process = hal("check", "blå.yaml", python=sys.executable, PYTHONIOENCODING="ascii")
+    assert process.communicate() == ("bl\\xe5.yaml: OK\n", "")
 
 
 async def connect(hal, tmp_path, config):
@@ -58,7 +60,7 @@ async def test_connecting_tries_everything_once_and_runs_no_tool(hal, tmp_path):
         "tools = ToolRegistry()\n"
         "tools.tool(lambda: open('refunded', 'w'), name='refund')"
     )
-    shop = {"name": "shop", "command": sys.executable, "args": [str(ROOT / "tests/support/mcp/shop.py")]}
+    shop = {"name": "shop", "command": warm_python(), "args": [str(ROOT / "tests/support/mcp/shop.py")]}
     async with OpenAIChatServer([calls(("refund", {}))]) as vendor, Redis(tmp_path) as redis:
         config = {"provider": vendor.settings(), "tools": "shop:tools", "broker": redis.url}
         config["mcp"] = {"servers": [shop | {"env": {"TRANSPORT": "stdio"}}]}

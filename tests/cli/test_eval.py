@@ -33,6 +33,7 @@ from hal_engine.core import records as r
 from hal_engine.evaluation.file import CasesFile
 from hal_engine.evaluation.recorded import case_file
 from tests.support.staff import ADA, KIM, SAM, STRANGER, from_token
+from tests.support.warm_python import warm_python
 from tests.test_docs import ROOT, blocks, empty_directory, save_modules  # noqa: F401
 
 USAGE = Usage(1_000, 100)
@@ -153,7 +154,7 @@ def test_no_tool_runs_and_nothing_of_production_is_touched_unless_a_case_allows_
     production = tmp_path / "production"
     mcp_server = {
         "name": "shop",
-        "command": sys.executable,
+        "command": warm_python(),
         "args": [str(ROOT / "tests/support/mcp/shop.py")],
     }
     config = shop.config(

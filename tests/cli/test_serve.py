@@ -2,6 +2,7 @@ import json
 import re
 import signal
 import socket
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -35,7 +36,7 @@ def say(ws, text):
 
 
 def test_with_no_arguments_the_link_opens_a_chat_that_outlives_the_server(hal, tmp_path):
-    first = hal("serve", "--port", "0", LOG_LEVEL="debug")
+    first = hal("serve", "--port", "0", python=sys.executable, LOG_LEVEL="debug")
     url, token = link_of(first)
     with pytest.raises(InvalidStatus, match="401"), chat(url, "wrong"):
         pass

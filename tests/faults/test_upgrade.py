@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import subprocess
+import sys
 import tarfile
 from contextlib import AsyncExitStack
 from random import Random
@@ -46,7 +47,9 @@ async def test_a_rolling_upgrade_loses_no_turn_and_no_waiting_call(kind, first_r
         enter = stack.enter_async_context
         environment = {"STORE": (await enter(kind(tmp_path))).url, "LEASE_SECONDS": "3"}
         old = [
-            Process("tests/faults/replica.py", tmp_path, PYTHONPATH=first_release, **environment)
+            Process(
+                "tests/faults/replica.py", tmp_path, sys.executable, PYTHONPATH=first_release, **environment
+            )
             for _ in "ab"
         ]
         new = [Process("tests/faults/replica.py", tmp_path, **environment) for _ in "ab"]

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import sys
 from contextlib import AsyncExitStack
 
 import pytest
@@ -21,6 +20,7 @@ from tests.support.process import ROOT
 from tests.support.retrieval import pgvector
 from tests.support.server import Server, eventually
 from tests.support.staff import from_token
+from tests.support.warm_python import warm_python
 
 TENANTS, SCOPES = ["acme", "globex", "initech"], ["staff", "billing"]
 KINDS = ["tool", "agent", "route", "rule", "skill", "file", "upload"]
@@ -138,7 +138,7 @@ async def test_a_hidden_tool_is_answered_like_one_that_does_not_exist():
     tools, ran = ToolRegistry(), []
     for name, audience in ("refund", {"scopes": ["staff"]}), ("broken", lambda user: 1 / 0):
         tools.tool(name=name, description="Acts.", audience=audience)(lambda: ran.append(1))
-    shop = {"command": sys.executable, "args": [str(ROOT / "tests/support/mcp/shop.py")]}
+    shop = {"command": warm_python(), "args": [str(ROOT / "tests/support/mcp/shop.py")]}
     mcp = {"servers": [{"name": "shop", "audience": {"scopes": ["staff"]}, **shop}], "wait_seconds": 30}
     model = MockProvider(calls_what_it_is_told)
     async with create_hal_engine(provider=model, tools=tools, mcp=mcp) as engine:

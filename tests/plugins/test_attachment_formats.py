@@ -14,7 +14,6 @@ from playwright.async_api import expect
 
 from hal_engine import HalError, MockProvider, ToolCall, User, create_hal_engine
 from hal_engine.core.window import request_tokens
-from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.office import slides, workbook
 
 ROOT = Path(__file__).parents[2]
@@ -208,7 +207,7 @@ async def test_an_answer_to_a_question_can_carry_files(serve, content):
     assert len(server.model.requests) == 2
 
 
-async def test_the_page_sends_a_table_and_a_photo_that_is_over_the_limit(serve, browser):  # noqa: F811
+async def test_the_page_sends_a_table_and_a_photo_that_is_over_the_limit(serve, browser):
     photo = saved(Image.effect_noise((600, 400), 60), "PNG")
     server = await serve(["Seen."], orchestrator={"max_attachment_bytes": len(photo) // 2})
     page = await browser.new_page()

@@ -16,7 +16,6 @@ from hal_engine.factory import build_engine
 from hal_engine.plugins.retrieval.chunking import chunk
 from hal_engine.plugins.retrieval.retriever import Retriever
 from hal_engine.settings import load_config
-from tests.support.browser import browser, chromium  # noqa: F401
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -249,7 +248,7 @@ async def test_only_a_chats_owner_reads_the_passages_behind_its_sources_each_wit
     assert (await closed.http().get(f"/chats/{chat.id}/passages/0")).status_code == 404
 
 
-async def test_the_page_shows_sources_as_text_under_the_last_answer_of_a_turn(folder, serve, browser):  # noqa: F811
+async def test_the_page_shows_sources_as_text_under_the_last_answer_of_a_turn(folder, serve, browser):
     (folder / "<img src=x>.md").write_text("# `<b>Otters</b>`\nAn otter eats fish.")
     tools = ToolRegistry()
     tools.register(name="look", description="Look.", input_schema={"type": "object"}, handler=lambda a, c: "")

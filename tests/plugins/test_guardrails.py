@@ -1,11 +1,10 @@
-import sys
-
 import pytest
 
 from hal_engine import ConfigError, MockProvider, ToolCall, ToolRegistry, User, create_hal_engine
 from hal_engine.core import records as r
 from hal_engine.stores import MemoryStore
 from tests.support.process import ROOT
+from tests.support.warm_python import warm_python
 
 RULES = {
     "deny_tools": ["drop_*", "bash"],
@@ -81,7 +80,7 @@ async def test_a_bad_rule_fails_at_start_up(rules, message):
 
 
 async def test_rules_cover_mcp_tools_and_a_name_that_no_server_offers_is_logged(tmp_path, caplog):
-    shop = {"name": "shop", "command": sys.executable, "args": [f"{ROOT}/tests/support/mcp/shop.py"]}
+    shop = {"name": "shop", "command": warm_python(), "args": [f"{ROOT}/tests/support/mcp/shop.py"]}
     mcp = {"servers": [shop | {"cwd": tmp_path}], "wait_seconds": 30}
     rules = {"deny_tools": ["shop__*", "shop__absent", "later"], "later_tools": ["later"]}
     async with engine_for(rules, ToolCall("shop__about"), "Sorry.", mcp=mcp) as engine:

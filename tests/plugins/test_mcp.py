@@ -13,6 +13,7 @@ from tests.support.mcp.engine import call, obedient, offered, stack, start  # no
 from tests.support.ports import free_port
 from tests.support.process import ROOT, Process
 from tests.support.server import eventually
+from tests.support.warm_python import warm_python
 
 SHOP = ROOT / "tests/support/mcp/shop.py"
 ODD = {"name": "odd", "command": sys.executable, "args": [str(SHOP.with_name("odd.py"))]}
@@ -37,7 +38,7 @@ async def test_a_server_is_called_stopped_extended_restarted_and_lost(
     if transport == "stdio":
         process, place = (
             None,
-            {"command": sys.executable, "args": [str(SHOP)], "cwd": tmp_path, "env": variables},
+            {"command": warm_python(), "args": [str(SHOP)], "cwd": tmp_path, "env": variables},
         )
     else:
         process = await stack.enter_async_context(Process(SHOP, tmp_path, **variables))

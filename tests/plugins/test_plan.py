@@ -4,7 +4,6 @@ import re
 from playwright.async_api import expect
 
 from hal_engine import MockProvider, ToolCall, ToolRegistry, ToolResult, User, create_hal_engine
-from tests.support.browser import browser, chromium  # noqa: F401
 
 TITLES = ("Find <img src=x> sources", "Write it\nup")
 
@@ -100,7 +99,7 @@ async def test_a_bad_plan_is_refused_and_the_last_good_one_stays_until_it_is_cle
     assert ["1. [pending]" in request.system for request in model.requests] == [False, *[True] * 4, False]
 
 
-async def test_the_page_shows_a_plan_live_and_a_tools_files_as_downloads(serve, browser):  # noqa: F811
+async def test_the_page_shows_a_plan_live_and_a_tools_files_as_downloads(serve, browser):
     tools, finish = ToolRegistry(), asyncio.Event()
 
     @tools.tool

@@ -5,7 +5,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from hal_engine.plugins.toolkit.settings import ToolkitSettings
 from hal_engine.plugins.toolkit.workspace import Workspaces
 from tests.support.programs import need
 from tests.support.server import eventually
+from tests.support.warm_python import warm_python
 
 EXAMPLE = Path(__file__).parents[2] / "example" / "shell.yaml"
 
@@ -300,7 +300,7 @@ async def test_the_example_runs_a_command_in_hal_chat_which_dies_with_it(tmp_pat
     config = shutil.copy(EXAMPLE, tmp_path)
     text = EXAMPLE.read_text().replace("toolkit:", "provider: model:mock\ntoolkit:\n  ask: []")
     (tmp_path / EXAMPLE.name).write_text(text)
-    command = [sys.executable, "-m", "hal_engine", "chat", config]
+    command = [warm_python(), "-m", "hal_engine", "chat", config]
     chat = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE)
     try:
         chat.stdin.write(b"Make a file.")

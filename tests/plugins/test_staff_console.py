@@ -1,5 +1,4 @@
 """The staff console, and what a customer sees of staff on the chat page, in Chromium."""
-# ruff: noqa: F811
 
 import asyncio
 import re
@@ -9,7 +8,7 @@ from playwright.async_api import expect
 from hal_engine import MockProvider, ProviderError, ToolCall, ToolRegistry, Usage, User
 from hal_engine.evaluation.file import CasesFile
 from tests.support.accessibility import serious_faults
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 from tests.support.process import Process
 from tests.support.staff import ADA, KIM, SAM, STRANGER, from_token
 

@@ -1,7 +1,5 @@
 """Features where they meet: agents, redaction, and the stores and indexes that they run on."""
 
-import sys
-
 import pytest
 
 from hal_engine import (
@@ -19,11 +17,12 @@ from hal_engine.stores import MemoryStore
 from tests.support.process import ROOT
 from tests.support.retrieval import Embeddings, pgvector
 from tests.support.services import Redis
+from tests.support.warm_python import warm_python
 
 ADA = User("ada")
 SECRET = "kestrel_heron plover_osprey"
 REDACT = {"secrets": {"phrase": SECRET}}
-SHOP = {"name": "shop", "command": sys.executable, "args": [str(ROOT / "tests/support/mcp/shop.py")]}
+SHOP = {"name": "shop", "command": warm_python(), "args": [str(ROOT / "tests/support/mcp/shop.py")]}
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ from tests.support.cluster import Wire
 from tests.support.server import eventually
 from tests.support.staff import ADA, act, decide, with_staff
 from tests.support.vendors.openai_chat import OpenAIChatServer
+from tests.support.warm_python import warm_python
 from tests.support.wire import new_chat
 
 
@@ -241,7 +242,7 @@ async def test_hal_serve_exports_over_otlp_with_the_standard_variables(tmp_path)
         "OTEL_SERVICE_NAME": "shop",
         "no_proxy": "*",
     }
-    command = sys.executable, "-m", "hal_engine", "serve", "hal.yaml", "--port", "0"
+    command = warm_python(), "-m", "hal_engine", "serve", "hal.yaml", "--port", "0"
     process = await asyncio.create_subprocess_exec(
         *command, cwd=tmp_path, env=os.environ | variables, stdout=asyncio.subprocess.PIPE
     )

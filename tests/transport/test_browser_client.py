@@ -15,7 +15,6 @@ from playwright.async_api import expect
 from hal_engine import HalError, ProviderError, ToolCall, ToolRegistry, ToolResult, User, bearer_token
 from hal_engine.stores.memory import MemoryStore
 from hal_engine.transport.ui.browser_client import joined_source
-from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.node.driver import documented
 from tests.support.node.stage import SETTINGS, team
 from tests.support.server import eventually
@@ -113,7 +112,7 @@ class Shop:
 
 
 @pytest.fixture
-async def shop(browser, serve):  # noqa: F811
+async def shop(browser, serve):
     link = Link()
     relay = await asyncio.start_server(link.relay, "127.0.0.1", 0)
     url = f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}/hal"

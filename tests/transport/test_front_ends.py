@@ -12,7 +12,6 @@ import pytest
 from playwright.async_api import expect
 
 from hal_engine import ToolCall, ToolMessage
-from tests.support.browser import browser, chromium, page  # noqa: F401
 from tests.support.node.driver import documented, install
 from tests.support.node.stage import heard
 from tests.support.process import ROOT
@@ -54,7 +53,7 @@ def navigate(request):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-async def test_a_front_end_runs_a_browser_tool_in_each_turn(serve, site, page, name):  # noqa: F811
+async def test_a_front_end_runs_a_browser_tool_in_each_turn(serve, site, page, name):
     server = await serve(navigate, transport={"cors_origin": site})
     requested = []
     page.on("request", lambda request: requested.append(request.url))

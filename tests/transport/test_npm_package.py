@@ -15,7 +15,7 @@ from playwright.async_api import expect
 
 from hal_engine import ProviderError, ToolCall, ToolRegistry
 from hal_engine.transport.ui.browser_client import joined_source
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 from tests.support.node.driver import documented, install
 from tests.support.programs import need
 from tests.support.server import Server, eventually
@@ -63,7 +63,7 @@ def build_app(folder):
 class Shop:
     """The built app in a page, on an origin that is not the engine's."""
 
-    def __init__(self, page, app):  # noqa: F811
+    def __init__(self, page, app):
         self.page, self.app = page, app
         self.server: Server | None = None
         self.sockets = []
@@ -85,7 +85,7 @@ class Shop:
         await expect(self.page.get_by_role("listitem")).to_have_text(list(texts))
 
 
-async def test_an_app_that_is_built_from_the_packed_package(page, serve, tmp_path):  # noqa: F811
+async def test_an_app_that_is_built_from_the_packed_package(page, serve, tmp_path):
     """This is one test so that the app is built once, however the tests are shared among processes."""
     shop, tools = Shop(page, await asyncio.to_thread(build_app, tmp_path)), ToolRegistry()
     assert run("node", "--input-type=module", "-e", RENDER_ON_A_SERVER, cwd=shop.app) == "closed\n"

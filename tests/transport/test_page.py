@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import asyncio
 import base64
 import re
@@ -24,7 +23,7 @@ from hal_engine import (
     create_hal_engine,
 )
 from tests.support.accessibility import serious_faults
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 from tests.support.ports import free_port
 from tests.support.server import Clock, Server, eventually
 from tests.support.staff import ADA, SAM, from_token

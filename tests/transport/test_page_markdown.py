@@ -1,11 +1,11 @@
 """Markdown as Chromium lays it out in the chat page, while it streams and afterwards."""
 
-# ruff: noqa: F811, RUF001
+# ruff: noqa: RUF001
 import asyncio
 
 from playwright.async_api import expect
 
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 
 LEFT_OF = """(element, text) => {
     const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);

@@ -5,7 +5,7 @@ from playwright.async_api import expect
 
 from hal_engine import ToolCall, ToolContext, ToolRegistry, ToolResult
 from tests.support.accessibility import serious_faults
-from tests.support.browser import browser, chromium, page, press, say  # noqa: F401
+from tests.support.browser import press, say
 from tests.support.server import token_is_user
 from tests.support.site import documented_page, site  # noqa: F401
 

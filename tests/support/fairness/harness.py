@@ -5,6 +5,7 @@ import json
 import resource
 import socket
 import sqlite3
+import sys
 import time
 import uuid
 from collections import Counter
@@ -54,7 +55,7 @@ async def measured_server(directory, *, store="sqlite", asgi=False, **settings):
         settings["session_store"] = f"sqlite:///{database}" if database else "memory://"
         variables = {"SETTINGS": json.dumps(settings), "ASGI": "1" if asgi else ""}
         async with (
-            Process("tests/support/fairness/server.py", directory, **variables) as process,
+            Process("tests/support/fairness/server.py", directory, sys.executable, **variables) as process,
             aiohttp.ClientSession(f"http://127.0.0.1:{process.port}") as http,
         ):
             # The first AG-UI request imports its library, which is no cost of any one input.
