@@ -76,5 +76,5 @@ def test_a_plain_engine_loads_no_library_that_only_a_feature_needs():
         "import sys, hal_engine; print(*sys.modules); hal_engine.create_hal_engine(); print(*sys.modules)"
     )
     imported, made = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert {*ONLY_FOR_FEATURES, "fastapi", "tenacity"} & set(imported.split()) == set()
+    assert {*ONLY_FOR_FEATURES, "fastapi", "pydantic", "tenacity"} & set(imported.split()) == set()
     assert ONLY_FOR_FEATURES & set(made.split()) == set()
