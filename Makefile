@@ -9,7 +9,7 @@ run: $(VENV)/.base
 	@exec $(BIN)/python example/shop/app.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 4 --dist worksteal
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

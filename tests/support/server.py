@@ -33,7 +33,7 @@ class Server:
     def __init__(self, script=None, *, orchestrator=(), clock=None, **settings):
         self.clock = clock or Clock()
         self.model = MockProvider(script)
-        quick = {"shutdown_grace_seconds": 0, "poll_seconds": 0.02}
+        quick = {"shutdown_grace_seconds": 0, "poll_seconds": 0.05}
         settings = {"provider": self.model, "auth": token_is_user, **settings}
         self.engine = build_engine(
             parse_settings({"orchestrator": quick | dict(orchestrator), **settings}), self.clock
