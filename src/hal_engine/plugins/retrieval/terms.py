@@ -1,5 +1,6 @@
 """Turns text in any script into the terms that BM25 counts. Both kinds of index use these."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,6 +11,8 @@ from Stemmer import Stemmer  # type: ignore[import-not-found]
 MAX_TERM_CHARS = 64
 MAX_QUERY_TERMS = 128
 
+_PIECE = re.compile(r"([0-9A-Za-z]++)(?![^\0-\x7f])|((?:[0-9A-Za-z]*+[^\0-\x7f]++[0-9A-Za-z]*+[ ,.]*)+)")
+"""Either an ASCII word, or a stretch of words that each have some other character."""
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = r"\p{L}\p{N}\p{M}"
 _RUN = regex.compile(rf"([[{_WORD}]&&[{_UNSPACED}]]+)|([[{_WORD}]--[{_UNSPACED}]]+)", regex.V1)
@@ -33,7 +36,7 @@ def terms(text: str) -> list[str]:
 
     Case, accents, Unicode forms and English endings make no difference to them.
     """
-    return _stems(list(_words(text)))
+    return _stems(_words(text))
 
 
 def query_terms(query: str) -> list[str]:
@@ -46,7 +49,18 @@ def query_terms(query: str) -> list[str]:
     return found[:half] + found[half:][-half:]
 
 
-def _words(text: str) -> Iterator[str]:
+def _words(text: str) -> list[str]:
+    """An ASCII word needs none of Unicode's rules, which are slow."""
+    words = []
+    for ascii_word, others in _PIECE.findall(text):
+        if ascii_word:
+            words.append(ascii_word[:MAX_TERM_CHARS].lower())
+        else:
+            words += _unicode_words(others)
+    return words
+
+
+def _unicode_words(text: str) -> Iterator[str]:
     for unspaced, word in _RUN.findall(_folded(text)):
         if word:
             yield word[:MAX_TERM_CHARS]
@@ -59,8 +73,6 @@ def _words(text: str) -> Iterator[str]:
 
 
 def _folded(text: str) -> str:
-    if text.isascii():
-        return text.lower()
     apart = unicodedata.normalize("NFKD", text).casefold()
     return unicodedata.normalize("NFC", _IGNORED.sub("", apart)).translate(_PLAIN)
 
