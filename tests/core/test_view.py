@@ -139,3 +139,21 @@ def test_a_rejoin_opens_a_draft_with_its_text_so_far():
     view = View()
     assert list(view.of_drafts([draft("Hel")], whole=True)) == [opened(text="Hel")]
     assert list(view.of_record(replied("Hello"))) == [Delta(1, "lo"), Commit(1)]
+
+
+def test_text_that_is_offered_counts_as_sent_only_if_it_is_taken():
+    view, text, taken = View(), draft("One"), []
+
+    def take(delta):
+        taken.append(delta)
+        return True
+
+    assert not view.offer_delta(text, take)  # The client has no entry to add it to yet.
+    assert list(view.of_drafts([text])) == [opened(), Delta(1, "One")]
+    text.write(" two")
+    assert not view.offer_delta(text, lambda delta: False)
+    assert not view.offer_delta(draft("A successor's text", claim=2), take)
+    text.write(" three")
+    assert view.offer_delta(text, take)
+    text.write(" four")
+    assert (taken, list(view.of_drafts([text]))) == ([Delta(1, " two three")], [Delta(1, " four")])

@@ -1,6 +1,6 @@
 """Turns records and drafts into the frames that one client still lacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from io import StringIO
 
 from msgspec.structs import replace
@@ -69,6 +69,16 @@ class View:
             if is_complete := draft is not drafts[-1]:
                 yield f.EntryCommit(draft.index)
             self._sent[draft.index] = _Sent(draft.claim, draft.length, is_complete)
+
+    def offer_delta(self, draft: Draft, send: Callable[[f.EntryDelta], bool]) -> bool:
+        """Give `send` the new text of a draft that the client has open. It counts as sent only on True."""
+        sent, length = self._sent.get(draft.index), draft.length
+        if sent is None or sent.claim != draft.claim or sent.length >= length:
+            return False
+        if not send(f.EntryDelta(draft.index, draft.read(sent.length))):
+            return False
+        self._sent[draft.index] = _Sent(draft.claim, length)
+        return True
 
     def of_record(self, record: r.Record) -> Iterator[f.TurnFrame]:
         match record:

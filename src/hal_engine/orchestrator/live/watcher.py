@@ -45,13 +45,14 @@ class Watcher:
         self._shown_children: set[r.Child] = set()
         self._waiter: asyncio.Future[None] | None = None
         self._has_changes = True
+        self._send_delta: Callable[[f.EntryDelta], bool] | None = None
 
     def __enter__(self) -> Self:
-        self._feed.watch(self.wake)
+        self._feed.watch(self._feed_changed)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._feed.unwatch(self.wake)
+        self._feed.unwatch(self._feed_changed)
         while self._children:
             self._children.popitem()[1].hold.close()
 
@@ -90,6 +91,20 @@ class Watcher:
             self._on_wake()
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def offer_deltas_to(self, send: Callable[[f.EntryDelta], bool]) -> None:
+        """While `next` waits and only a draft's text grows, give that text to `send` and let `next` wait on.
+
+        Waking a task costs more than the frame does. If `send` returns False, `next` gives the text as usual.
+        """
+        self._send_delta = send
+
+    def _feed_changed(self) -> None:
+        feed, send = self._feed, self._send_delta
+        is_idle = self._waiter is not None and not self._waiter.done() and self.is_caught_up
+        is_only_text = feed.drafts and feed.progress == self._progress and not feed.is_closed
+        if not (send and is_idle and is_only_text and self._view.offer_delta(feed.drafts[-1], send)):
+            self.wake()
 
     async def skip_to_last(self, count: int) -> None:
         """Make `rejoin` leave out the turns before the one that holds the last `count` entries."""

@@ -114,6 +114,7 @@ class Socket:
     async def _show_feed(self) -> None:
         """Send the session's frames as they appear. Records that were stored together share a write."""
         watcher, frames = self._watcher, list[f.TurnFrame]()
+        watcher.offer_deltas_to(self._send_delta_at_once)
         while True:
             try:
                 update = await watcher.next()
@@ -126,6 +127,17 @@ class Socket:
             if frames and (not watcher.is_within_page or type(frames[-1]) is f.StreamEnd or self._origins):
                 await self._show(frames)
                 frames = []
+
+    def _send_delta_at_once(self, delta: f.EntryDelta) -> bool:
+        """Send a delta, unless that would mean waiting."""
+        if self._showing.locked():
+            return False
+        if self._markdown:
+            return self._markdown.offer(delta, self._send_at_once)
+        return self._send_at_once(delta)
+
+    def _send_at_once(self, frame: f.Frame) -> bool:
+        return self._protocol is not None and self._protocol.send_at_once([self._encode(frame)])
 
     async def _show_earlier(self, count: int) -> None:
         """No live frame goes out meanwhile, or it could change an entry that the client gets only later."""

@@ -6,7 +6,6 @@ that comes without it tells the page to ask the Markdown route instead.
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -60,23 +59,32 @@ class _Answer:
         self._text = ""
         self._whole: str | None = None
         self._is_refused = False
+        self._needs_thread = False
+        """Whether the next delta has proved too much work for the event loop, so no other socket tries."""
         self._lock = asyncio.Lock()
+
+    def include_at_once(self, position: int, delta: str) -> bool:
+        """Make `stream` cover the delta that begins at `position`, if that is little work."""
+        if self._text.startswith(delta, position):
+            return True
+        if self._needs_thread or self._lock.locked():
+            return False
+        try:
+            new = self._unknown_part(position, delta)
+            stream = self.stream.extended_without_parsing(new)
+            self._extend(new, stream or self._compute_at_once(partial(self.stream.extended, new)))
+        except HalError:
+            self._needs_thread = True
+            return False
+        return True
 
     async def include(self, position: int, delta: str) -> None:
         """Make `stream` cover the delta that begins at `position`. Raises HalError if it cannot."""
-        if self._text.startswith(delta, position):
-            return
-        async with self._lock:
-            known = self._text[position : position + len(delta)]
-            if not delta.startswith(known) or position + len(delta) > MAX_CHARS:
-                raise too_much_work()
-            if new := delta[len(known) :]:
-                stream = None if self._is_refused else self.stream.extended_without_parsing(new)
-                stream = stream or await self._compute(partial(self.stream.extended, new))
-                if len(stream.tail) > _MAX_TAIL_CHARS or len(stream.finished) > _MAX_HTML_CHARS:
-                    self._is_refused = True
-                    raise too_much_work()
-                self.stream, self._text = stream, self._text + new
+        if not self.include_at_once(position, delta):
+            async with self._lock:
+                if not self._text.startswith(delta, position):
+                    new = self._unknown_part(position, delta)
+                    self._extend(new, await self._compute_in_thread(partial(self.stream.extended, new)))
 
     async def whole(self, length: int) -> str:
         """Render the answer once more now that it is complete, for its footnotes and the colours of code."""
@@ -84,15 +92,31 @@ class _Answer:
             if length != len(self._text):
                 raise too_much_work()
             if self._whole is None:
-                self._whole = await self._compute(partial(render, self._text))
+                if self._is_refused:
+                    raise too_much_work()
+                try:
+                    self._whole = self._compute_at_once(partial(render, self._text))
+                except HalError:
+                    self._whole = await self._compute_in_thread(partial(render, self._text))
             return self._whole
 
-    async def _compute(self, work: Callable[[Budget], R]) -> R:
-        """Do small work at once, and other work in a thread. Both count as the user's CPU time."""
-        if self._is_refused:
+    def _unknown_part(self, position: int, delta: str) -> str:
+        known = self._text[position : position + len(delta)]
+        if self._is_refused or not delta.startswith(known) or position + len(delta) > MAX_CHARS:
             raise too_much_work()
-        with suppress(HalError):
-            return self._admission.compute_at_once(self._owner, lambda: work(Budget.on_event_loop()))
+        return delta[len(known) :]
+
+    def _extend(self, new: str, stream: Stream) -> None:
+        if len(stream.tail) > _MAX_TAIL_CHARS or len(stream.finished) > _MAX_HTML_CHARS:
+            self._is_refused = True
+            raise too_much_work()
+        self.stream, self._text, self._needs_thread = stream, self._text + new, False
+
+    def _compute_at_once(self, work: Callable[[Budget], R]) -> R:
+        """Raises HalError if the work is too much for the event loop. It counts as the user's CPU time."""
+        return self._admission.compute_at_once(self._owner, lambda: work(Budget.on_event_loop()))
+
+    async def _compute_in_thread(self, work: Callable[[Budget], R]) -> R:
         try:
             return await self._admission.compute(self._owner, lambda: work(Budget.in_thread()))
         except HalError:
@@ -111,9 +135,15 @@ class _Progress:
     async def advance(self, delta: str) -> tuple[str, str]:
         """Return the finished HTML that the socket lacks, and the tail. They may be ahead of its text."""
         await self.answer.include(self.text_chars, delta)
-        stream, sent = self.answer.stream, self.html_chars
-        self.text_chars, self.html_chars = self.text_chars + len(delta), len(stream.finished)
-        return stream.finished[sent:], stream.tail
+        html = self.unsent_html()
+        self.mark_sent(delta)
+        return html
+
+    def unsent_html(self) -> tuple[str, str]:
+        return self.answer.stream.finished[self.html_chars :], self.answer.stream.tail
+
+    def mark_sent(self, delta: str) -> None:
+        self.text_chars, self.html_chars = self.text_chars + len(delta), len(self.answer.stream.finished)
 
 
 class LiveMarkdown:
@@ -140,6 +170,17 @@ class SocketMarkdown:
 
     async def add_html(self, frames: Iterable[f.Frame]) -> list[f.Frame]:
         return [await self._with_html(frame, "") for frame in frames]
+
+    def offer(self, frame: f.EntryDelta, send: Callable[[f.Frame], bool]) -> bool:
+        """Give `send` the delta with its HTML, if that needs no wait. After False, pass it to `add_html`."""
+        progress = self._streaming.get(("", frame.index))
+        if progress is None:
+            return send(frame)
+        if not progress.answer.include_at_once(progress.text_chars, frame.delta):
+            return False
+        if is_sent := send(_Delta(frame.index, frame.delta, *progress.unsent_html())):
+            progress.mark_sent(frame.delta)
+        return is_sent
 
     async def _with_html(self, frame: f.Frame, turn_id: str) -> f.Frame:
         if isinstance(frame, f.ChildFrame):
