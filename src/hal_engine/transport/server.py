@@ -32,6 +32,7 @@ _CROWDED_SECONDS = 1
 _CLOSE_SECONDS = 2
 _BACKLOG = 2048
 _YOUNG_OBJECTS = 10_000
+_MIDDLE_COLLECTIONS = 60
 _TICKS_PER_SWEEP = 5
 _CLIENT_MISTAKES = (
     "Invalid HTTP request received.",
@@ -135,11 +136,15 @@ def new_runner() -> asyncio.Runner:
 
 
 def tune_garbage_collector() -> None:
-    """Each full collection would walk all that was imported, and pause every stream while it does."""
+    """Keep collections short, since each one pauses every stream.
+
+    What was imported is never walked again. The middle generation is collected while it is small, and the
+    oldest one seldom.
+    """
     gc.collect()
     gc.freeze()
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    young, _, _ = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), 0, _MIDDLE_COLLECTIONS)
 
 
 class ExitDeadline:

@@ -53,6 +53,7 @@ class Watcher:
 
     def __exit__(self, *exception: object) -> None:
         self._feed.unwatch(self._feed_changed)
+        self._send_delta = None
         while self._children:
             self._children.popitem()[1].hold.close()
 

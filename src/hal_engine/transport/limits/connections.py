@@ -278,6 +278,7 @@ class LimitedWebSocket(WebSocketsSansIOProtocol):
         # Nobody is charged for unread messages now, and only a full garbage collection would free them.
         while not self.queue.empty():
             self.queue.get_nowait()
+        del self.scope["extensions"][_EXTENSION]  # This cycle would keep the whole scope alive.
 
     def keepalive_timeout(self) -> None:
         """Give a slow upload more time, because a client cannot answer a ping in the middle of a frame."""
