@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from playwright.async_api import BrowserContext, Dialog, Error, Locator, Page, Request
+from playwright.async_api import BrowserContext, Dialog, Error, Frame, Locator, Page, Request
 from playwright.async_api import TimeoutError as PlaywrightTimeout
 from yarl import URL
 
@@ -42,6 +42,8 @@ class Window:
         self._active_at = 0.0
         self._failed_host = ""
         """The host of the last page or frame that failed to load."""
+        self._failed_frame: Frame | None = None
+        """That page or frame. Chromium replaces it with an error page, but only a moment later."""
         self._dialogs: list[Passage] = []
         self._accepts_dialogs = False
         context.set_default_timeout(0)  # The caller limits the time of a whole call.
@@ -56,6 +58,7 @@ class Window:
         self._proxy.begin_call()
         self._loading.clear()
         self._dialogs, self._accepts_dialogs, self._failed_host = [], False, ""
+        self._failed_frame = None
 
     async def open(self, url: URL) -> int | None:
         """Load a page in place of all tabs. Return the server's status, if the page was requested."""
@@ -102,7 +105,9 @@ class Window:
     async def snapshot(self) -> Passage:
         """Return the accessibility tree of the page and its frames, with a ref for each element."""
         page = self._page
-        return Passage(page.url, await _read_tree(page, page.aria_snapshot), await page.title())
+        tree, title = await _read_tree(page, page.aria_snapshot), await page.title()
+        self._check_loaded(page)  # The page may have gone elsewhere meanwhile.
+        return Passage(page.url, tree, title)
 
     async def screenshot(self, ref: str | None) -> bytes:
         if ref:
@@ -124,9 +129,12 @@ class Window:
         if not self._context.pages:
             raise WebError("No page is open. Use browser_open.")
         page = self._context.pages[-1]
-        if page.url.startswith("chrome-error:"):
-            raise WebError(self._why_not_loaded(""))
+        self._check_loaded(page)
         return page
+
+    def _check_loaded(self, page: Page) -> None:
+        if page.url.startswith("chrome-error:") or page.main_frame is self._failed_frame:
+            raise WebError(self._why_not_loaded(""))
 
     async def _element(self, ref: str, name: str | None = None) -> Locator:
         """Find an element of the page as it is now.
@@ -175,6 +183,8 @@ class Window:
 
     def _on_request(self, request: Request) -> None:
         self._loading.add(request)
+        if request.is_navigation_request():
+            self._failed_frame = None
 
     def _on_request_end(self, request: Request) -> None:
         self._loading.discard(request)
@@ -182,6 +192,9 @@ class Window:
         if request.failure and request.is_navigation_request():
             with suppress(ValueError):
                 self._failed_host = URL(request.url).raw_host or ""
+            if request.failure != "net::ERR_ABORTED":  # An aborted load, such as a download, leaves the page.
+                with suppress(Error):  # A new tab has no frame yet.
+                    self._failed_frame = request.frame
 
 
 async def _read_tree(page: Page, read: Callable[..., Awaitable[T]]) -> T:
