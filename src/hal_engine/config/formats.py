@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic.alias_generators import to_snake
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
@@ -174,10 +175,13 @@ def _checked(value: object, key: str, depth: int) -> object:
 
 def _read_yaml(data: bytes) -> object:
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = 2 * MAX_DEPTH  # The parser is slow on deep input. `_YamlTree` checks the exact limit.
     try:
         documents = [node for node in yaml.compose_all(data) if _tag(node) != "null"]
     except ReaderError:
         raise ConfigError(_NOT_TEXT) from None
+    except MaxDepthExceededError:
+        raise ConfigError(_TOO_DEEP) from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, data) from None
     except (AssertionError, KeyError, OverflowError, ValueError):  # The library has no error for these.
