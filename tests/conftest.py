@@ -36,6 +36,12 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_sessionfinish():
+    """pytest ends with five full collections, which take seconds in all. One finds the same garbage."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 async def no_task_outlives_its_test():
     before = asyncio.all_tasks()
