@@ -141,7 +141,7 @@ def tune_garbage_collector() -> None:
     What was imported is never walked again. The middle generation is collected while it is small, and the
     oldest one seldom.
     """
-    gc.collect()
+    gc.collect(1)  # A full collection would add a tenth to the start-up, and imports leave little garbage.
     gc.freeze()
     young, _, _ = gc.get_threshold()
     gc.set_threshold(young and max(young, _YOUNG_OBJECTS), 0, _MIDDLE_COLLECTIONS)
