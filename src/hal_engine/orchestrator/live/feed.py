@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
@@ -45,6 +46,11 @@ class Feed:
     def progress(self) -> Mapping[str, str]:
         """The latest line of progress of each running tool call, by the call's id."""
         return self._progress
+
+    @cached_property
+    def history_bytes(self) -> int:
+        """The size of the history. It is measured once, and only if the owner opens another session."""
+        return history_bytes(self.log.state.history)
 
     def show_drafts(self, claim: int, drafts: Sequence[Draft]) -> None:
         """Show a runner's drafts, unless it has lost its claim."""
@@ -174,8 +180,8 @@ class Feeds:
         self._open: dict[str, Feed] = {}
         self._busy: set[Feed] = set()
         self._holders = Counter[Feed]()
-        self._loaded_bytes: dict[str, dict[Feed, int]] = {}
-        """For each owner, the size of the history that each of their open feeds had when it was loaded."""
+        self._loaded: dict[str, set[Feed]] = {}
+        """For each owner, those of their open feeds that were loaded with a history."""
 
     @property
     def open(self) -> Mapping[str, Feed]:
@@ -208,7 +214,8 @@ class Feeds:
         if not feed.log.state.length:
             self._open.pop(feed.id, None)
         async with self.storage.shares.of(owner).reading_page():
-            if feed.log.owner is None and sum(self._loaded_bytes.get(owner, {}).values()) >= max_bytes:
+            others = self._loaded.get(owner, ())
+            if feed.log.owner is None and sum(other.history_bytes for other in others) >= max_bytes:
                 raise HalError(
                     "TOO_MANY_REQUESTS",
                     "You have too many long chats open at once. Close some.",
@@ -217,7 +224,7 @@ class Feeds:
             self._keep_up_to_date(feed)
             await feed.log.refresh()
         if feed.log.owner and feed.log.state.history:
-            self._loaded_bytes.setdefault(feed.log.owner, {})[feed] = history_bytes(feed.log.state.history)
+            self._loaded.setdefault(feed.log.owner, set()).add(feed)
 
     def retain(self, feed: Feed) -> None:
         self._holders[feed] += 1
@@ -232,10 +239,10 @@ class Feeds:
             del self._held[feed.id]
             feed.log.set_aside()
             self._open.pop(feed.id, None)
-        if (owner := feed.log.owner) in self._loaded_bytes:
-            self._loaded_bytes[owner].pop(feed, None)
-            if not self._loaded_bytes[owner]:
-                del self._loaded_bytes[owner]
+        if (owner := feed.log.owner) in self._loaded:
+            self._loaded[owner].discard(feed)
+            if not self._loaded[owner]:
+                del self._loaded[owner]
 
     def changed(self, feed: Feed, before: State, records: Sequence[r.Record], written_here: bool) -> None:
         self._keep_up_to_date(feed)
