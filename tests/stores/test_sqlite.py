@@ -285,3 +285,29 @@ def test_erasing_leaves_a_connection_as_patient_as_it_was(tmp_path):
     assert empty_wal(db)
     assert db.execute("PRAGMA busy_timeout").fetchone() == (60_000,)
     db.close()
+
+
+async def test_a_write_to_a_full_text_table_follows_another_connections_vacuum(tmp_path):
+    def connect():
+        return sqlite3.connect(tmp_path / "index.db", isolation_level=None)
+
+    def connect_and_read_the_schema():
+        db = connect()
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute("SELECT * FROM notes").fetchall()
+        return db
+
+    with closing(connect()) as other:
+        other.executescript("""
+            PRAGMA journal_mode = WAL;
+            CREATE TABLE notes (id integer PRIMARY KEY, text);
+            CREATE TABLE tags (note REFERENCES notes ON DELETE CASCADE);
+            INSERT INTO notes (text) VALUES ('tea');
+            CREATE VIRTUAL TABLE words USING fts5 (text);
+            CREATE TRIGGER removed AFTER DELETE ON notes BEGIN INSERT INTO words VALUES (old.text); END;
+        """)
+        async with sqlite_threads.open_threads(connect_and_read_the_schema) as (writer, reader):
+            other.execute("VACUUM")
+            await writer.run(lambda db: db.execute("DELETE FROM notes").rowcount)
+            search = "SELECT text FROM words WHERE words MATCH 'tea'"
+            assert await reader.run(lambda db: db.execute(search).fetchall()) == [("tea",)]

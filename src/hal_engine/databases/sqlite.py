@@ -178,6 +178,9 @@ class SqliteThread:
             self._begin(db)
             began = True
             with db:
+                # Another connection's VACUUM outdates this one's copy of the schema. This read renews it,
+                # where a statement that opens a full-text table would fail.
+                db.execute("SELECT 1 FROM sqlite_master LIMIT 0")
                 for job in group:
                     job.result = job.work(db)
         except Exception as error:
