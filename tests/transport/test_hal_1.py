@@ -262,3 +262,17 @@ async def test_a_client_can_have_the_turn_agent_and_step_on_every_frame(serve):
     steps = {(frame.get("index"), frame["step"]) for frame in frames}
     assert steps == {(0, 0), (1, 1), (2, 2), (None, 2)}
     assert {frame["step"] for frame in late if frame.get("index") == 2} == {2}
+
+
+async def test_earlier_entries_do_not_name_the_turn_that_is_running(serve):
+    tools, gate = gated_tool()
+    server = await serve(["One.", ToolCall("wait", {}), "Two."], tools=tools)
+    chat = await server.engine.create_session(User("ada"))
+    await chat.run_turn("First")
+    await chat.start_turn("Second")
+    async with dial(server.url, "ada", path=f"/ws?sessionId={chat.id}&tail=1&origins=1") as socket:
+        await socket.send(json.dumps({"type": "load_earlier", "limit": 2}))
+        earlier = [frame for frame in await receive(socket, "earlier_loaded") if frame.get("index") in (0, 1)]
+        gate.set()
+        assert (await receive(socket, "stream_end"))[-2]["turnId"]
+    assert [(frame["turnId"], frame["step"]) for frame in earlier] == [(None, 0), (None, 0)]

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -141,10 +141,11 @@ class Socket:
 
     async def _show_earlier(self, count: int) -> None:
         """No live frame goes out meanwhile, or it could change an entry that the client gets only later."""
+        outside_a_turn = Origins(self._open_session).encode if self._origins else None
         async with self._showing:
             async for page in self._watcher.earlier(count):
-                await self._send(page)
-            await self._send([f.EarlierLoaded(self._watcher.first_index)])
+                await self._send(page, outside_a_turn)
+            await self._send([f.EarlierLoaded(self._watcher.first_index)], outside_a_turn)
 
     async def _show(self, frames: Sequence[f.TurnFrame]) -> None:
         async with self._showing:
@@ -274,12 +275,14 @@ class Socket:
         """A handle on the session that acts as the caller from the latest credential check."""
         return self._service.sessions.handle(self._caller, self._open_session.id)
 
-    async def _send(self, frames: Sequence[f.Frame]) -> None:
+    async def _send(
+        self, frames: Sequence[f.Frame], encode: Callable[[f.Frame], bytes] | None = None
+    ) -> None:
         """Send frames, and close the socket if the client does not read them in time.
 
         A client that has left is no error here, because what it sent before leaving must still be read.
         """
-        texts = [*map(self._encode, frames)]
+        texts = [*map(encode or self._encode, frames)]
         if not texts or (self._protocol and self._protocol.send_at_once(texts)):
             return
         texts.reverse()  # Each is dropped as it is sent, so a slow client does not hold them all.
