@@ -346,6 +346,18 @@ async def test_a_chosen_agent_delegates_inside_a_card_and_is_kept_by_a_regenerat
     await expect(page.locator("#agent")).to_have_text("desk")
 
 
+async def test_a_post_is_read_out_when_it_comes_and_not_again_after_a_reload(serve, page):
+    server = await serve(["Hello"])
+    await begin(page, server, "Hi")
+    await expect(page.locator("#announcer")).to_have_text("Hello")
+    chat = await server.engine.get_session(User("ada"), page.url.partition("#chat=")[2])
+    await chat.post("It has shipped.", author="Sam")
+    await expect(page.locator("#announcer")).to_have_text("Sam: It has shipped.")
+    await page.reload()
+    await expect(page.locator("#entries")).to_contain_text("It has shipped.")
+    assert await page.locator("#announcer").text_content() == ""
+
+
 async def test_a_scheduled_message_names_its_schedule_and_cannot_be_edited(serve, page):
     server, ada = await serve(["Hello", "No news"]), User("ada")
     await begin(page, server, "Hi")

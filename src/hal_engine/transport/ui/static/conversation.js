@@ -33,6 +33,8 @@ export class Conversation {
   #entries;
   #working;
   #firstIndex = 0;
+  /** The entries before this one are history, which is not read out. */
+  #firstNewIndex = 0;
   /** @type {Omit<StreamEnd, "type"> | undefined} */
   #ending;
   /** @type {ErrorFrame | undefined} The latest. A failed turn's comes just before its ending. */
@@ -77,9 +79,12 @@ export class Conversation {
     if (frame.type !== "pong") this.#working.restart();
     // The client announces no change for a text that grows.
     if (frame.type === "entry_delta" || frame.type === "child") return this.#showEntries();
-    if (frame.type === "connected") this.#ending = frame.lastTurn;
+    if (frame.type === "connected") {
+      this.#ending = frame.lastTurn;
+      this.#firstNewIndex = frame.entryCount ?? 0;
+    }
     if (frame.type === "error") this.#error = frame;
-    if (frame.type === "entry_upsert" && isPost(frame.entry)) {
+    if (frame.type === "entry_upsert" && frame.index >= this.#firstNewIndex && isPost(frame.entry)) {
       announce(`${frame.entry.author}: ${frame.entry.content.slice(0, MAX_ANNOUNCED_CHARS)}`);
     }
     if (frame.type === "chat_held" && !frame.heldBy) announce(t("handed_back"));
