@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 from standardwebhooks import Webhook
 
 from hal_engine.core import records as r
@@ -49,7 +50,7 @@ class Audit:
 
     async def check(self, customers):
         run = self._run
-        scheduled = [await self._stop_schedule(tenant) for tenant in TENANTS]
+        scheduled = await asyncio.gather(*map(self._stop_schedule, TENANTS))
         for order, tenant in map(str.split, self._lines("effects")):
             self._effects[order] += 1
             run.expect(order.startswith(tenant), "wrong tenant", f"{order} was carried out as {tenant}")
@@ -83,20 +84,24 @@ class Audit:
         return [*map(r.decode, (await self._store.read(id, 0, 1_000_000)).records)]
 
     async def _stop_schedule(self, tenant):
-        """Pauses it, and returns its state once its last firing is counted and has ended."""
+        """Pauses it, and returns its state once its chat is at rest. A firing may have been on its way."""
         token = f"ops.{tenant}"
         [listed] = (await self._run.request(token, "GET", "/schedules")).json()["schedules"]
         await self._run.request(token, "POST", f"/schedules/{listed['id']}/pause")
+        before = None
         with suppress(TimeoutError):
             async with asyncio.timeout(self._run.patience):
                 while True:
-                    await asyncio.sleep(0.2)
                     heads = await self._store.find("schedule", None, None, 10)
                     head = max((h for h in heads if tenant in h.owner), key=lambda h: h.entry_count)
                     [data] = (await self._store.read(head.id, head.length - 1, 1)).records
                     schedule = msgspec.json.decode(data, type=ScheduleState)
-                    if len(only(r.Finished, await self._records(schedule.session_id))) == schedule.firings:
+                    records = await self._records(schedule.session_id)
+                    ended = len(only(r.Finished, records))
+                    if records == before and ended == len(only(r.Started, records)) >= schedule.firings:
                         break
+                    before = records
+                    await asyncio.sleep(1)
         return schedule
 
     async def _check_schedule(self, schedule):
@@ -104,7 +109,9 @@ class Audit:
         firings = Counter(started.input.id for started in only(r.Started, records))
         run.counts["firings"] += firings.total()
         run.expect(len(firings) >= schedule.firings > 0, "lost", f"{len(firings)} firings of {schedule}")
-        run.expect(firings.total() <= schedule.firings, "doubled", f"{firings.total()} firings of {schedule}")
+        # A firing is counted after it is sent, so the one that was due at the pause may not be.
+        counted = firings.total() - (replace(schedule, paused=False).message_id in firings)
+        run.expect(counted <= schedule.firings, "doubled", f"{counted} firings of {schedule}")
         await self._check_log(schedule.session_id, records, dict.fromkeys(firings, "done"))
 
     async def _check_chat(self, chat):
