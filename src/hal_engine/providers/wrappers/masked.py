@@ -8,7 +8,17 @@ from contextlib import aclosing, asynccontextmanager
 
 from msgspec.structs import replace
 
-from hal_engine.core.messages import Message, Part, Text, ToolCall, ToolMessage, Usage, UserMessage
+from hal_engine.core.messages import (
+    Attachment,
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolMessage,
+    ToolOutput,
+    Usage,
+    UserMessage,
+)
 from hal_engine.core.provider import Chunk, Provider, Request
 from hal_engine.core.redaction import Redactor, map_strings
 from hal_engine.providers.wrappers.closing import close
@@ -74,12 +84,17 @@ class _Mask:
 
     def _message(self, message: Message) -> Message:
         if isinstance(message, UserMessage):
-            return replace(message, content=self._hide(message.content))
+            content = self._hide(message.content)
+            return replace(message, content=content, attachments=self._files(message.attachments))
         if isinstance(message, ToolMessage):
-            return ToolMessage(
-                tuple(replace(each, content=self._hide(each.content)) for each in message.outputs)
-            )
+            return ToolMessage(tuple(map(self._output, message.outputs)))
         return replace(message, parts=tuple(map(self._part, message.parts)))
+
+    def _output(self, output: ToolOutput) -> ToolOutput:
+        return replace(output, content=self._hide(output.content), images=self._files(output.images))
+
+    def _files(self, files: tuple[Attachment, ...]) -> tuple[Attachment, ...]:
+        return tuple(replace(file, name=self._hide(file.name)) for file in files)
 
     def _part(self, part: Part) -> Part:
         if isinstance(part, ToolCall):
