@@ -179,3 +179,12 @@ async def test_a_run_chooses_an_agent_and_what_its_grandchild_asks_is_an_interru
     assert answer(view) == ["delegate", "done", "clerk did it"]
     told = str(agents["teller"]["provider"].requests[-1].messages)
     assert all(text in told for text in ("secret receipt", "No way", "Blue"))
+
+
+async def test_resending_a_message_that_a_hook_rewrote_is_no_edit(serve):
+    hooks = {"before_user_input": lambda event: event.content.replace("4242", "#")}
+    server = await serve(["One", "Two"], orchestrator={"store_rewritten_input": True, "hooks": hooks})
+    for text, answer in ("Card 4242", "One"), ("Card 4242", "One"), ("Other card 4242", "Two"):
+        run = await server.http().post("/ag-ui", json=RUN | {"messages": [HI | {"content": text}]})
+        assert f'"{answer}"' in run.text
+    assert len(server.model.requests) == 2

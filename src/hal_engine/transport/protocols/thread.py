@@ -15,10 +15,10 @@ from hal_engine.core.attachments import Link
 from hal_engine.core.entries import UserEntry
 from hal_engine.core.errors import HalError
 from hal_engine.core.provider import ToolSpec
-from hal_engine.core.records import Decision
+from hal_engine.core.records import Decision, Input
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.checks import checked_text
+from hal_engine.orchestrator.checks import checked_text, rewritten_by_hook
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.event_stream import EventStream, event
@@ -132,8 +132,16 @@ class Thread:
             receipt = commands.receipt(opened.state, message.id)
             if not receipt or not (found := await _find_entry(opened, message.id)):
                 return False
-        stored_text = checked_text(self._service.sessions.runtime, "content", message.content)
-        return found[1].content != stored_text or (if_ended and receipt.ending is not None)
+            runtime = self._service.sessions.runtime
+            agent = runtime.agent_of(opened.state)
+        if if_ended and receipt.ending is not None:
+            return True
+        text = checked_text(runtime, "content", message.content)
+        if text != found[1].content and runtime.stores_rewritten_input:
+            sent = Input(message.id, receipt.turn_id, text)
+            rewritten = await rewritten_by_hook(runtime, self._user, session.id, agent, sent)
+            text = runtime.redactor.hide_json(rewritten.content) if runtime.redactor else rewritten.content
+        return text != found[1].content
 
     async def respond_to_waits(
         self, responses: Sequence[WaitResponse | BrowserResult], *, can_replace: bool = True
