@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 
@@ -118,3 +119,53 @@ async def test_a_hook_that_hangs_does_not_hold_its_turn(serve, hook):
 
     server = await serve(["Hello"], orchestrator={"hooks": {hook: hang}, "tool_timeout_seconds": 0.1})
     assert (await (await server.engine.create_session(User("ada"))).run_turn("Hi")).text == "Hello"
+
+
+@pytest.fixture
+def screened(serve):
+    """Gives a model and a chat whose hook hides digits, and refuses "rude" the first time that it sees it."""
+
+    async def start(*script):
+        refusals = [HalError("FORBIDDEN", "No.")]
+
+        def screen(event):
+            if "rude" in event.content and refusals:
+                raise refusals.pop()
+            return re.sub(r"\d+", "#", event.content)
+
+        settings = {
+            "orchestrator": {"hooks": {"before_user_input": screen}},
+            "toolkit": {"allow": ["ask_user"]},
+        }
+        server = await serve(list(script), **settings)
+        return server.model, await server.engine.create_session(User("ada"))
+
+    return start
+
+
+ASK = ToolCall("ask_user", {"question": "How will you pay?"})
+NOTES = [("notes.txt", b"In the file")]
+
+
+@pytest.mark.parametrize("files", [[], NOTES])
+async def test_a_message_that_answers_a_question_is_rewritten_too(screened, files):
+    model, chat = await screened(ASK, "Paid.")
+    await chat.run_turn("Buy")
+    await chat.run_turn("Card 4242424242", attachments=files)
+    assert model.requests[-1].messages[2].outputs[0].content == "Card #"
+    assert "4242424242" not in str(model.requests[-1].messages)
+
+
+@pytest.mark.parametrize("is_answer", [False, True])
+@pytest.mark.parametrize("files", [[], NOTES])
+@pytest.mark.parametrize("is_retried", [False, True])
+async def test_nothing_of_a_refused_message_reaches_the_model_until_a_retry_passes(
+    screened, is_answer, files, is_retried
+):
+    model, chat = await screened(ASK if is_answer else "Yes?", "Fine.")
+    await chat.run_turn("Buy")
+    assert (await chat.run_turn("Something rude", attachments=files)).status == "failed"
+    assert (await (await (chat.retry() if is_retried else chat.start_turn("Hello")))).text == "Fine."
+    read = str(model.requests[-1].messages)
+    assert ("rude" in read, "withheld" in read) == (is_retried, not is_retried)
+    assert ("In the file" in read) == (is_retried and bool(files))

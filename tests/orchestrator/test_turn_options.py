@@ -10,6 +10,7 @@ from hal_engine import (
     Hooks,
     MockProvider,
     Plugin,
+    ProviderError,
     Ruling,
     Text,
     ToolCall,
@@ -260,3 +261,29 @@ async def test_redaction_takes_the_hosts_own_functions(serve):
     assert sorted(calls) == [("mail", {"to": "bob@example.com"}), ("post", {"to": "<bob>"})]
     assert reply.text == "Hi.\nTo <bob>."
     assert "bob@" not in str((reply.frames, server.model.requests))
+
+
+async def test_a_mask_covers_the_names_of_files(serve):
+    server = await serve(["Seen."], mask={"patterns": EMAIL})
+    chat = await server.engine.create_session(ADA)
+    await chat.run_turn("Look", attachments=[("eve@example.com (1).pdf", b"%PDF-1.7 ...")])
+    assert [file.name for file in server.model.requests[0].messages[0].attachments] == ["[[email_1]] (1).pdf"]
+
+
+async def test_the_tools_of_a_message_that_joins_also_narrow_a_retry_and_its_children(serve):
+    tools, _ = registry("look", "pay")
+    outage, clerk = ProviderError("SERVICE_UNAVAILABLE", "Down."), MockProvider(["Done."])
+    ask, delegate = (
+        ToolCall("ask_user", {"question": "Why?"}),
+        ToolCall("delegate", {"agent": "clerk", "task": "Go"}),
+    )
+    agents = {"clerk": {"description": "Helps.", "provider": clerk}}
+    server = await serve(
+        [ask, outage, delegate, "Fine."], tools=tools, toolkit={"allow": ["ask_user"]}, agents=agents
+    )
+    chat = await server.engine.create_session(ADA)
+    await chat.run_turn("Hi")
+    assert (await chat.run_turn("Because", tools=["look", "delegate"])).status == "failed"
+    assert (await (await chat.retry())).text == "Fine."
+    for request in server.model.requests[-1], clerk.requests[0]:
+        assert {tool.name for tool in request.tools} - {"delegate"} == {"look"}

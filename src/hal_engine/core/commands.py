@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
-from hal_engine.core.messages import AssistantMessage, UserMessage, Value
+from hal_engine.core.messages import AssistantMessage, ToolMessage, UserMessage, Value
 from hal_engine.core.outbox import Report
-from hal_engine.core.state import ONLY_FILES, PERFORMED_KEPT, State
+from hal_engine.core.state import ONLY_FILES, PERFORMED_KEPT, WITHHELD, State
 from hal_engine.core.steps import begin, end_turn, withdraw
 
 IfBusy = Literal["queue", "reject", "interject", "replace"]
@@ -19,8 +19,6 @@ UserVerdict = Literal[r.Decision, "allow_always"]
 MAX_ENTRIES = 50_000
 MAX_ID_CHARS = 128
 """The longest id of a session or a message."""
-WITHHELD = "[This message was withheld.]"
-"""What the model reads in place of a message that an input hook refused."""
 
 
 class Receipt(Value, frozen=True):
@@ -139,6 +137,9 @@ def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]
     turn, history = state.failed.turn, state.failed.history
     first, last = turn.inputs[0], turn.inputs[-1]
     withheld = {m.id for m in history if isinstance(m, UserMessage) and m.content == WITHHELD}
+    results = history[-1].outputs if history and isinstance(history[-1], ToolMessage) else ()
+    if any(result.content == WITHHELD for result in results):
+        withheld.add(turn.messages[-1].id)  # It had answered a question.
     retried = r.Retried(
         now,
         turn.index,
@@ -146,7 +147,7 @@ def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]
             request,
             prompt=first.prompt,
             route=first.route,
-            tools=first.tools,
+            allow_lists=turn.allow_lists,
             skills=first.skills,
             agent=state.agent,
             unattended=last.unattended,

@@ -69,10 +69,10 @@ class Input(Value, frozen=True):
     """The limit on its turn's tokens, if `budget.tokens_per_turn` is a function of the user."""
     client_tools: tuple[ToolSpec, ...] = ()
     """Tools that the client offers to run in this message's turn."""
-    tools: tuple[str, ...] | None = None
-    """If set, its turn has only the tools that match one of these patterns."""
+    allow_lists: tuple[tuple[str, ...], ...] = ()
+    """Its turn has only the tools that match a pattern in each of these lists."""
     skills: tuple[str, ...] | None = None
-    """The same for skills."""
+    """If set, its turn has only the skills that match one of these patterns."""
     is_verbatim: bool = False
     """The model is not told that a schedule sent it, because `prompt.system` allows no additions."""
     is_rewritten: bool = False

@@ -29,6 +29,8 @@ from hal_engine.core.text import JsonObject, one_line
 
 ONLY_FILES = "[See the attachment.]"
 """What the model reads for a message with files and no text. Vendors refuse a message without text."""
+WITHHELD = "[This message was withheld.]"
+"""What the model reads in place of a message that an input hook refused."""
 LABEL_CHARS = 120
 ENDINGS_KEPT = 100
 INTERRUPTED_KEPT = 100
@@ -126,6 +128,11 @@ class TurnState(Value, frozen=True):
     def context(self) -> object:
         """The context of the turn's latest message that has one."""
         return next((m.context for m in reversed(self.messages) if m.context is not None), None)
+
+    @property
+    def allow_lists(self) -> tuple[tuple[str, ...], ...]:
+        """The lists of tools to which the turn's messages have narrowed it."""
+        return tuple(patterns for message in self.inputs for patterns in message.allow_lists)
 
     @property
     def client_tools(self) -> tuple[ToolSpec, ...]:
@@ -301,14 +308,34 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
             )
             return _add_input(replace(state, turn=turn), index, message)
         case r.Screened(_, message_id, content):
-            history = state.history
-            if content:
-                history = tuple(
-                    replace(m, content=content) if isinstance(m, UserMessage) and m.id == message_id else m
-                    for m in history
-                )
-            return replace(state, history=history, turn=replace(turn, unscreened=turn.unscreened[1:]))
+            if content is not None:
+                state = _rewrite_input(state, turn, message_id, content or ONLY_FILES)
+            return replace(state, turn=replace(turn, unscreened=turn.unscreened[1:]))
     return state
+
+
+def _rewrite_input(state: State, turn: TurnState, message_id: str, content: str) -> State:
+    """Put a hook's text wherever the model reads a message: as the user's, or as a question's answer."""
+    sent = next((message for message in turn.messages if message.id == message_id), None)
+    if sent is None:
+        return state
+    history = [
+        _user_message(sent, content) if isinstance(each, UserMessage) and each.id == message_id else each
+        for each in state.history
+    ]
+    answer = WITHHELD if sent in turn.retried else sent.content
+    results = [(at, each) for at, each in enumerate(history) if isinstance(each, ToolMessage)]
+    if sent.interjects and results:
+        at, last = results[-1]
+        outputs = (
+            replace(each, content=content) if each.content == answer else each for each in last.outputs
+        )
+        history[at] = ToolMessage(tuple(outputs))
+    return replace(state, history=tuple(history))
+
+
+def _user_message(message: r.Input, content: str) -> UserMessage:
+    return UserMessage(content, message.id, () if content == WITHHELD else message.attachments)
 
 
 def _new_turn(state: State, at: float, index: int, message: r.Input) -> TurnState:
@@ -397,7 +424,7 @@ def _add_input(state: State, index: int, message: r.Input) -> State:
     content = message.content or ONLY_FILES
     if message.schedule and not message.is_verbatim:
         content = f"[The schedule {message.schedule} sent this. The user may be away.]\n{content}"
-    return _add_to_history(state, UserMessage(content, message.id, message.attachments))
+    return _add_to_history(state, _user_message(message, content))
 
 
 def _add_to_history(state: State, message: Message) -> State:

@@ -17,14 +17,14 @@ from hal_engine.config.plans import limit_for
 from hal_engine.config.prompt import OverlaySettings, PromptSettings
 from hal_engine.core import records as r
 from hal_engine.core.attachments import GivenFiles, file_name, is_copy, named_contents
-from hal_engine.core.commands import MAX_ID_CHARS, WITHHELD
+from hal_engine.core.commands import MAX_ID_CHARS
 from hal_engine.core.errors import HalError
 from hal_engine.core.hooks import InputEvent
 from hal_engine.core.messages import Attachment
 from hal_engine.core.prompt import Overlay
 from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import DEFAULT_AGENT
-from hal_engine.core.state import LABEL_CHARS
+from hal_engine.core.state import LABEL_CHARS, WITHHELD
 from hal_engine.core.steps import OUT_OF_TOKENS
 from hal_engine.core.text import JsonObject, cap, clean_json, fix_surrogates, one_line
 from hal_engine.core.user import User

@@ -120,6 +120,7 @@ class Session:
         check_id(id)
         if if_busy is not None and if_busy not in get_args(IfBusy):
             raise invalid(f"if_busy must be one of {', '.join(get_args(IfBusy))}.")
+        allowed = checked_patterns("tools", tools)
         orchestrator, user = self._orchestrator, self._caller.user
         turn_id = turn_id_of(self.id, id) if self._schedule and id else new_turn_id(self.id)
         async with orchestrator.open(user, self.id) as feed:
@@ -146,7 +147,7 @@ class Session:
                 context=checked_json(self._runtime, "context", context),
                 max_tokens=await max_tokens_for(self._runtime, user),
                 client_tools=checked_client_tools(self._runtime, client_tools),
-                tools=checked_patterns("tools", tools),
+                allow_lists=() if allowed is None else (allowed,),
                 skills=checked_patterns("skills", skills),
             )
             if self._runtime.stores_rewritten_input and not commands.receipt(feed.log.state, message.id):

@@ -80,7 +80,7 @@ def delegate(
             granted=tuple(scope for scope in turn.inputs[0].granted if scope in turn.scopes),
             unattended=turn.inputs[-1].unattended,
             context=turn.context,
-            tools=turn.inputs[0].tools,
+            allow_lists=turn.allow_lists,
             skills=turn.inputs[0].skills,
         ),
     )

@@ -51,8 +51,7 @@ class Run:
 
     def agent_for(self, turn: TurnState) -> Agent:
         """The session's agent, with only the tools to which the turn's messages have narrowed it."""
-        narrowed = tuple(message.tools for message in turn.inputs if message.tools is not None)
-        skills = turn.inputs[0].skills
+        narrowed, skills = turn.allow_lists, turn.inputs[0].skills
         if not narrowed and skills is None:
             return self.agent
         return replace(self.agent, allow_lists=self.agent.allow_lists + narrowed, skills=skills)

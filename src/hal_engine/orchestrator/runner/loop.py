@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from hal_engine.callbacks import call
 from hal_engine.core import records as r
-from hal_engine.core.commands import WITHHELD
 from hal_engine.core.errors import ErrorCode, Filtered, HalError, ProviderError
 from hal_engine.core.hooks import (
     ErrorEvent,
@@ -19,7 +18,7 @@ from hal_engine.core.hooks import (
     TurnEvent,
 )
 from hal_engine.core.messages import AssistantMessage, Text, Thinking
-from hal_engine.core.state import State, TurnState, fold
+from hal_engine.core.state import WITHHELD, State, TurnState, fold
 from hal_engine.core.steps import (
     OUT_OF_TIME,
     CallModel,

@@ -26,7 +26,7 @@ def refer(
         granted=first.granted,
         prompt=first.prompt,
         route=first.route,
-        tools=first.tools,
+        allow_lists=turn.allow_lists,
         skills=first.skills,
         unattended=turn.inputs[-1].unattended,
         context=turn.context,
