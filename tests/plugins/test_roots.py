@@ -84,3 +84,17 @@ async def test_a_bad_root_fails_at_start_up(tmp_path, monkeypatch, toolkit, caus
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ConfigError, match=cause):
         await results(create_hal_engine(toolkit={"allow": ["read_file"], **toolkit}))
+
+
+@pytest.mark.parametrize(
+    "toolkit",
+    [
+        {"root": "all", "agents": {"default": {"root": "all", "shared": True}}},
+        {"root": "all", "shared": True, "agents": {"default": {"root": "all/own"}}},
+        {"roots": {"project": "."}},
+    ],
+)
+def test_no_folder_that_every_user_reaches_may_hold_private_workspaces(toolkit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="holds the private workspaces"):
+        create_hal_engine(toolkit={"allow": ["grep"], **toolkit})

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import subprocess
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -113,12 +113,26 @@ class Workspaces:
         yield
 
 
+def _check_privacy(settings: ToolkitSettings, roots: Sequence[Root]) -> None:
+    """Refuse a folder that every user reaches, if it holds users' own workspaces."""
+    open_to_all = [root.path for root in roots if root.is_shared]
+    open_to_all += [root.path.expanduser() for root in settings.roots.values()]
+    for folder in open_to_all:
+        for root in roots:
+            if not root.is_shared and root.path.resolve().is_relative_to(folder.resolve()):
+                raise ConfigError(
+                    f"toolkit: every user reaches {folder}, which holds the private workspaces in "
+                    f"{root.path}. Move one of the two."
+                )
+
+
 def workspace_plugin(settings: ToolkitSettings, host: Host, tool_names: Collection[str]) -> Plugin:
     """Return a plugin that makes a workspace before one of these tools runs, and exports and erases it.
 
     No tool makes the folder itself, so a tool that outlives its user's erasure has nowhere to write.
     """
     workspaces = Workspaces(settings)
+    _check_privacy(settings, workspaces.roots)
     for agent in settings.agents.keys() - {DEFAULT_AGENT, *host.kernel.settings.agents}:
         raise ConfigError(f"toolkit.agents: there is no agent {agent}. Add it to agents.")
 
