@@ -48,7 +48,13 @@ UNKNOWN = tool_finished(1, "interrupted", steps.UNKNOWN_OUTCOME)
 
 def send(id="b", if_busy="queue", child_asks=False):
     return partial(
-        commands.send, now=0, message=message(id), if_busy=if_busy, max_queued=2, child_asks=child_asks
+        commands.send,
+        now=0,
+        message=message(id),
+        if_busy=if_busy,
+        max_queued=2,
+        child_asks=child_asks,
+        as_answer=message(id).content,
     )
 
 

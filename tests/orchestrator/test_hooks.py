@@ -4,6 +4,7 @@ import re
 import pytest
 
 from hal_engine import HalError, ToolCall, ToolRegistry, ToolResult, User
+from tests.support.server import eventually
 
 ORDER = [
     *(
@@ -156,16 +157,52 @@ async def test_a_message_that_answers_a_question_is_rewritten_too(screened, file
     assert "4242424242" not in str(model.requests[-1].messages)
 
 
-@pytest.mark.parametrize("is_answer", [False, True])
+async def test_an_answer_stays_rewritten_when_its_message_is_edited(screened):
+    model, chat = await screened(ASK, "Paid.", "Fine.")
+    await chat.run_turn("Buy")
+    await chat.run_turn("Card 4242424242")
+    await (await chat.fork(2)).run_turn("Cash")
+    assert model.requests[-1].messages[2].outputs[0].content == "Card #"
+
+
+async def test_a_refused_answer_leaves_its_question_waiting(screened):
+    model, chat = await screened(ASK, "Paid.")
+    await chat.run_turn("Buy")
+    with pytest.raises(HalError, match="No"):
+        await chat.run_turn("Something rude")
+    assert (await chat.run_turn("Cash")).text == "Paid."
+    assert model.requests[-1].messages[2].outputs[0].content == "Cash"
+
+
 @pytest.mark.parametrize("files", [[], NOTES])
 @pytest.mark.parametrize("is_retried", [False, True])
 async def test_nothing_of_a_refused_message_reaches_the_model_until_a_retry_passes(
-    screened, is_answer, files, is_retried
+    screened, files, is_retried
 ):
-    model, chat = await screened(ASK if is_answer else "Yes?", "Fine.")
-    await chat.run_turn("Buy")
+    model, chat = await screened("Fine.")
     assert (await chat.run_turn("Something rude", attachments=files)).status == "failed"
     assert (await (await (chat.retry() if is_retried else chat.start_turn("Hello")))).text == "Fine."
     read = str(model.requests[-1].messages)
     assert ("rude" in read, "withheld" in read) == (is_retried, not is_retried)
     assert ("In the file" in read) == (is_retried and bool(files))
+
+
+async def test_a_fork_waits_for_the_hook_that_is_reading_a_message(serve):
+    async def slowly(event):
+        await asyncio.sleep(0.2)
+        return event.content.upper()
+
+    server = await serve(lambda request: "Fine.", orchestrator={"hooks": {"before_user_input": slowly}})
+    chat = await server.engine.create_session(User("ada"))
+    await chat.start_turn("first")
+    await (await chat.fork(1)).run_turn("second")
+    assert [message.content for message in server.model.requests[-1].messages] == ["FIRST", "SECOND"]
+
+
+async def test_a_rewritten_message_still_names_its_schedule(serve):
+    hooks = {"before_user_input": lambda event: event.content.upper()}
+    server, ada = await serve(["None."], orchestrator={"hooks": hooks}), User("ada")
+    schedule = await server.engine.add_schedule(ada, "News", "any news?", every_seconds=3600)
+    await server.engine.run_schedule(ada, schedule.id)
+    [request] = await eventually(lambda: server.model.requests)
+    assert re.fullmatch(r"\[The schedule News .*\]\nANY NEWS\?", request.messages[0].content)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hal_engine.core import records as r
 from hal_engine.core.errors import HalError
-from hal_engine.core.messages import AssistantMessage, ToolMessage, UserMessage, Value
+from hal_engine.core.messages import AssistantMessage, UserMessage, Value
 from hal_engine.core.outbox import Report
 from hal_engine.core.state import ONLY_FILES, PERFORMED_KEPT, WITHHELD, State
 from hal_engine.core.steps import begin, end_turn, withdraw
@@ -63,12 +63,19 @@ def last_retry(state: State, message_id: str) -> Receipt | None:
 
 
 def send(
-    state: State, now: float, message: r.Input, if_busy: IfBusy, max_queued: int, child_asks: bool
+    state: State,
+    now: float,
+    message: r.Input,
+    if_busy: IfBusy,
+    max_queued: int,
+    child_asks: bool,
+    as_answer: str | None,
 ) -> list[r.Record]:
     """Start a turn with a message, or queue it. A message whose id is known changes nothing.
 
     `child_asks` means that a child waits for a person. The message then withdraws that delegation, since an
-    older client cannot show the child's question.
+    older client cannot show the child's question. `as_answer` is the text that a waiting question gets. With
+    None, the question is withdrawn.
     """
     if receipt(state, message.id):
         return []
@@ -78,7 +85,7 @@ def send(
         return [begin(state, now, message)]
     waiting = (turn.parked if child_asks else turn.asked) if turn and not turn.stopping else []
     if waiting and if_busy != "replace":
-        return _reply_to_parked(waiting, now, message, state.entry_count)
+        return _reply_to_parked(waiting, now, message, as_answer, state.entry_count)
     if if_busy == "reject":
         raise HalError("BUSY", "An answer is still being written. Wait for it, or stop it.")
     if len(state.queued_messages) >= max_queued:
@@ -88,15 +95,17 @@ def send(
     return [r.Queued(now, replace(message, interjects=if_busy == "interject"))]
 
 
-def _reply_to_parked(parked: list[r.Parked], now: float, message: r.Input, index: int) -> list[r.Record]:
+def _reply_to_parked(
+    parked: list[r.Parked], now: float, message: r.Input, as_answer: str | None, index: int
+) -> list[r.Record]:
     """Answer the first question and withdraw the other calls, so a client without buttons is not stuck."""
-    questions = (call for call in parked if call.question)
+    questions = (call for call in parked if call.question and as_answer is not None)
     # Files are for the model, so a message with files is no answer for a tool.
     question = next((call for call in questions if not (message.attachments and _goes_on(call))), None)
     shown = r.ShownOutcome(question.question.text) if question and question.question else None
     withdrawn = "The user wrote a new message instead of responding, so this call was not made."
     results: list[r.Record] = [
-        _answered(call, now, [message.content or ONLY_FILES], shown)
+        _answered(call, now, [as_answer or ONLY_FILES], shown)
         if call is question
         else withdraw(call, now, withdrawn)
         for call in parked
@@ -137,9 +146,6 @@ def retry(state: State, now: float, request: r.Input, performed: tuple[str, ...]
     turn, history = state.failed.turn, state.failed.history
     first, last = turn.inputs[0], turn.inputs[-1]
     withheld = {m.id for m in history if isinstance(m, UserMessage) and m.content == WITHHELD}
-    results = history[-1].outputs if history and isinstance(history[-1], ToolMessage) else ()
-    if any(result.content == WITHHELD for result in results):
-        withheld.add(turn.messages[-1].id)  # It had answered a question.
     retried = r.Retried(
         now,
         turn.index,

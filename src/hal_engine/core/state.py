@@ -309,33 +309,27 @@ def _change_turn(state: State, turn: TurnState, record: r.Record) -> State:
             return _add_input(replace(state, turn=turn), index, message)
         case r.Screened(_, message_id, content):
             if content is not None:
-                state = _rewrite_input(state, turn, message_id, content or ONLY_FILES)
+                state = _rewrite_input(state, turn, message_id, content)
             return replace(state, turn=replace(turn, unscreened=turn.unscreened[1:]))
     return state
 
 
 def _rewrite_input(state: State, turn: TurnState, message_id: str, content: str) -> State:
-    """Put a hook's text wherever the model reads a message: as the user's, or as a question's answer."""
-    sent = next((message for message in turn.messages if message.id == message_id), None)
-    if sent is None:
-        return state
-    history = [
-        _user_message(sent, content) if isinstance(each, UserMessage) and each.id == message_id else each
-        for each in state.history
-    ]
-    answer = WITHHELD if sent in turn.retried else sent.content
-    results = [(at, each) for at, each in enumerate(history) if isinstance(each, ToolMessage)]
-    if sent.interjects and results:
-        at, last = results[-1]
-        outputs = (
-            replace(each, content=content) if each.content == answer else each for each in last.outputs
-        )
-        history[at] = ToolMessage(tuple(outputs))
+    rewritten = {each.id: _user_message(each, content) for each in turn.messages if each.id == message_id}
+    history = (
+        rewritten.get(each.id, each) if isinstance(each, UserMessage) else each for each in state.history
+    )
     return replace(state, history=tuple(history))
 
 
 def _user_message(message: r.Input, content: str) -> UserMessage:
-    return UserMessage(content, message.id, () if content == WITHHELD else message.attachments)
+    """A message as the model reads it, given its own text or what an input hook made of that."""
+    if content == WITHHELD:
+        return UserMessage(content, message.id)
+    content = content or ONLY_FILES
+    if message.schedule and not message.is_verbatim:
+        content = f"[The schedule {message.schedule} sent this. The user may be away.]\n{content}"
+    return UserMessage(content, message.id, message.attachments)
 
 
 def _new_turn(state: State, at: float, index: int, message: r.Input) -> TurnState:
@@ -419,12 +413,7 @@ def _add_input(state: State, index: int, message: r.Input) -> State:
     label = message.content or ", ".join(file.name for file in message.attachments)
     preview = state.preview or one_line(label, LABEL_CHARS)
     state = replace(_dequeue(state, message), entry_count=index + 1, preview=preview)
-    if message.is_answer:
-        return state
-    content = message.content or ONLY_FILES
-    if message.schedule and not message.is_verbatim:
-        content = f"[The schedule {message.schedule} sent this. The user may be away.]\n{content}"
-    return _add_to_history(state, _user_message(message, content))
+    return state if message.is_answer else _add_to_history(state, _user_message(message, message.content))
 
 
 def _add_to_history(state: State, message: Message) -> State:

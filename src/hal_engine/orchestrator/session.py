@@ -21,6 +21,7 @@ from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, ONLY_FILES, State
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.core.turn_ids import new_turn_id, turn_id_of
+from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.checks import (
     PromptOverride,
     changed_metadata,
@@ -43,7 +44,7 @@ from hal_engine.orchestrator.checks import (
 from hal_engine.orchestrator.credentials import Caller
 from hal_engine.orchestrator.forking import copy_session
 from hal_engine.orchestrator.live.feed import Feed
-from hal_engine.orchestrator.live.watcher import entry_pages
+from hal_engine.orchestrator.live.watcher import Watcher, entry_pages
 from hal_engine.orchestrator.orchestrator import Orchestrator
 from hal_engine.orchestrator.side_effects import side_effects
 from hal_engine.orchestrator.storage.files import no_such_file
@@ -152,6 +153,7 @@ class Session:
             )
             if self._runtime.stores_rewritten_input and not commands.receipt(feed.log.state, message.id):
                 message = await rewritten_by_hook(self._runtime, user, self.id, chosen_agent, message)
+            as_answer = await self._as_answer(feed.log.state, chosen_agent, message)
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
@@ -161,7 +163,7 @@ class Session:
                     # Unlike a person's message, it must not answer a question or withdraw an approval.
                     raise HalError("BUSY", "The last turn has not ended.")
                 policy, max_queued = if_busy or self._settings.if_busy, self._settings.max_queued
-                return commands.send(state, now, message, policy, max_queued, child_asks)
+                return commands.send(state, now, message, policy, max_queued, child_asks, as_answer)
 
             if not files:
                 return await self._begin(feed, message, send)
@@ -284,6 +286,8 @@ class Session:
             count = source.log.state.entry_count
             if not 0 <= index <= count:
                 raise invalid(f"index must be from 0 to {count}.")
+            if self._runtime.limits.screens_input:
+                await self._wait_for_input_hooks(source, index)
             await orchestrator.storage.quota.check(user.owner)
             with orchestrator.fresh(user, id_of_fork(self.id)) as copy:
                 await copy_session(self._runtime, source, copy, index)
@@ -310,6 +314,24 @@ class Session:
     async def erase(self) -> None:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         await self._orchestrator.erase_own(self._caller.user, self.id)
+
+    async def _as_answer(self, state: State, agent: Agent, message: r.Input) -> str | None:
+        """The message's text for a question that waits. A result is never rewritten, so the hook runs now.
+
+        None means that the hook has not seen it, since no question is waiting.
+        """
+        if message.is_rewritten or not agent.hooks.before_user_input:
+            return message.content
+        is_asked = state.turn and any(parked.question for parked in state.turn.asked)
+        if not is_asked or message.schedule or commands.receipt(state, message.id):
+            return None
+        return (await rewritten_by_hook(self._runtime, self._caller.user, self.id, agent, message)).content
+
+    async def _wait_for_input_hooks(self, feed: Feed, index: int) -> None:
+        """Wait until the hooks have seen the messages before `index`, which a fork would copy unscreened."""
+        with Watcher(feed, feed.log.state.length) as watcher:
+            while (turn := feed.log.state.turn) and turn.unscreened and turn.index < index:
+                await watcher.next()
 
     async def _store_files(self, feed: Feed, files: Sequence[Attachment], send: Decide) -> None:
         """Files go before the message that refers to them, but only if it would be accepted now."""
