@@ -66,7 +66,7 @@ def records_of(rng: random.Random, at: float, is_old: bool) -> Iterator[r.Record
     elif fate in (6, 7):
         yield r.Held(at, User("sam").owner, "Sam", at + 1e8)
     elif fate == 8:
-        yield r.Referred(at, "call", 1, "refund", {"order": "A-17"}, "supervisor", at + 1e8, message)
+        yield r.Referred(at, "call", 1, "refund", {"order": "A-17"}, ("supervisor",), at + 1e8, message)
 
 
 async def fill(url: str, large: int, total: int) -> None:

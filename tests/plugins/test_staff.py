@@ -10,6 +10,8 @@ import pytest
 from hal_engine import (
     ConfigError,
     HalError,
+    Plugin,
+    Ruling,
     ToolCall,
     ToolContext,
     ToolMessage,
@@ -354,3 +356,42 @@ async def test_the_owner_rates_answers_and_can_take_a_rating_back(shop):
         response = await http.post(path, content=json.dumps({"index": 1, "rating": "up"} | bad))
         assert (response.status_code, next(iter(bad)) in response.text) == (400, True)
     assert (await server.http(SAM).post(path, json={"index": 1, "rating": "up"})).status_code == 403
+
+
+FINANCE = Plugin("finance", policy=lambda call: Ruling("ask", approver="finance"))
+
+
+async def request_refund(server):
+    chat = await server.engine.create_session(OWNER)
+    [call] = (await chat.run_turn("refund A-1")).tool_calls
+    return chat.id, {"toolCallId": call.id, "verdict": "allow"}
+
+
+async def test_a_call_for_two_approvers_needs_the_scopes_of_both(shop):
+    server = await shop.start(plugins=[FINANCE])
+    id, decision = await request_refund(server)
+    for token, status in (SAM, 403), (f"{KIM}.finance", 403), (f"{SAM}.finance", 202):
+        assert (await act(server, token, id, "decisions", **decision)).status_code == status
+    await eventually(lambda: shop.refunds)
+
+
+async def test_an_allowed_call_is_denied_if_it_has_since_gained_another_approver(shop):
+    id, decision = await request_refund(first := await shop.start())
+    await first.engine.stop()
+    server = await shop.start(plugins=[FINANCE])
+    assert (await act(server, SAM, id, "decisions", **decision)).status_code == 202
+    [request] = await eventually(lambda: server.model.requests)
+    assert "needs another approver" in request.messages[-1].outputs[0].content
+    assert shop.refunds == []
+
+
+async def test_the_turn_that_passes_up_an_approval_keeps_the_list_of_tools(shop):
+    server = await shop.start(agents={"clerk": {"description": "Refunds."}})
+    chat = await server.engine.create_session(OWNER)
+    await chat.run_turn("delegate refund A-1", tools=["delegate", "refund"])
+    child = (await chat.entries())[1].child.session_id
+    [waiting] = (await server.http(SAM).get(f"/staff/chats/{child}")).json()["approvals"]
+    await act(server, SAM, child, "decisions", toolCallId=waiting["toolCallId"], verdict="allow")
+    requests = server.model.requests
+    [told] = await eventually(lambda: [each for each in requests if "reports again" in str(each.messages)])
+    assert {tool.name for tool in told.tools} == {"delegate", "refund"}

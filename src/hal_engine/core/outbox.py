@@ -46,7 +46,16 @@ def report_of(parent: r.Parent, first: r.Input, end: r.Finished, answer: str) ->
     if first.is_notice:
         id = hashlib.sha256(end.turn_id.encode()).hexdigest()[:32]
         notice = r.Input(
-            id, id, "", first.scopes, granted=first.granted, context=first.context, is_notice=True
+            id,
+            id,
+            "",
+            first.scopes,
+            granted=first.granted,
+            unattended=first.unattended,
+            context=first.context,
+            allow_lists=first.allow_lists,
+            skills=first.skills,
+            is_notice=True,
         )
     if end.status == "done":
         return Report(parent, answer or "(The agent said nothing.)", False, end.usage, notice)

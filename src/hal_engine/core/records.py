@@ -35,6 +35,8 @@ class ApprovedCall(Value, frozen=True):
     index: int
     tool_name: str
     arguments: JsonObject
+    approvers: tuple[str, ...]
+    """The scopes that the approver was required to have."""
 
 
 class Input(Value, frozen=True):
@@ -393,11 +395,11 @@ class Answered(_CallRecord, frozen=True, tag="answered"):
 
 
 class Referred(_CallRecord, frozen=True, tag="referred"):
-    """A call waits for a user with the scope `approver`. The model is told so, and the turn goes on."""
+    """A call waits for a user with all the scopes in `approvers`. The turn goes on meanwhile."""
 
     tool_name: str
     arguments: JsonObject
-    approver: str
+    approvers: tuple[str, ...]
     until: float
     notice: Input
     """The input of the turn that will bring the outcome. It has the owner's scopes, and no content yet."""

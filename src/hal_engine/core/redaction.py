@@ -32,7 +32,7 @@ _IDENTIFIERS = frozenset(
     {
         *("id", "turn_id", "call_id", "session_id", "message_id", "message_ids", "credentials_id", "runner"),
         *("owner", "scopes", "granted", "agent", "agents", "route", "schedule", "name", "by", "media_type"),
-        *("performed", "repeats", "role", "status", "verdict", "code", "tool_name", "approver", "tab"),
+        *("performed", "repeats", "role", "status", "verdict", "code", "tool_name", "approvers", "tab"),
         *("tools", "skills"),
     }
 )

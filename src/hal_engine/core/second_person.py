@@ -59,7 +59,9 @@ def _conclude(referral: r.Referred, reviewed: r.Reviewed) -> list[r.Record]:
     reason = reviewed.reason and f" Their reason: {reviewed.reason}"
     notice = replace(referral.notice, content=f"[{outcome}{reason} Tell the user the outcome.]")
     if reviewed.verdict == "allow":
-        call = r.ApprovedCall(referral.call_id, referral.index, referral.tool_name, referral.arguments)
+        call = r.ApprovedCall(
+            referral.call_id, referral.index, referral.tool_name, referral.arguments, referral.approvers
+        )
         notice = replace(notice, call=call)
     return [reviewed, r.Queued(reviewed.at, notice)]
 

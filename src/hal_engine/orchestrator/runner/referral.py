@@ -11,7 +11,13 @@ MAX_REFERRALS = 10
 
 
 def refer(
-    run: Run, call: Call, arguments: JsonObject, approver: str, reason: str, state: State, now: float
+    run: Run,
+    call: Call,
+    arguments: JsonObject,
+    approvers: tuple[str, ...],
+    reason: str,
+    state: State,
+    now: float,
 ) -> list[r.Record]:
     turn, name = state.turn, call.request.name
     assert turn is not None
@@ -36,7 +42,7 @@ def refer(
     )
     run.runtime.credentials.pass_on(turn, id)
     until = now + run.settings.wait_timeout_seconds
-    return [r.Referred(now, call.id, call.index, name, arguments, approver, until, notice, reason)]
+    return [r.Referred(now, call.id, call.index, name, arguments, approvers, until, notice, reason)]
 
 
 def _refusal(state: State, wanted: str) -> str | None:

@@ -102,7 +102,8 @@ class ToolCallRun:
         self._arguments = call.arguments
         self._judged: list[r.Record] = []
         self._repeats: tuple[str, ...] = ()
-        self._approval_reason = self._approver = ""
+        self._approval_reason = ""
+        self._approvers: tuple[str, ...] = ()
 
     @property
     def _event(self) -> ToolCallEvent:
@@ -135,9 +136,9 @@ class ToolCallRun:
         except Exception as error:
             log_failure(f"A check before tool {call.request.name}", error)
             return await self._finish(_error("The call could not be checked, and was not made."), error=error)
-        if must_ask and self._approver:
+        if must_ask and self._approvers:
             await self._write(
-                partial(refer, run, call, self._arguments, self._approver, self._approval_reason)
+                partial(refer, run, call, self._arguments, self._approvers, self._approval_reason)
             )
             return None
         if must_ask:
@@ -195,15 +196,17 @@ class ToolCallRun:
 
     async def _must_ask(self, tool: Tool) -> bool:
         state = self._run.state
-        by, ruling = await judge(tool, self._run.agent.plugins, self._event)
+        ruling, by, self._approvers = await judge(tool, self._run.agent.plugins, self._event)
         verdict, reason = ruling.verdict, one_line(self._run.runtime.redacted(ruling.reason), _REASON_CHARS)
         call = self._call.id, self._call.index
         self._judged = [r.Judged(self._run.now(), *call, verdict, by, reason, ruling.fails_turn)]
         if verdict == "deny":
             raise _Settled(_error(f"This call is not permitted. {reason}".strip()), "denied")
-        self._approver = ruling.approver
-        if self._call.status == "approved" and not self._turn.is_approved(self._call):
-            return verdict == "ask" and bool(self._approver)  # The tool may have gained its approver since.
+        allowed = self._turn.inputs[0].call if self._turn.is_approved(self._call) else None
+        if allowed and verdict == "ask" and not set(self._approvers) <= set(allowed.approvers):
+            raise _Settled(_error("This call now needs another approver, and was not made."), "denied")
+        if self._call.status == "approved" and not allowed:
+            return verdict == "ask" and bool(self._approvers)  # The tool may have gained its approver since.
         if self._call.status != "new":
             return False  # An approver allowed it, or it was permitted once before a crash.
         # Recovery finds a delegation's child again, but a new call starts one that would redo its work.
@@ -213,15 +216,15 @@ class ToolCallRun:
         if not is_harmless and self._call.fingerprint in state.interrupted:
             self._approval_reason = _MAY_HAVE_RUN
         elif self._repeats:
-            self._approval_reason = _ALREADY_REFERRED if self._approver else _ALREADY_RAN
-        if self._approver and verdict == "ask":  # The approver reads why the policy asks.
+            self._approval_reason = _ALREADY_REFERRED if self._approvers else _ALREADY_RAN
+        if self._approvers and verdict == "ask":  # The approver reads why the policy asks.
             self._approval_reason = f"{reason} {self._approval_reason}".strip()
         return bool(self._approval_reason) or (verdict == "ask" and not await self._is_remembered(tool))
 
     async def _is_remembered(self, tool: Tool) -> bool:
         """Whether the user has allowed the tool for this session or for good. That binds no approver."""
         name, run = tool.spec.name, self._run
-        if self._approver:
+        if self._approvers:
             return False
         try:
             return name in run.state.allowed or await run.runtime.permissions.allows(self._caller.user, name)

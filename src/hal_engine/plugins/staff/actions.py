@@ -92,11 +92,11 @@ def action_routes(access: Access) -> APIRouter:
         reason = reason and checked_text(request.service.sessions.runtime, "reason", reason)
 
         def review(state: State, now: float) -> list[r.Record]:
-            needed = second_person.referral_of(state, now, decision.tool_call_id).approver
+            needed = second_person.referral_of(state, now, decision.tool_call_id).approvers
             if chat.owner.owner == staff.owner:
                 raise HalError("FORBIDDEN", "Nobody can decide on a call in their own chat.")
-            if needed not in staff.scopes:
-                raise HalError("FORBIDDEN", f"Deciding on this call needs the scope {needed}.")
+            if missing := [scope for scope in needed if scope not in staff.scopes]:
+                raise HalError("FORBIDDEN", f"Deciding on this call needs the scope {missing[0]}.")
             return second_person.review(
                 state, now, decision.tool_call_id, decision.verdict, reason, actor_of(staff)
             )

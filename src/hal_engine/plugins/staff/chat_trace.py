@@ -68,7 +68,7 @@ def approval_of(session_id: str, owner: str, referral: r.Referred) -> JsonObject
         "toolName": referral.tool_name,
         "toolInput": referral.arguments,
         "user": person(owner),
-        "approver": referral.approver,
+        "approver": referral.approvers[0],
         "reason": referral.reason,
         "requestedAt": iso(referral.at),
         "expiresAt": iso(referral.until),

@@ -40,7 +40,7 @@ def _event_of(record: r.Record, state: State) -> tuple[EventType, JsonObject] | 
                 "error": failure and {"code": failure.code, "message": failure.message},
             }
         case r.Referred():
-            return "approval.requested", _approval(record, record.tool_name, record.approver, state)
+            return "approval.requested", _approval(record, record.tool_name, record.approvers[0], state)
         case r.Parked(child_spec=None) if status_of(record) == "awaiting_approval" and state.turn:
             for call in state.turn.calls:
                 if call.id == record.call_id:
