@@ -104,6 +104,7 @@ def _left_out(sent: Sequence[r.Input], records: Sequence[r.Record]) -> Iterator[
     found = {
         "attachments": any(each.attachments for each in sent),
         "a turn's own prompt or route": any(each.prompt or each.route for each in sent),
+        "a turn's own tools or skills": any(each.allow_lists or each.skills is not None for each in sent),
         "messages from staff or the server": any(isinstance(each, r.Posted) for each in records),
         "history that the client brought": any(isinstance(each, r.Seeded) for each in records),
         "metadata": any(isinstance(each, r.MetadataSet) for each in records),
