@@ -4,6 +4,7 @@ import re
 import pytest
 
 from hal_engine import HalError, ToolCall, ToolRegistry, ToolResult, User
+from hal_engine.stores import MemoryStore
 from tests.support.server import eventually
 
 ORDER = [
@@ -206,3 +207,31 @@ async def test_a_rewritten_message_still_names_its_schedule(serve):
     await server.engine.run_schedule(ada, schedule.id)
     [request] = await eventually(lambda: server.model.requests)
     assert re.fullmatch(r"\[The schedule News .*\]\nANY NEWS\?", request.messages[0].content)
+
+
+async def test_an_input_hook_can_fork_its_own_chat(serve):
+    forks = []
+
+    async def fork(event):
+        chat = await server.engine.get_session(event.user, event.session_id)
+        forks.append(await chat.fork(1))
+
+    server = await serve(["Fine."], orchestrator={"hooks": {"before_user_input": fork}})
+    assert (await (await server.engine.create_session(User("ada"))).run_turn("Hi")).text == "Fine."
+    assert [entry.content for entry in await forks[0].entries()] == ["Hi"]
+
+
+async def test_a_screened_answer_reaches_a_question_that_another_replica_has_just_asked(serve):
+    orchestrator = {"hooks": {"before_user_input": lambda event: event.content.upper()}, "poll_seconds": 60}
+    settings = {
+        "session_store": MemoryStore(),
+        "toolkit": {"allow": ["ask_user"]},
+        "orchestrator": orchestrator,
+    }
+    one, two = await serve([ASK], **settings), await serve(["Paid."], **settings)
+    chat = await one.engine.create_session(User("ada"))
+    await two.connect(chat.id)
+    stale = await two.engine.get_session(User("ada"), chat.id)
+    await chat.run_turn("Buy")
+    await stale.run_turn("Cash")
+    assert two.model.requests[0].messages[2].outputs[0].content == "CASH"

@@ -21,6 +21,7 @@ from hal_engine.core.records import DEFAULT_AGENT
 from hal_engine.core.state import LABEL_CHARS, ONLY_FILES, State
 from hal_engine.core.text import JsonObject, clean_json, fix_surrogates, one_line
 from hal_engine.core.turn_ids import new_turn_id, turn_id_of
+from hal_engine.diagnostics import current_subject
 from hal_engine.orchestrator.agent import Agent
 from hal_engine.orchestrator.checks import (
     PromptOverride,
@@ -153,7 +154,7 @@ class Session:
             )
             if self._runtime.stores_rewritten_input and not commands.receipt(feed.log.state, message.id):
                 message = await rewritten_by_hook(self._runtime, user, self.id, chosen_agent, message)
-            as_answer = await self._as_answer(feed.log.state, chosen_agent, message)
+            as_answer = await self._as_answer(feed, chosen_agent, message)
             children = await self._orchestrator.descendants(user, feed.log.state)
             child_asks = any(state.turn and state.turn.asked for _, state in children)
 
@@ -279,6 +280,8 @@ class Session:
         In the new session, a side effect from `index` on needs approval before it happens again.
         """
         orchestrator, user = self._orchestrator, self._caller.user
+        if self._runtime.limits.screens_input:
+            await self._wait_for_input_hooks(index)
         async with (
             orchestrator.storage.shares.of(user.owner).copying(),
             orchestrator.open(user, self.id, refresh=True) as source,
@@ -286,8 +289,6 @@ class Session:
             count = source.log.state.entry_count
             if not 0 <= index <= count:
                 raise invalid(f"index must be from 0 to {count}.")
-            if self._runtime.limits.screens_input:
-                await self._wait_for_input_hooks(source, index)
             await orchestrator.storage.quota.check(user.owner)
             with orchestrator.fresh(user, id_of_fork(self.id)) as copy:
                 await copy_session(self._runtime, source, copy, index)
@@ -315,23 +316,29 @@ class Session:
         """End its turns and make it unreachable. The records are deleted some seconds later."""
         await self._orchestrator.erase_own(self._caller.user, self.id)
 
-    async def _as_answer(self, state: State, agent: Agent, message: r.Input) -> str | None:
+    async def _as_answer(self, feed: Feed, agent: Agent, message: r.Input) -> str | None:
         """The message's text for a question that waits. A result is never rewritten, so the hook runs now.
 
         None means that the hook has not seen it, since no question is waiting.
         """
         if message.is_rewritten or not agent.hooks.before_user_input:
             return message.content
+        await feed.log.refresh()  # Another process may have asked it a moment ago.
+        state = feed.log.state
         is_asked = state.turn and any(parked.question for parked in state.turn.asked)
         if not is_asked or message.schedule or commands.receipt(state, message.id):
             return None
         return (await rewritten_by_hook(self._runtime, self._caller.user, self.id, agent, message)).content
 
-    async def _wait_for_input_hooks(self, feed: Feed, index: int) -> None:
+    async def _wait_for_input_hooks(self, index: int) -> None:
         """Wait until the hooks have seen the messages before `index`, which a fork would copy unscreened."""
-        with Watcher(feed, feed.log.state.length) as watcher:
-            while (turn := feed.log.state.turn) and turn.unscreened and turn.index < index:
-                await watcher.next()
+        own_turn_id = current_subject().get("turn_id")  # A hook that forks must not wait for itself.
+        async with self._orchestrator.open(self._caller.user, self.id, refresh=True) as feed:
+            with Watcher(feed, feed.log.state.length) as watcher:
+                while (turn := feed.log.state.turn) and turn.id != own_turn_id:
+                    if not turn.unscreened or index <= turn.index:
+                        return
+                    await watcher.next()
 
     async def _store_files(self, feed: Feed, files: Sequence[Attachment], send: Decide) -> None:
         """Files go before the message that refers to them, but only if it would be accepted now."""
