@@ -287,3 +287,10 @@ async def test_the_tools_of_a_message_that_joins_also_narrow_a_retry_and_its_chi
     assert (await (await chat.retry())).text == "Fine."
     for request in server.model.requests[-1], clerk.requests[0]:
         assert {tool.name for tool in request.tools} - {"delegate"} == {"look"}
+
+
+async def test_redaction_leaves_a_turns_list_of_tools_alone(serve):
+    tools, _ = registry("form_1040", "pay")
+    server = await serve(["Fine."], tools=tools, redact={"patterns": {"pin": r"\d{4}"}})
+    await (await server.engine.create_session(ADA)).run_turn("Hi", tools=["form_1040"])
+    assert [tool.name for tool in server.model.requests[0].tools] == ["form_1040"]

@@ -33,7 +33,7 @@ _IDENTIFIERS = frozenset(
         *("id", "turn_id", "call_id", "session_id", "message_id", "message_ids", "credentials_id", "runner"),
         *("owner", "scopes", "granted", "agent", "agents", "route", "schedule", "name", "by", "media_type"),
         *("performed", "repeats", "role", "status", "verdict", "code", "tool_name", "approvers", "tab"),
-        *("tools", "skills"),
+        *("allow_lists", "skills"),
     }
 )
 """The fields of records that are used for look-ups, and so are never redacted.
