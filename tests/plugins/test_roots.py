@@ -8,6 +8,7 @@ from hal_engine.settings import load_config
 from tests.support.programs import need
 
 ADA = User("ada")
+EXPOSED = "holds the private workspaces"
 
 
 async def results(engine, agent=None):
@@ -78,23 +79,12 @@ async def test_an_agents_own_workspace_is_apart_and_is_exported_and_erased(tmp_p
         ({"roots": {"manuals": "missing"}}, "toolkit.roots.manuals: .* is not a folder"),
         ({"roots": {"workspace": "."}}, "cannot name one 'workspace'"),
         ({"agents": {"codr": {"root": "code"}}}, "no agent codr"),
+        ({"root": "all", "agents": {"default": {"root": "all", "shared": True}}}, EXPOSED),
+        ({"root": "all", "shared": True, "agents": {"default": {"root": "all/own"}}}, EXPOSED),
+        ({"roots": {"project": "."}}, EXPOSED),
     ],
 )
 async def test_a_bad_root_fails_at_start_up(tmp_path, monkeypatch, toolkit, cause):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ConfigError, match=cause):
         await results(create_hal_engine(toolkit={"allow": ["read_file"], **toolkit}))
-
-
-@pytest.mark.parametrize(
-    "toolkit",
-    [
-        {"root": "all", "agents": {"default": {"root": "all", "shared": True}}},
-        {"root": "all", "shared": True, "agents": {"default": {"root": "all/own"}}},
-        {"roots": {"project": "."}},
-    ],
-)
-def test_no_folder_that_every_user_reaches_may_hold_private_workspaces(toolkit, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match="holds the private workspaces"):
-        create_hal_engine(toolkit={"allow": ["grep"], **toolkit})

@@ -227,7 +227,8 @@ async def test_no_query_scans_or_sorts(path, monkeypatch):
         await store.due(1.0, 9)
         await store.read("a", 0, 9)
         await store.delete("a")
-    queries = [sql for sql in statements if sql.startswith(("SELECT", "DELETE")) and "LIMIT 0" not in sql]
+    renews_schema = "SELECT 1 FROM sqlite_master LIMIT 0"
+    queries = [sql for sql in statements if sql.startswith(("SELECT", "DELETE")) and sql != renews_schema]
     with closing(connect(path)) as db:
         plans = [step[3] for sql in queries for step in db.execute(f"EXPLAIN QUERY PLAN {sql}")]
     assert all(plan.startswith("SEARCH") for plan in plans), plans

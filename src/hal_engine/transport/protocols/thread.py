@@ -18,7 +18,7 @@ from hal_engine.core.provider import ToolSpec
 from hal_engine.core.records import Decision, Input
 from hal_engine.core.state import State
 from hal_engine.core.view import waiting_frame
-from hal_engine.orchestrator.checks import checked_text, rewritten_by_hook
+from hal_engine.orchestrator.checks import checked_text, redacted, rewritten_by_hook
 from hal_engine.orchestrator.session import Session
 from hal_engine.orchestrator.sessions import OpenSession
 from hal_engine.transport.http.event_stream import EventStream, event
@@ -140,7 +140,7 @@ class Thread:
         if text != found[1].content and runtime.stores_rewritten_input:
             sent = Input(message.id, receipt.turn_id, text)
             rewritten = await rewritten_by_hook(runtime, self._user, session.id, agent, sent)
-            text = runtime.redactor.hide_json(rewritten.content) if runtime.redactor else rewritten.content
+            text = redacted(runtime, rewritten.content)
         return text != found[1].content
 
     async def respond_to_waits(
