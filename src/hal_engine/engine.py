@@ -254,7 +254,7 @@ class Engine:
         return await self._schedules.run(user, id, in_seconds)
 
     async def delete_schedule(self, user: User, id: str) -> None:
-        """Its session stays."""
+        """Delete a schedule. The chat in which it fired stays."""
         await self._open()
         await self._schedules.delete(user, id)
 

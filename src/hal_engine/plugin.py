@@ -46,7 +46,7 @@ class Plugin:
     observe: Callable[[str, JsonObject], None] | None = None
     """Receives a session's id and each record that this process stores. It must not block."""
     hooks: Hooks | None = None
-    """They run after the engine's own hooks, in the order of the plugins."""
+    """A plugin's hooks run after the engine's own, in the order of the plugins."""
     routes: "APIRouter | None" = None
     """Served under the base path, to signed-in users and within their limits."""
     open_routes: "APIRouter | None" = None

@@ -15,7 +15,7 @@ class ModelInfo:
     """Which model a call went to, and what it charges."""
 
     provider: str = ""
-    """Its `provider.type`, or the class of a user's own provider."""
+    """The model's `provider.type`, or the class of a user's own provider."""
     name: str = ""
     cost_of: Callable[[Usage], float | None] = lambda usage: None
 

@@ -57,7 +57,7 @@ class ToolStatus(_Frame, frozen=True, tag="tool_status"):
     reason: str | None = None
     """Why an approval is needed, if that is because the call may already have run."""
     review: Review | None = None
-    """It replaces the entry's `review`. A status without one leaves that as it is."""
+    """The entry's new `review`. A status without one leaves the old one in place."""
     data: Any = None
     tab: str | None = None
     """The client that has claimed a call which is `awaiting_client`."""

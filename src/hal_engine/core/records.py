@@ -72,9 +72,9 @@ class Input(Value, frozen=True):
     client_tools: tuple[ToolSpec, ...] = ()
     """Tools that the client offers to run in this message's turn."""
     allow_lists: tuple[tuple[str, ...], ...] = ()
-    """Its turn has only the tools that match a pattern in each of these lists."""
+    """The message's turn has only the tools that match a pattern in each of these lists."""
     skills: tuple[str, ...] | None = None
-    """If set, its turn has only the skills that match one of these patterns."""
+    """If set, the message's turn has only the skills that match one of these patterns."""
     is_verbatim: bool = False
     """The model is not told that a schedule sent it, because `prompt.system` allows no additions."""
     is_rewritten: bool = False
@@ -447,7 +447,7 @@ class ToolFinished(_CallRecord, frozen=True, tag="tool_finished"):
     data: Any = None
     """JSON for clients, which the model does not read."""
     images: tuple[Attachment, ...] = ()
-    """Those of `files` that the model looks at."""
+    """The images among `files` that the model looks at."""
     outcome: ShownOutcome | None = None
 
 

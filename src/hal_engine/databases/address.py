@@ -69,7 +69,7 @@ class Address:
                 )
 
     def numbers(self, *names: str) -> dict[str, int]:
-        """Those of these options that are given, as whole numbers."""
+        """The named options that the address gives, as whole numbers."""
         given = {name: value for name, value in self.options().items() if name in names}
         for name, value in given.items():
             if not re.fullmatch(r"\s*[-+]?\d(_?\d){0,20}\s*", value, re.ASCII):

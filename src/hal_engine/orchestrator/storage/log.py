@@ -76,7 +76,7 @@ class SessionLog:
         self.is_stale = False
         """The store came back from a failover with less than this process had seen. Load the log anew."""
         self.is_damaged = False
-        """Its records are missing or unreadable. The state then counts as erased, so that all work ends."""
+        """The log's records are missing or unreadable. The state then counts as erased, so all work ends."""
         self.is_stalled = False
         """A patient write has failed and is being repeated, so no other write can get through."""
         self._store, self._on_change = storage.store, on_change

@@ -22,7 +22,7 @@ _KEEP_ALIVE_SECONDS = 4
 
 class Failure(NamedTuple):
     cause: str
-    """It is stored and logged, so it never quotes the address, the response or a library's message."""
+    """The cause is stored and logged, so it never quotes the address, the response or a library's message."""
     retry_after: float = 0
     is_final: bool = False
 

@@ -38,7 +38,7 @@ _RETRY_SECONDS = 15
 class _File(NamedTuple):
     path: Path
     status: tuple[int, ...]
-    """It changes when the file is written or replaced. It is empty if the file cannot be reached."""
+    """The status changes when the file is written or replaced, and is empty if the file is unreachable."""
 
 
 @dataclass(frozen=True, slots=True)
